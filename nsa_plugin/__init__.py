@@ -1,0 +1,54 @@
+"""Fused, verifiable Triton kernels for sparse attention, and the SGLang backend that uses them.
+
+Names load on first use: SGLang imports this package in every process, selected or not.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nsa_plugin.kernels.compress import compress_attention as compress_attention
+    from nsa_plugin.kernels.compress_plan import CompressPlan as CompressPlan
+    from nsa_plugin.kernels.compress_plan import plan_compress as plan_compress
+    from nsa_plugin.kernels.gather_pages import gather_kv_pages as gather_kv_pages
+    from nsa_plugin.kernels.gather_slots import gather_kv_slots as gather_kv_slots
+    from nsa_plugin.kernels.metadata_build import build_metadata as build_metadata
+    from nsa_plugin.kernels.metadata_copy import copy_metadata as copy_metadata
+    from nsa_plugin.kernels.softmax import log_softmax as log_softmax
+    from nsa_plugin.kernels.softmax import softmax as softmax
+    from nsa_plugin.kernels.softmax import softmax_and_logsoftmax as softmax_and_logsoftmax
+    from nsa_plugin.kernels.sparse_decode import SparsePagedDecode as SparsePagedDecode
+    from nsa_plugin.metadata import Metadata as Metadata
+    from nsa_plugin.metadata import Mode as Mode
+    from nsa_plugin.verify.metadata import verify_metadata as verify_metadata
+    from nsa_plugin.verify.report import VerificationError as VerificationError
+
+_MODULES = {
+    "Metadata": "metadata",
+    "Mode": "metadata",
+    "build_metadata": "kernels.metadata_build",
+    "copy_metadata": "kernels.metadata_copy",
+    "verify_metadata": "verify.metadata",
+    "VerificationError": "verify.report",
+    "CompressPlan": "kernels.compress_plan",
+    "plan_compress": "kernels.compress_plan",
+    "compress_attention": "kernels.compress",
+    "gather_kv_pages": "kernels.gather_pages",
+    "gather_kv_slots": "kernels.gather_slots",
+    "SparsePagedDecode": "kernels.sparse_decode",
+    "softmax": "kernels.softmax",
+    "log_softmax": "kernels.softmax",
+    "softmax_and_logsoftmax": "kernels.softmax",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES})

@@ -1,0 +1,14 @@
+"""Triton kernels, one op a file. Without a GPU they run in Triton's interpreter.
+
+Loops with run-time bounds are written with `while`: Triton 3.6's interpreter cannot evaluate
+`range` over a run-time value under numpy 2.4 or newer.
+"""
+
+import os
+import sys
+
+import torch
+
+# Triton reads this once, when it is first imported.
+if "triton" not in sys.modules and not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
