@@ -1,0 +1,1 @@
+"""Comparing the kernels' results with the reference: reports, dumps and conformance cases."""

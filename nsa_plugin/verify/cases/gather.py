@@ -1,0 +1,111 @@
+"""Cases for page gathering, slot gathering and attention over the selected pages."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from nsa_plugin.reference import gather as reference
+from nsa_plugin.verify.arena import Arena, expect_close, expect_equal
+from nsa_plugin.verify.cases.case import Case
+
+
+@dataclass(frozen=True)
+class Selection:
+    lengths: Sequence[int]
+    chosen: Sequence[Sequence[Sequence[int]]]
+    """Indices by head, then by request."""
+    page_size: int = 64
+    block_size: int | None = None
+    planes: tuple[int, ...] = ()
+
+    def inputs(self, arena: Arena, width: int | None = None) -> tuple[torch.Tensor, ...]:
+        """Return (page_table, seq_lens, indices, offsets)."""
+        width = width or max(self.lengths, default=0) // self.page_size + 1
+        shape = torch.Size([len(self.lengths), *self.planes, width])
+        counts = [max(map(len, heads)) for heads in zip(*self.chosen, strict=True)]
+        indices = [
+            [i for own, n in zip(head, counts, strict=True) for i in [*own, *[-1] * (n - len(own))]]
+            for head in self.chosen
+        ]
+        return (
+            arena.input("page_table", arena.permutation(shape.numel()).view(shape)),
+            arena.input("seq_lens", self.lengths, torch.int32),
+            arena.input("indices", indices, torch.int32),
+            arena.input("offsets", [0, *itertools.accumulate(counts)], torch.int32),
+        )
+
+    def gather(self, kernel: Callable, arena: Arena) -> None:
+        inputs: tuple = (*self.inputs(arena), self.page_size, self.block_size)
+        pages = arena.output("pages", len(self.chosen), *inputs[0].shape)
+        lens = arena.output("lens", *pages.shape[:2])
+        expected = reference.gather_kv_pages(*inputs, out=(pages.clone(), lens.clone()))
+        kernel(*inputs, out=(pages, lens))
+        expect_equal("lens", lens, expected[1])
+        expect_equal("pages", pages, expected[0])
+
+    def attention_inputs(
+        self, arena: Arena, group: int, width: int | None = None
+    ) -> tuple[torch.Tensor, ...]:
+        """Return `SparsePagedDecode`'s arguments, with NaN wherever it must not look."""
+        table, seq_lens, indices, offsets = self.inputs(arena, width)
+        heads, size = len(self.chosen), self.page_size
+        caches = torch.full((2, table.numel(), size, heads, 128), torch.nan, dtype=torch.bfloat16)
+        for head, (request, length) in itertools.product(range(heads), enumerate(self.lengths)):
+            own, ids = list(self.chosen[head][request]), table[request].tolist()
+            for page in reference.selected_pages(own, length, size, self.block_size or size):
+                live = min(size, length - page * size)
+                caches[:, ids[page], :live, head] = arena.normal(2, live, 128)
+        query = arena.input("query", arena.normal(len(table), heads * group, 128).bfloat16())
+        return query, *arena.input("caches", caches), table, seq_lens, indices, offsets
+
+    def attend(self, kernel: Callable, arena: Arena, group: int = 4) -> None:
+        inputs = self.attention_inputs(arena, group)
+        query, table = inputs[0], inputs[3]
+        decode = kernel(
+            *(len(query), query.shape[1], len(self.chosen), 128, table.shape[1]),
+            *(self.page_size, self.block_size),
+            device=arena.device,
+        )
+        out = arena.output("out", *query.shape, dtype=query.dtype)
+        expected = reference.sparse_attention(*inputs, block_size=self.block_size)
+        decode(*inputs, out=out)
+        expect_close("out", out, expected, 1e-2)
+
+
+def _slots(kernel: Callable, arena: Arena, rows: int, k: int, page_size: int) -> None:
+    table = arena.input("page_table", arena.permutation(rows * 50).view(rows, 50))
+    tokens = torch.randint(-9, 50 * page_size + 9, (rows, k), generator=arena.random).clamp(min=-1)
+    indices, out = arena.input("token_indices", tokens.int()), arena.output("out", rows, k)
+    expected = reference.gather_kv_slots(table, indices, page_size)
+    kernel(table, indices, page_size, out=out)
+    expect_equal("slots", out, expected)
+
+
+_SELECTIONS = {
+    "odd indices": Selection([146, 195], [[[2, -1, 0, 2], [4, 3]], [[-1, -1], [3, 3, 1]]]),
+    "a page-aligned length": Selection([192], [[[0, 1]], [[2]], [[3]]]),
+    "page size 1": Selection([40, 7], [[[2, -1, 0, 2, 39, 40], [6]], [[-1], [7, 0]]], page_size=1),
+    "blocks smaller than a page": Selection([200], [[[0, 3, 4, 12, 13]], [[11]]], block_size=16),
+    "blocks that straddle pages": Selection([700], [[[1, 6, 7]], [[5, 2]]], block_size=100),
+    "many indices": Selection([9000, 0], [[[i * 37 % 150 for i in range(170)], [0]]]),
+}
+_TABLES_ONLY = {
+    "K and V tables": Selection([146, 195], [[[1, 2], [0, 3]], [[0], [1]]], planes=(2,)),
+    "a million tokens": Selection([2**20], [[[16383, 4096, 4095, 0, 9000, 16384, 4096]]]),
+    "no requests": Selection([], [[], []]),
+}
+CASES = [
+    *(Case("gather_kv_pages", name, s.gather) for name, s in (_SELECTIONS | _TABLES_ONLY).items()),
+    *(
+        Case(
+            "gather_kv_slots", f"{rows} rows, k = {k}", partial(_slots, rows=rows, k=k, page_size=p)
+        )
+        for rows, k, p in ((3, 2048, 64), (5, 1, 64), (2, 777, 1), (0, 512, 64))
+    ),
+    *(Case("SparsePagedDecode", name, s.attend) for name, s in _SELECTIONS.items()),
+]

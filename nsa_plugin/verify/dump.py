@@ -1,0 +1,63 @@
+"""Failure dumps: a safetensors file whose header holds the report. See docs/debugging.md."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+
+from nsa_plugin.verify.report import Evidence, VerificationError
+
+FORMAT = "nsa_plugin.dump"
+VERSION = 1
+
+
+class DumpError(ValueError):
+    """The file is not a dump that this release can read."""
+
+
+def save_dump(error: VerificationError, directory: Path) -> Path:
+    """Write `error` and its evidence to a new file in `directory`."""
+    tensors = {name: t.cpu().contiguous().clone() for name, t in error.evidence.tensors.items()}
+    header = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "report": json.dumps(dataclasses.asdict(error)),
+        "settings": json.dumps(error.evidence.settings),
+    }
+    directory.mkdir(parents=True, exist_ok=True)
+    prefix = time.strftime("nsa-plugin-%Y%m%d-%H%M%S-")
+    descriptor, name = tempfile.mkstemp(".safetensors", prefix, directory)
+    with os.fdopen(descriptor, "wb") as file:
+        file.write(safetensors.torch.save(tensors, header))
+    return Path(name)
+
+
+def load_dump(path: Path) -> VerificationError:
+    """Return the error that was recorded, with its evidence."""
+    if not path.is_file():
+        raise DumpError(f"{path} is not a file")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            if header.get("format") != FORMAT:
+                raise DumpError(f"{path} is a safetensors file, but not an nsa-plugin dump")
+            if header.get("version") != str(VERSION):
+                raise DumpError(
+                    f"{path} has dump format version {header.get('version')}, and this release "
+                    f"reads up to {VERSION}: upgrade nsa-plugin"
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        error = VerificationError(**json.loads(header["report"]))
+        error.evidence = Evidence(json.loads(header["settings"]), tensors)
+    except safetensors.SafetensorError as cause:
+        raise DumpError(f"{path} is truncated, or is not a safetensors file ({cause})") from cause
+    except (KeyError, TypeError, json.JSONDecodeError) as cause:
+        raise DumpError(f"{path} is a damaged dump: its header is incomplete ({cause})") from cause
+    return error

@@ -1,0 +1,166 @@
+"""Compare metadata buffers, exactly, with what the reference makes of the raw batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from nsa_plugin.checks import check_batch, check_metadata
+from nsa_plugin.kernels.metadata_schedules import TOPK_LIMITS, TopkLimits
+from nsa_plugin.metadata import TABLES, Metadata
+from nsa_plugin.reference import metadata as reference
+from nsa_plugin.verify.report import Evidence, VerificationError, first_difference
+
+SCHEDULES = ("indexer_schedule", "topk_plan", "flashmla_metadata", "flashmla_num_splits")
+
+
+def meaningful(name: str, buffer: torch.Tensor) -> torch.Tensor:
+    """Drop what a schedule leaves undefined: padding, and the order and tail of the top-k plan."""
+    if name == "flashmla_metadata":
+        return buffer[:, :5]
+    if name == "topk_plan":
+        listed = torch.arange(len(buffer) - 1, device=buffer.device) < buffer[0, 1]
+        order = torch.where(listed, buffer[1:, 0], 2**31 - 1).argsort()
+        return torch.cat([buffer[:1], torch.where(listed[:, None], buffer[1:], -1)[order]])
+    return buffer
+
+
+def _with_spare_rows(table: torch.Tensor) -> torch.Tensor:
+    """Extend a table over the rest of its allocation, which larger batches use."""
+    width = max(table.shape[1], 1)
+    rows = (table.untyped_storage().nbytes() // 4 - table.storage_offset()) // width
+    return table.as_strided((rows, table.shape[1]), (width, 1))
+
+
+class ExpectedMetadata:
+    """What `actual` must hold for a batch. Making it does not wait for the device; `check` does.
+
+    Outside their live region, the tables are expected to stay as they are now. Made before the
+    buffers are refreshed, with `spare_rows`, this therefore also catches stray writes.
+    """
+
+    def __init__(
+        self,
+        actual: Metadata,
+        seq_lens: torch.Tensor,
+        req_pool_indices: torch.Tensor,
+        req_to_token: torch.Tensor,
+        index_topk: int,
+        extend_lens: torch.Tensor | None = None,
+        *,
+        length_offset: int = 0,
+        draft_step: int | None = None,
+        spare_rows: bool = False,
+    ) -> None:
+        self._place = (actual.mode.value, actual.batch_size, draft_step)
+        self._actual = actual.buffers()
+        self._expected = {}
+        for name, buffer in self._actual.items():
+            if name in TABLES and spare_rows:
+                buffer = self._actual[name] = _with_spare_rows(buffer)
+            if name not in SCHEDULES:
+                self._expected[name] = (
+                    buffer.clone() if name in TABLES else torch.empty_like(buffer)
+                )
+        own_rows: dict = {
+            name: tensor[: actual.rows] if name in TABLES else tensor
+            for name, tensor in self._expected.items()
+        }
+        self.metadata = replace(actual.without(SCHEDULES), **own_rows)
+        reference.build_metadata(
+            *(self.metadata, seq_lens, req_pool_indices, req_to_token, index_topk, extend_lens),
+            length_offset=length_offset,
+        )
+        self._inputs = {"seq_lens": seq_lens.clone()}
+        if extend_lens is not None:
+            self._inputs["extend_lens"] = extend_lens.clone()
+        self._slots = reference.request_slots(req_to_token, req_pool_indices, actual.page_size)
+        self._settings = {
+            "page_size": actual.page_size,
+            "draft_tokens": actual.draft_tokens,
+            "index_topk": index_topk,
+            "length_offset": length_offset,
+        }
+
+    def expect_schedules(self, schedules: Mapping[str, torch.Tensor]) -> None:
+        self._expected.update(schedules)
+
+    def check(self) -> None:
+        pairs = {
+            name: (meaningful(name, expected), meaningful(name, self._actual[name]))
+            for name, expected in self._expected.items()
+        }
+        if not torch.stack(
+            [(expected != actual).any() for expected, actual in pairs.values()]
+        ).any():
+            return
+        for name, (expected, actual) in pairs.items():
+            if error := first_difference(self._place, name, expected, actual):
+                if name in TABLES:
+                    self._explain_row(error, expected[error.row], actual[error.row])
+                else:
+                    tensors = self._inputs | {"expected": expected, "actual": actual}
+                    error.evidence = Evidence(self._settings, tensors)
+                raise error
+
+    def _explain_row(
+        self, error: VerificationError, expected: torch.Tensor, actual: torch.Tensor
+    ) -> None:
+        """Attach the first wrong row of a table and its request, as far as they matter."""
+        width = self.metadata.rows_per_request
+        counts = self._inputs.get("extend_lens", torch.full((self._place[1],), width))
+        request = int((counts.clamp(0, width).cumsum(0) <= error.row).sum())
+        every = self.metadata.page_size if error.field == "page_table" else 1
+        live = -(-int(self.metadata.cache_seqlens[request : request + 1].sum()) // every)
+        if error.column >= live:
+            error.note = "a write outside the live region"
+        keep = max(live, int((expected != actual).nonzero().max()) + 1)
+        tensors = {name: tensor[request : request + 1] for name, tensor in self._inputs.items()}
+        # A token table's live entries are the request's slots themselves.
+        slots = self._slots[request : request + 1] if every > 1 else expected[None]
+        tensors |= {"slots": slots[:, :keep], "expected": expected[:keep], "actual": actual[:keep]}
+        error.evidence = Evidence(self._settings, tensors)
+
+
+def reference_schedules(
+    metadata: Metadata, lengths: torch.Tensor, topk_limits: TopkLimits = TOPK_LIMITS
+) -> dict[str, torch.Tensor]:
+    """Return the reference's version of each schedule that `build_metadata` fills in `metadata`."""
+    schedules = {}
+    if metadata.indexer_schedule is not None:
+        entries = reference.indexer_schedule(lengths.tolist(), len(metadata.indexer_schedule) - 1)
+        schedules["indexer_schedule"] = lengths.new_tensor(entries)
+    if metadata.topk_plan is not None:
+        entries = reference.topk_plan(lengths.tolist(), topk_limits)
+        entries += [(-1, -1)] * (len(lengths) + 1 - len(entries))
+        schedules["topk_plan"] = lengths.new_tensor(entries)
+    return schedules
+
+
+def verify_metadata(
+    out: Metadata | Sequence[Metadata],
+    seq_lens: torch.Tensor,
+    req_pool_indices: torch.Tensor,
+    req_to_token: torch.Tensor,
+    index_topk: int = 2048,
+    extend_lens: torch.Tensor | None = None,
+    *,
+    length_offset: int = 0,
+    topk_limits: TopkLimits = TOPK_LIMITS,
+) -> None:
+    """Raise `VerificationError` unless `out` holds what `build_metadata` should have written.
+
+    The arguments are `build_metadata`'s. In a sequence, a `Metadata`'s index is its draft step.
+    This waits for the device, so it cannot be captured in a graph.
+    """
+    group = check_metadata("out", out)
+    batch = (seq_lens, req_pool_indices, req_to_token, index_topk, extend_lens)
+    check_batch(group[0], *batch)
+    for index, item in enumerate(group):
+        step = None if isinstance(out, Metadata) else index
+        expected = ExpectedMetadata(item, *batch, length_offset=length_offset, draft_step=step)
+        lengths = expected.metadata.seqlens_expanded
+        expected.expect_schedules(reference_schedules(item, lengths, topk_limits))
+        expected.check()

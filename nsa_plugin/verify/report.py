@@ -1,0 +1,69 @@
+"""What a failed check says."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@dataclass(eq=False)
+class VerificationError(RuntimeError):
+    """A buffer differs from the reference. `row` and `column` are those of the first difference."""
+
+    mode: str
+    batch_size: int
+    draft_step: int | None
+    field: str
+    row: int
+    column: int
+    expected: float
+    actual: float
+    count: int
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        self.evidence = Evidence()
+        self.dump_path: Path | None = None
+
+    def __str__(self) -> str:
+        step = "none" if self.draft_step is None else self.draft_step
+        return (
+            f"mode {self.mode}, batch size {self.batch_size}, draft step {step}: "
+            f"{self.field}[row {self.row}, column {self.column}] "
+            f"expected {self.expected}, actual {self.actual}; "
+            f"{self.count} {'entry differs' if self.count == 1 else 'entries differ'}"
+            + (f" ({self.note})" if self.note else "")
+            + (f". Reproduce with: nsa-plugin replay {self.dump_path}" if self.dump_path else "")
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, name) for name in self.__dataclass_fields__)
+
+
+@dataclass
+class Evidence:
+    """What it takes to reproduce a failure: lengths and slot numbers, never prompt content."""
+
+    settings: dict[str, int] = field(default_factory=dict)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+def first_difference(
+    place: tuple[str, int, int | None],
+    name: str,
+    expected: torch.Tensor,
+    actual: torch.Tensor,
+    wrong: torch.Tensor | None = None,
+) -> VerificationError | None:
+    """Describe the entries that are `wrong`, by default unequal. `place` is (mode, batch, step)."""
+    wrong = expected != actual if wrong is None else wrong
+    count = int(wrong.sum())
+    if not count:
+        return None
+    index = int(wrong.flatten().byte().argmax())
+    row, column = divmod(index, wrong.shape[1] if wrong.ndim > 1 else 1)
+    values = expected.flatten()[index].item(), actual.flatten()[index].item()
+    return VerificationError(*place, name, row, column, *values, count)

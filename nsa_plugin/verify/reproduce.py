@@ -1,0 +1,69 @@
+"""Reproduce a dumped metadata failure from its inputs, on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from nsa_plugin.kernels.metadata_build import build_metadata
+from nsa_plugin.metadata import TABLES, Metadata, Mode
+from nsa_plugin.reference import metadata as reference
+from nsa_plugin.verify.metadata import SCHEDULES
+from nsa_plugin.verify.report import VerificationError, first_difference
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    error: VerificationError | None
+    """The recorded buffer against a fresh reference. For a table, only its first wrong row."""
+    kernel_is_right: bool | None
+    """Whether `build_metadata` gives the expected values now. None if it does not build them."""
+
+
+def reproduce(recorded: VerificationError) -> Reproduction:
+    """Rebuild the failed field. Schedules keep the library's values that the dump holds."""
+    tensors, name = recorded.evidence.tensors, recorded.field
+    expected, actual = tensors["expected"], tensors["actual"]
+    if name not in SCHEDULES:
+        expected = _rebuild(recorded, reference.build_metadata)
+    place = (recorded.mode, recorded.batch_size, recorded.draft_step)
+    if name in TABLES:
+        error = first_difference(place, name, expected[None], actual[None])
+        error = error and replace(error, row=recorded.row, note=recorded.note)
+    else:
+        error = first_difference(place, name, expected, actual)
+    if name in SCHEDULES and name != "indexer_schedule":
+        return Reproduction(error, None)
+    return Reproduction(error, torch.equal(_rebuild(recorded, build_metadata), expected))
+
+
+def _rebuild(recorded: VerificationError, build: Callable[..., None]) -> torch.Tensor:
+    tensors, settings, name = recorded.evidence.tensors, recorded.evidence.settings, recorded.field
+    seq_lens, before = tensors["seq_lens"], tensors["expected"]
+    req_to_token = torch.zeros(1, 1, dtype=torch.int32)
+    if name in TABLES:
+        if not len(seq_lens):
+            return before  # a row that no request owns
+        every = settings["page_size"] if name == "page_table" else 1
+        req_to_token = tensors["slots"].repeat_interleave(every, dim=1)
+    out = Metadata.allocate(
+        *(Mode(recorded.mode), len(seq_lens), req_to_token.shape[1]),
+        *(settings["page_size"], settings["draft_tokens"]),
+        token_table=name == "token_table",
+        device="cpu",
+    )
+    if name == "indexer_schedule":
+        out = replace(out, indexer_schedule=torch.zeros_like(before))
+    elif name in TABLES:
+        getattr(out, name)[0] = before[: getattr(out, name).shape[1]]
+    build(
+        *(out, seq_lens, torch.zeros_like(seq_lens), req_to_token, settings["index_topk"]),
+        tensors.get("extend_lens"),
+        length_offset=settings["length_offset"],
+    )
+    if name not in TABLES:
+        return getattr(out, name)
+    row = getattr(out, name)[0]
+    return torch.cat([row, before[len(row) :]])
