@@ -1,0 +1,45 @@
+"""Put our softmax under SGLang's sampler and its draft sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from nsa_plugin.checks import FLOAT
+from nsa_plugin.kernels.softmax import log_softmax, softmax
+from nsa_plugin.serving import versions
+from nsa_plugin.serving.hooks import around
+
+_OURS: dict[Any, Callable[[torch.Tensor], torch.Tensor]] = {
+    torch.softmax: softmax,
+    torch.nn.functional.softmax: softmax,
+    torch.log_softmax: log_softmax,
+    torch.nn.functional.log_softmax: log_softmax,
+}
+
+
+class FusedSoftmax(TorchFunctionMode):
+    """While active, torch's softmaxes over the rows of a 2-D tensor run our kernel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = 0
+        for sampler in versions.SAMPLERS:
+            # These call torch's softmax inline, so there is nothing narrower to replace.
+            around(sampler, self._sample)
+
+    def _sample(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return sample(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _OURS and len(args) == 1 and kwargs.get("dim") == -1 and not kwargs.get("dtype"):
+            (logits,) = args
+            if logits.ndim == 2 and logits.dtype in FLOAT and logits.stride(1) == 1:
+                self.calls += 1
+                return _OURS[func](logits)
+        return func(*args, **kwargs)
