@@ -1,0 +1,121 @@
+"""`nsa-plugin check`: describe this machine, and run the conformance cases on it."""
+
+from __future__ import annotations
+
+import contextlib
+import json as json_format
+import os
+import pkgutil
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from nsa_plugin.verify.cases import CASES, OPS, our_kernel
+
+Subject = tuple[str, str, Callable]
+"""An op, whose kernel it is, and the kernel."""
+
+
+def run(json: bool, op: Sequence[str], candidate: Sequence[str]) -> int:
+    for name in op:
+        _require_op(name)
+    # Libraries print while they load and compile. Only the report belongs on standard output.
+    with contextlib.redirect_stdout(sys.stderr):
+        subjects = [_load_candidate(text) for text in candidate]
+        report = _describe_machine()
+        if not subjects:
+            subjects = _own_subjects(op or OPS, report)
+        report["results"] = [_judge(*subject, report["device"]) for subject in subjects]
+    report["passed"] = not report["problems"] and not any(r["failures"] for r in report["results"])
+    print(json_format.dumps(report, indent=2) if json else _table(report))
+    return 0 if report["passed"] else 1
+
+
+def _require_op(name: str) -> None:
+    if name not in OPS:
+        raise ValueError(f"there is no op {name!r}; choose from {', '.join(OPS)}")
+
+
+def _load_candidate(text: str) -> Subject:
+    op, _, target = text.partition("=")
+    if ":" not in target:
+        raise ValueError(f"--candidate takes OP=module:function, got {text!r}")
+    _require_op(op)
+    sys.path.append(os.getcwd())
+    try:
+        kernel = pkgutil.resolve_name(target)
+    except Exception as error:
+        raise ValueError(f"cannot load {target}: {type(error).__name__}: {error}") from error
+    if not callable(kernel):
+        raise ValueError(f"{target} is not callable")
+    return op, target, kernel
+
+
+def _describe_machine() -> dict[str, Any]:
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    for name in ("nsa-plugin", "torch", "triton", "sglang", "flashinfer-python"):
+        versions[name] = next((found.version for found in metadata.distributions(name=name)), None)
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    report: dict[str, Any] = {"versions": versions, "gpu": gpu, "device": "cuda" if gpu else "cpu"}
+    report |= {"sglang_sees_plugin": None, "problems": [], "not_run": []}
+    if versions["sglang"]:
+        try:
+            from nsa_plugin.serving.selection import require_visible
+
+            require_visible()
+        except Exception as error:
+            report["problems"].append(f"SGLang cannot use the plugin: {error}")
+        report["sglang_sees_plugin"] = not report["problems"]
+    return report
+
+
+def _own_subjects(ops: Sequence[str], report: dict[str, Any]) -> list[Subject]:
+    ops = list(dict.fromkeys(ops))
+    if "SparsePagedDecode" in ops and not (
+        report["gpu"] and report["versions"]["flashinfer-python"]
+    ):
+        ops.remove("SparsePagedDecode")
+        report["not_run"].append("SparsePagedDecode needs a GPU and FlashInfer")
+    subjects: list[Subject] = [(op, "nsa_plugin", our_kernel(op)) for op in ops]
+    if report["gpu"] and report["sglang_sees_plugin"]:
+        from nsa_plugin.serving.standin import KERNELS
+
+        subjects += [(op, "stock", kernel) for op, kernel in KERNELS.items() if op in ops]
+    else:
+        report["not_run"].append("stock's kernels need a GPU and SGLang")
+    return subjects
+
+
+def _judge(op: str, owner: str, kernel: Any, device: str) -> dict[str, Any]:
+    cases = [case for case in CASES if case.op == op and (case.stock or owner != "stock")]
+    failures = []
+    print(f"{op} ({owner}) ", end="", flush=True)
+    for case in cases:
+        try:
+            case.run(kernel, device)
+            print(".", end="", flush=True)
+        except Exception as error:
+            failures.append({"case": case.name, "error": f"{type(error).__name__}: {error}"})
+            print("F", end="", flush=True)
+    print()
+    return {"op": op, "kernel": owner, "cases": len(cases), "failures": failures}
+
+
+def _table(report: dict[str, Any]) -> str:
+    seen = {True: "yes", False: "NO", None: "SGLang is not installed"}
+    facts = {name: found or "not installed" for name, found in report["versions"].items()}
+    facts["GPU"] = report["gpu"] or "none: the kernels ran in Triton's interpreter"
+    facts["SGLang sees the plugin"] = seen[report["sglang_sees_plugin"]]
+    lines = [f"{name:<24}{value}" for name, value in facts.items()]
+    width = max([len(result["kernel"]) for result in report["results"]] + [10]) + 2
+    lines += ["", f"{'op':<24}{'kernel':<{width}}passed"]
+    for result in report["results"]:
+        passed = f"{result['cases'] - len(result['failures'])}/{result['cases']}"
+        lines.append(f"{result['op']:<24}{result['kernel']:<{width}}{passed}")
+        lines += [f"    FAILED {item['case']}: {item['error']}" for item in result["failures"]]
+    lines += ["", *(f"Not run: {text}" for text in report["not_run"]), *report["problems"]]
+    return "\n".join([*lines, "PASSED" if report["passed"] else "FAILED"])
