@@ -1,0 +1,51 @@
+"""The metadata calls of one EAGLE round, or of one plain decode, schedules included."""
+
+from dataclasses import replace
+
+import torch
+
+from benchmarks.timing import gpu_us, host_us
+from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.serving.standin import capture, create_backends, graph_batch, model_runner
+
+LIVE = 3000
+
+
+def measure(batch, steps, fp8, context=163_840, share=True):
+    width = context + 72  # SGLang's headroom past the context limit
+    pages = torch.randperm((batch + 1) * 49, device="cuda").view(batch + 1, 49, 1)
+    pool = torch.zeros(batch + 1, width, dtype=torch.int32, device="cuda")
+    pool[:, : 49 * 64] = (pages * 64 + torch.arange(64, device="cuda")).flatten(1)
+    lengths = torch.randint(LIVE - 100, LIVE + 100, (batch,), device="cuda")
+    requests = torch.randperm(batch, device="cuda") + 1
+    runtime().settings = replace(runtime().settings, share_steps=share)
+    row = {"batch": batch, "steps": steps, "kv": "fp8" if fp8 else "bf16", "context": context}
+    row["shared"] = share
+    for name in ("stock", "plugin"):
+        with model_runner(pool, steps and steps + 1, fp8=fp8) as runner:
+            backends = create_backends(runner, steps, selected=name == "plugin")
+            capture(runner, backends, [batch])
+            calls = [
+                (backend.init_forward_metadata_out_graph, graph_batch(mode, lengths, requests))
+                for mode, backend in backends.items()
+            ]
+
+            def one_round(calls=calls):
+                for refresh, graph in calls:
+                    refresh(graph)
+
+            each = [s for b in backends.values() for s in getattr(b, "attn_backends", [b])]
+            tables = [step.decode_cuda_graph_metadata["page_table"] for step in each]
+            row[f"{name}_gpu_us"], row[f"{name}_host_us"] = gpu_us(one_round), host_us(one_round)
+            row[f"{name}_table_mib"] = round(sum(t.nbytes for t in tables if t is not None) / 2**20)
+    return row
+
+
+def run():
+    return {
+        "round": [measure(b, *kind) for kind in ((3, True), (5, False)) for b in (1, 8, 64)],
+        "decode": [measure(2**n, 0, fp8) for fp8 in (False, True) for n in range(9)],
+        "context": [measure(b, 3, True, limit) for b in (1, 64) for limit in (16_384, 1_048_576)],
+        "steps": [measure(64, steps, False) for steps in (2, 3, 5, 7)],
+        "unshared": [measure(64, steps, False, share=False) for steps in (3, 4, 7)],
+    }

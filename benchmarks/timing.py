@@ -1,0 +1,51 @@
+"""Clocks. Every figure is a median, in microseconds a call."""
+
+import functools
+import itertools
+import statistics
+import time
+
+import torch
+
+
+def gpu_us(call, calls=20, repeats=15):
+    """Time `calls` calls captured in one CUDA graph, gaps between kernels included."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            call()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for _ in range(3):
+        graph.replay()
+    events[0].record()
+    for event in events[1:]:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    times = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+    return round(statistics.median(times) * 1000 / calls, 2)
+
+
+def host_us(call, calls=10, repeats=41):
+    """Time the host's part of a call, in bursts too short to fill the launch queue."""
+    times = []
+    for _ in range(repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append(time.perf_counter() - start)
+    return round(statistics.median(times) * 1e6 / calls, 1)
+
+
+@functools.cache
+def copy_bandwidth():
+    """Return the bytes, read plus written, that a 1 GiB elementwise copy moves in a microsecond."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / gpu_us(lambda: torch.neg(source, out=target), calls=3)
+
+
+def share_of_copy(moved_bytes, microseconds):
+    return round(moved_bytes / microseconds / copy_bandwidth(), 3)

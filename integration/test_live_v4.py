@@ -1,0 +1,59 @@
+"""DeepSeek-V4 in real servers. Our compressor rounds differently, so answers are only close."""
+
+import statistics
+
+import pytest
+
+from integration.traffic import VERIFY, accepting, answers, prompt
+from nsa_plugin.cli.server import eagle
+
+pytestmark = pytest.mark.gpu
+TOLERANCE = 0.02
+"""The mean absolute difference in log-probability."""
+PROMPTS = [prompt(n, n) for n in (120, 250, 381, 700, 1020, 1500, 3000)]
+
+
+def run(server):
+    """Generate across group boundaries, in padded batches; then score a prompt, in chunks."""
+    generated, _ = answers(server, PROMPTS, [16 + 8 * index for index in range(len(PROMPTS))])
+    (scored,) = server.generate([prompt(2600, 1)], [1], return_logprob=True, logprob_start_len=0)
+    return generated, [entry[0] for entry in scored["meta_info"]["input_token_logprobs"][1:]]
+
+
+def distances(actual, expected):
+    """Return the mean difference in decode, as far as the tokens agree, and in prefill."""
+    decode = []
+    for ours, theirs in zip(actual[0], expected[0], strict=True):
+        for (value, token), (stock_value, stock_token) in zip(ours, theirs, strict=True):
+            decode.append(abs(value - stock_value))
+            if token != stock_token:
+                break
+    prefill = [abs(a - b) for a, b in zip(actual[1], expected[1], strict=True)]
+    means = statistics.mean(decode), statistics.mean(prefill)
+    print(f"mean difference {means[0]:.4f} over {len(decode)} decoded, {means[1]:.4f} in prefill")
+    return means
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "kind"),
+    [
+        pytest.param("", {}, "decode", id="plain"),
+        pytest.param(eagle(3), accepting(2), "target_verify", id="eagle"),
+    ],
+)
+def test_tracks_stock_and_a_wrong_bias_layout_does_not(flags, env, kind, serve):
+    flags += " --chunked-prefill-size 2048 --max-total-tokens 262144"
+    stock = serve("dsv4", flags, "v4", **env)
+    ours = serve("nsa_plugin", flags, "v4", **env, **VERIFY)
+    wrong = serve("nsa_plugin", flags, "v4", **env, PROBE_FAULT="bias")
+    expected = run(stock)
+    near, far = distances(run(ours), expected), distances(run(wrong), expected)
+    assert max(near) < TOLERANCE < min(far)
+
+    state = ours.state()
+    print(state["nsa_plugin"])
+    assert state["nsa_plugin"]["backends"]["target"] == "PluginV4Backend"
+    assert any(name.endswith("_compress_kernel") for name in state["probe"]["compiles"])
+    # The draft layer has no compressor, so one replay of each EAGLE round's three is checked.
+    checked = state["nsa_plugin"]["verified"][kind]
+    assert checked * (3 if "EAGLE" in flags else 1) == state["probe"]["replays"] > 20

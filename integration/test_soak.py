@@ -1,0 +1,54 @@
+"""A long run under memory pressure, with every replay verified."""
+
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from integration.traffic import VERIFY, accepting, assert_every_replay_verified, prompt
+from nsa_plugin.cli.server import FP8, eagle
+
+pytestmark = pytest.mark.gpu
+REPLAYS, LIMIT = 20_000, 4096
+
+
+def wave(server, seed):
+    """Send mixed requests that outgrow the KV cache; abort one, and run one into the limit."""
+    dice = random.Random(seed)
+    lengths = [LIMIT - 200, *(dice.choice([1, 60, 300, 1000, 2040]) for _ in range(8))]
+    prompts = [prompt(length, f"{seed} {index}") for index, length in enumerate(lengths)]
+    with ThreadPoolExecutor(2) as pool:
+        victim = pool.submit(server.generate, [prompt(500, seed)], [3000], rid=[f"victim{seed}"])
+        rest = pool.submit(server.generate, prompts, [None, *dice.sample(range(200, 900), 8)])
+        time.sleep(0.5)
+        server.request("/abort_request", {"rid": f"victim{seed}"})
+    facts = [reply["meta_info"] for reply in victim.result() + rest.result()]
+    return Counter(
+        aborted=sum(fact["finish_reason"]["type"] == "abort" for fact in facts),
+        at_limit=sum(f["prompt_tokens"] + f["completion_tokens"] > LIMIT - 16 for f in facts[1:]),
+    )
+
+
+def test_soak(serve):
+    flags = f"{FP8} {eagle(3)} --context-length {LIMIT} --max-total-tokens 8192"
+    server = serve(
+        "nsa_plugin", f"{flags} --schedule-conservativeness 0.05", **accepting(2), **VERIFY
+    )
+    server.wait()
+    compiled = len(server.state()["probe"]["compiles"])
+    events, memory = Counter(), []
+    for seed in range(200):
+        events += wave(server, seed)
+        probe = server.state()["probe"]
+        memory.append(probe["allocated"] / 2**20)
+        if probe["replays"] >= REPLAYS:
+            break
+    events["retractions"] = server.output().count("Retract requests")
+    print(dict(events), "MiB allocated after each wave:", [round(mib, 1) for mib in memory])
+    assert probe["replays"] >= REPLAYS
+    assert_every_replay_verified(server, ["draft", "target_verify", "draft_extend"])
+    assert min(events[name] for name in ("aborted", "at_limit", "retractions")) > 0
+    assert [name for name in probe["compiles"][compiled:] if "nsa_plugin" in name] == []
+    assert max(memory[1:]) - min(memory[1:]) < 4

@@ -1,0 +1,421 @@
+"""Our backends inside real SGLang, driven as its graph runners drive them, without a server."""
+
+import contextlib
+import logging
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention import dsa_backend as stock
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
+
+from nsa_plugin import Mode, VerificationError, verify_metadata
+from nsa_plugin.kernels import metadata_build
+from nsa_plugin.reference import metadata as reference
+from nsa_plugin.serving import hooks, versions
+from nsa_plugin.serving.buffers import as_metadata
+from nsa_plugin.serving.runtime import PluginBackend, PluginDraftBackend, Runtime, runtime
+from nsa_plugin.serving.standin import capture, create_backends, graph_batch, model_runner
+from nsa_plugin.serving.watch import GraphWatcher
+from nsa_plugin.settings import Settings
+from nsa_plugin.verify.cases.metadata import shuffled_pool
+from nsa_plugin.verify.replays import ReplayVerifier
+
+
+@pytest.fixture(scope="module")
+def watcher():
+    return GraphWatcher(ReplayVerifier(1, None))
+
+
+@pytest.fixture
+def start(arena, watcher, monkeypatch, tmp_path):
+    """Return a function that creates and captures a server's backends, with the verifier on."""
+    if arena.device.type == "cpu":  # stand in for the GPU libraries, which GPU runs use for real
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+        monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "_build_topk_v2_plan", plan_on_cpu)
+    watcher.verifier = ReplayVerifier(1, tmp_path)
+    monkeypatch.setattr(runtime(), "backends", {})
+    hooks.warn_once.cache_clear()
+
+    def start(steps=0, sizes=(4,), *, selected=True, verify=True, share=True, edit=None, **flags):
+        monkeypatch.setattr(runtime(), "settings", Settings(verify * 1, share, False, tmp_path))
+        monkeypatch.setattr(runtime(), "watcher", watcher if verify else None)
+        monkeypatch.setenv("NSA_PLUGIN_VERIFY", str(verify))
+        arena.random.manual_seed(0)
+        pool = shuffled_pool(arena, 9, flags.pop("width", 3590))
+        runner = stack.enter_context(model_runner(pool, steps and steps + 1, **flags))
+        if edit:
+            edit(runner)
+        backends = create_backends(runner, steps, selected)
+        capture(runner, backends, sizes)
+        return Served(runner, backends, watcher.verifier)
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def plan_on_cpu(backend, lengths):
+    if not backend.dsa_topk_backend.should_use_topk_v2():
+        return None
+    entries = reference.topk_plan(lengths.tolist(), versions.TOPK_LIMITS)
+    return lengths.new_tensor(entries + [(9, 9)] * (len(lengths) + 1 - len(entries)))
+
+
+class Served:
+    def __init__(self, runner, backends, verifier):
+        self.runner, self.backends, self.verifier = runner, backends, verifier
+        self.pool = runner.req_to_token_pool.req_to_token
+
+    def steps(self, mode):
+        return getattr(self.backends[mode], "attn_backends", [self.backends[mode]])
+
+    def batch(self, mode, lengths, size):
+        """Pad as SGLang does: length 1 in the reserved row, in buffers longer than the graph."""
+        padding = 9 - len(lengths)
+        seq_lens = torch.tensor([*lengths] + [1] * padding, device=self.pool.device)
+        requests = torch.tensor([*range(len(lengths), 0, -1)] + [0] * padding).to(seq_lens)
+        return graph_batch(mode, seq_lens, requests, size or len(lengths))
+
+    def refresh(self, mode, lengths, size=None):
+        batch = self.batch(mode, lengths, size)
+        self.backends[mode].init_forward_metadata_out_graph(batch)
+        return batch.seq_lens[: batch.batch_size], batch.req_pool_indices[: batch.batch_size]
+
+    def replay(self):
+        graphs = SimpleNamespace(_graphs={0: SimpleNamespace(replay=tuple)}, _outputs={0: None})
+        FullCudaGraphBackend.replay(graphs, 0, None)
+
+    def round(self, lengths, size=None):
+        for mode in self.backends:
+            inputs = self.refresh(mode, lengths, size)
+            self.replay()
+            for step in self.steps(mode):
+                verify_metadata(
+                    as_metadata(step.forward_metadata, mode),
+                    *(*inputs, self.pool),
+                    length_offset=versions.length_offset(step),
+                    topk_limits=versions.TOPK_LIMITS,
+                )
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2, 3, 4, 5, 7])
+def test_any_draft_depth_is_ours_and_holds_no_token_table(steps, start):
+    served = start(steps)
+    served.round([256, 3500, 61], 4)
+    served.round([257, 3501, 65, 9])
+    assert served.verifier.replays == served.verifier.verified.total() == 2 * len(served.backends)
+    for mode in served.backends:
+        assert all(type(step) is PluginBackend for step in served.steps(mode))
+        assert all(step.forward_metadata.page_table_1 is None for step in served.steps(mode))
+        assert served.backends[mode].needs_cpu_seq_lens is False
+    assert runtime().status()["token_table_bytes"] == 0
+    if steps > 1:
+        assert type(served.backends[Mode.DECODE]) is PluginDraftBackend
+        assert len(served.steps(Mode.DECODE)) == steps - 1
+        assert len({id(step.forward_metadata) for step in served.steps(Mode.DECODE)}) == 1
+
+
+def test_unselected_it_changes_nothing(start, caplog):
+    with caplog.at_level(logging.DEBUG, "nsa_plugin"):
+        served = start(3, selected=False, verify=False)
+    assert type(served.backends[Mode.DECODE]) is stock.DeepseekSparseAttnMultiStepBackend
+    for mode, backend in served.backends.items():
+        assert all(type(step) is stock.DeepseekSparseAttnBackend for step in served.steps(mode))
+        assert "init_forward_metadata_out_graph" not in vars(backend)
+    assert not [record for record in caplog.records if record.name == "nsa_plugin"]
+
+
+def test_switched_off_the_verifier_wraps_nothing(start):
+    served = start(3, verify=False)
+    assert not any("init_forward_metadata_out_graph" in vars(b) for b in served.backends.values())
+
+
+@pytest.mark.parametrize(
+    "mode", [Mode.DECODE, *(pytest.param(mode, marks=pytest.mark.gpu) for mode in list(Mode)[1:])]
+)
+def test_we_write_what_stock_writes(mode, start):
+    steps = 0 if mode is Mode.DECODE else 3
+    ours, theirs = start(steps, verify=False), start(steps, selected=False, verify=False)
+    results = []
+    for served in (ours, theirs):
+        served.refresh(mode, [2046, 3, 640], 4)
+        results.append(as_metadata(served.backends[mode].forward_metadata, mode))
+    for name in list(versions.FIELD_NAMES)[:5]:
+        assert torch.equal(*(getattr(result, name) for result in results)), name
+    lengths = results[1].cache_seqlens.repeat_interleave(steps + 1)
+    live = torch.arange(57).to(lengths) * 64 < lengths[:, None]
+    assert torch.equal(*(result.page_table[live] for result in results))
+
+
+def test_one_line_says_what_is_active(start, caplog):
+    with caplog.at_level(logging.INFO, "nsa_plugin"):
+        start(3)
+    (line,) = [record.message for record in caplog.records if record.name == "nsa_plugin"]
+    assert "no token table, draft steps share buffers, verifier on" in line
+
+
+def test_unshared_steps_have_their_own_buffers_and_a_failure_names_its_step(start):
+    served = start(4, share=False)
+    served.round([256, 70], 4)
+    steps = served.steps(Mode.DECODE)
+    assert len({step.forward_metadata.real_page_table.data_ptr() for step in steps}) == 3
+    served.refresh(Mode.DECODE, [257, 71], 4)
+    steps[2].forward_metadata.real_page_table[1, 1] += 1
+    with pytest.raises(VerificationError, match=r"draft step 2: page_table\[row 1, column 1\]"):
+        served.replay()
+
+
+def test_steps_that_attend_to_their_own_chain_do_not_share(start, monkeypatch):
+    """SGLang 1.0.1 gives step i a `draft_decode_len` of i + 1."""
+    own_chain = property(lambda self: self.speculative_num_steps and self.speculative_step_id + 1)
+    monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "draft_decode_len", own_chain, False)
+    served = start(4, sizes=(2,))
+    served.round([63, 255])
+    lengths = [
+        step.forward_metadata.cache_seqlens_int32.tolist() for step in served.steps(Mode.DECODE)
+    ]
+    assert lengths == [[64, 256], [65, 257], [66, 258]]
+
+
+def test_addresses_survive_other_batches_and_a_rebound_buffer_is_flagged(start):
+    served = start(0, sizes=(4, 8))
+    backend, seen = served.backends[Mode.DECODE], []
+    for size in (4, 8, 4):
+        served.round([100] * size)
+        seen.append(backend.forward_metadata.cache_seqlens_int32.data_ptr())
+        backend.init_forward_metadata(eager_batch(served, [5, 6, 7]))
+    assert seen[0] == seen[2] != seen[1]
+
+    served.refresh(Mode.DECODE, [100] * 4)
+    right_values = backend.forward_metadata.cu_seqlens_k.clone()
+    object.__setattr__(backend.forward_metadata, "cu_seqlens_k", right_values)
+    with pytest.raises(VerificationError, match=r"cu_seqlens_k.*rebound"):
+        served.replay()
+
+
+def eager_batch(served, lengths):
+    batch = served.batch(Mode.DECODE, lengths, None)
+    batch.seq_lens = batch.seq_lens[: len(lengths)]
+    batch.req_pool_indices = batch.req_pool_indices[: len(lengths)]
+    batch.global_num_tokens_cpu = None
+    return batch
+
+
+def test_a_batch_above_the_largest_graph_is_served_eagerly(start):
+    served = start(0, sizes=(1, 2))
+    backend = served.backends[Mode.DECODE]
+    backend.init_forward_metadata(eager_batch(served, [70, 5, 129]))
+    assert backend.forward_metadata.cu_seqlens_k.tolist() == [0, 70, 75, 204]
+    assert torch.equal(backend.forward_metadata.page_table_1[2], served.pool[1, :129])
+    served.round([71, 6])
+
+
+@pytest.mark.parametrize("where", [(0, 2), (5, 0)], ids=["past the length", "past the batch"])
+def test_a_write_outside_the_live_region_is_flagged(where, start):
+    served = start(0, sizes=(4, 8))
+    served.refresh(Mode.DECODE, [100] * 4)
+    served.backends[Mode.DECODE].decode_cuda_graph_metadata["real_page_table"][where] += 1
+    with pytest.raises(VerificationError, match=rf"row {where[0]}, .*outside the live region"):
+        served.replay()
+
+
+def test_padding_reads_only_the_reserved_slot(start):
+    served = start(3)
+    served.round([3500] * 4)
+    served.round([200, 300, 400], 4)
+    table = served.steps(Mode.DECODE)[1].forward_metadata
+    assert table.cache_seqlens_int32[3] == 1
+    assert table.real_page_table[3, 0] == served.pool[0, 0] // 64
+
+
+@pytest.mark.parametrize(("requests", "attention_tp", "size"), [(1, 4, 2), (3, 8, 4)])
+def test_rows_rounded_up_for_attention_tp(requests, attention_tp, size, start):
+    """SGLang keeps only graphs whose token count the ranks divide, and pads to the next."""
+    served = start(5, sizes=(size,))
+    served.round([100] * requests, size)
+    for mode in (Mode.TARGET_VERIFY, Mode.DRAFT_EXTEND):
+        metadata = served.backends[mode].forward_metadata
+        rows = {len(metadata.dsa_cache_seqlens_int32), len(metadata.real_page_table)}
+        assert rows == {size * 6} and size * 6 % attention_tp == 0
+
+
+def test_an_idle_data_parallel_rank_then_a_normal_replay(start):
+    served = start(3)
+    for mode, backend in served.backends.items():
+        batch = served.batch(mode, [], 4)
+        if mode is Mode.DECODE:
+            batch.forward_mode = ForwardMode.IDLE
+        backend.init_forward_metadata_out_graph(batch)
+        served.replay()
+    served.round([900, 64], 4)
+    assert served.verifier.verified == {"draft": 2, "target_verify": 2, "draft_extend": 2}
+
+
+def test_two_batch_overlap_gives_each_half_its_own_metadata(start):
+    from sglang.srt.layers.attention.tbo_backend import TboAttnBackend
+
+    served = start(0)
+    halves = [create_backends(served.runner, 0, True)[Mode.DECODE] for _ in range(2)]
+    for half in halves:
+        capture(served.runner, {Mode.DECODE: half}, [2])
+    batch = eager_batch(served, [10, 200, 3000, 40])
+    batch.seq_lens_cpu, batch.actual_forward_mode = batch.seq_lens.cpu(), batch.forward_mode
+    TboAttnBackend(served.backends[Mode.DECODE], halves).init_forward_metadata_out_graph(batch)
+    served.replay()
+    assert [h.forward_metadata.cache_seqlens_int32.tolist() for h in halves] == [
+        [10, 200],
+        [3000, 40],
+    ]
+
+
+@pytest.mark.parametrize("reader", ["HiSparse", "this top-k kernel"])
+@pytest.mark.parametrize("share", [True, False])
+def test_a_token_table_is_kept_and_filled_where_something_reads_it(reader, share, start, caplog):
+    def edit(runner):
+        runner.hisparse_coordinator = object() if reader == "HiSparse" else None
+
+    with envs.SGLANG_OPT_USE_TOPK_V2.override(reader == "HiSparse"), caplog.at_level(logging.INFO):
+        served = start(3, sizes=(2,), share=share, edit=edit, width=600)
+        served.round([500, 3])
+    assert f"token table kept for {reader}" in caplog.text
+    assert runtime().status()["token_table_bytes"] == (8 + 8 + (2 if share else 4)) * 600 * 4
+
+
+@pytest.mark.parametrize("k", [2048, 100])
+def test_unfused_topk_gets_its_slots_through_the_page_table(k, start, monkeypatch):
+    """Disaggregated index sharing turns fusion off in the same way. Two rows are TP padding."""
+
+    def attention(self, *args, topk_indices):
+        assert self.use_fused_topk
+        return self._get_fused_topk_page_table(topk_indices)
+
+    monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "forward_decode", attention)
+    with envs.SGLANG_DSA_FUSE_TOPK.override(False):
+        served = start(0, sizes=(2,), dsa_topk_backend="torch")
+    served.round([3000, 2500])
+    positions = torch.randint(-1, 2500, (4, k), dtype=torch.int32, device=served.pool.device)
+    backend, batch = served.backends[Mode.DECODE], served.batch(Mode.DECODE, [1, 1], 2)
+    slots = backend.forward_decode(
+        0, 0, 0, SimpleNamespace(layer_id=0), batch, topk_indices=positions
+    )
+    expected = served.pool[[2, 1]].gather(1, positions[:2].long().clamp(min=0))
+    assert torch.equal(slots, expected.masked_fill(positions[:2] < 0, -1))
+    assert backend.forward_metadata.page_table_1 is None and not backend.use_fused_topk
+
+
+def test_a_schedule_that_differs_from_the_librarys_is_left_to_it(start, monkeypatch, caplog):
+    monkeypatch.setattr(versions, "TOPK_LIMITS", ((65536, 3), (99_999, 128)))
+    original = stock.DeepseekSparseAttnBackend._build_topk_v2_plan
+    monkeypatch.setattr(
+        stock.DeepseekSparseAttnBackend,
+        "_build_topk_v2_plan",
+        lambda self, lengths: original(self, lengths).clamp(max=70_000),
+    )
+    served = start(0, sizes=(4, 8))
+    served.refresh(Mode.DECODE, [80_000] * 8)
+    served.replay()
+    assert served.verifier.verified == {"decode": 1}
+    assert caplog.text.count("left to stock: topk_plan") == 1
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "feature"),
+    [
+        ("dsa_index_kpool", 4, "pooled index keys"),
+        ("dcp_size", 2, "decode context parallelism"),
+        ("_kv_shard_pool", object(), "a sharded KV cache"),
+        ("runner_ids", SimpleNamespace(reads_are_translated=True), "translated KV page ids"),
+    ],
+)
+def test_other_layouts_are_left_to_stock_and_named(attribute, value, feature, start, caplog):
+    runner = start(0).runner
+    backend = stock.DeepseekSparseAttnBackend(runner)
+    setattr(backend, attribute, value)
+    assert type(runtime().serve(backend, runner)) is stock.DeepseekSparseAttnBackend
+    assert f"left to stock, and not verified: {feature}" in caplog.text
+
+
+def test_a_kernel_that_does_not_build_stops_start_up_with_the_cause(start, monkeypatch):
+    class Broken:
+        def __getitem__(self, grid):
+            raise RuntimeError("ptxas fatal")
+
+    monkeypatch.setattr(metadata_build, "_build_kernel", Broken())
+    with pytest.raises(RuntimeError, match="ptxas fatal"):
+        start(3)
+
+
+def test_the_verifier_refuses_the_glue_graph(monkeypatch):
+    monkeypatch.setattr(
+        envs, "SGLANG_ENABLE_METADATA_GLUE_GRAPH", SimpleNamespace(get=lambda: 1), False
+    )
+    with pytest.raises(ValueError, match="SGLANG_ENABLE_METADATA_GLUE_GRAPH"):
+        Runtime(replace(Settings.from_env(), verify_every=1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", [True, False])
+def test_a_replay_allocates_nothing_waits_for_nothing_and_compiles_nothing(share, start, compiles):
+    served = start(4, sizes=(1, 4, 8), verify=False, share=share, fp8=True)
+    batches = [served.batch(mode, [99] * n, n) for mode in served.backends for n in (1, 4, 8)]
+    batches[0].seq_lens = batches[0].seq_lens.int()[1:]
+    compiles.clear()
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for index, batch in enumerate(batches):
+            list(served.backends.values())[index // 3].init_forward_metadata_out_graph(batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (torch.cuda.memory_stats()["allocation.all.allocated"], compiles) == (allocations, [])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", [True, False])
+def test_every_steps_schedules_follow_the_lengths(share, start, caplog):
+    served = start(5, sizes=(1, 8), share=share, fp8=True)
+    schedules = []
+    for lengths in ([256], [257], [70_000, 200_000] * 4):
+        served.round(lengths)
+        schedules.append(
+            served.steps(Mode.DECODE)[0].forward_metadata.paged_mqa_schedule_metadata.tolist()
+        )
+    assert schedules[0] != schedules[1]
+    assert served.verifier.verified.total() == 9
+    assert "left to stock:" not in caplog.text
+
+
+@pytest.mark.gpu
+def test_the_refresh_can_itself_be_captured_as_the_glue_graph_does(start, captured):
+    served = start(3, verify=False)
+    batch, backend = (
+        served.batch(Mode.TARGET_VERIFY, [5] * 4, 4),
+        served.backends[Mode.TARGET_VERIFY],
+    )
+    graph = captured(lambda: backend.init_forward_metadata_out_graph(batch))
+    batch.seq_lens += 3000
+    graph.replay()
+    assert backend.forward_metadata.cache_seqlens_int32.tolist() == [3009] * 4
+
+
+@pytest.mark.gpu
+def test_blackwells_two_dimensional_lengths_go_to_the_library(start, monkeypatch):
+    original = stock.DeepseekSparseAttnBackend._build_paged_mqa_schedule_2d_ctx_lens
+
+    def shaped(self, mode, cache, expanded, size):
+        if mode.is_target_verify():
+            return cache[:, None].repeat(1, 2)
+        return original(self, mode, cache, expanded, size)
+
+    monkeypatch.setattr(
+        stock.DeepseekSparseAttnBackend, "_build_paged_mqa_schedule_2d_ctx_lens", shaped
+    )
+    served = start(1, sizes=(2,))
+    served.refresh(Mode.TARGET_VERIFY, [300, 3000])
+    served.replay()
+    lengths = served.backends[Mode.TARGET_VERIFY].forward_metadata.paged_mqa_ctx_lens_2d
+    assert lengths.tolist() == [[302, 302], [3002, 3002]]
+    assert served.verifier.verified == {"target_verify": 1}
