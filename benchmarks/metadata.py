@@ -1,6 +1,7 @@
 """The metadata calls of one EAGLE round, or of one plain decode, schedules included."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -9,6 +10,11 @@ from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.serving.standin import capture, create_backends, graph_batch, model_runner
 
 LIVE = 3000
+
+
+def one_round(calls):
+    for backend, batch in calls:
+        backend.init_forward_metadata_out_graph(batch)
 
 
 def measure(batch, steps, fp8, context=163_840, share=True):
@@ -21,23 +27,18 @@ def measure(batch, steps, fp8, context=163_840, share=True):
     runtime().settings = replace(runtime().settings, share_steps=share)
     row = {"batch": batch, "steps": steps, "kv": "fp8" if fp8 else "bf16", "context": context}
     row["shared"] = share
-    for name in ("stock", "plugin"):
-        with model_runner(pool, steps and steps + 1, fp8=fp8) as runner:
+    rounds = []
+    with model_runner(pool, steps and steps + 1, fp8=fp8) as runner:
+        for name in ("stock", "plugin"):
             backends = create_backends(runner, steps, selected=name == "plugin")
             capture(runner, backends, [batch])
-            calls = [
-                (backend.init_forward_metadata_out_graph, graph_batch(mode, lengths, requests))
-                for mode, backend in backends.items()
-            ]
-
-            def one_round(calls=calls):
-                for refresh, graph in calls:
-                    refresh(graph)
-
+            calls = [(b, graph_batch(mode, lengths, requests)) for mode, b in backends.items()]
+            rounds.append(partial(one_round, calls))
             each = [s for b in backends.values() for s in getattr(b, "attn_backends", [b])]
             tables = [step.decode_cuda_graph_metadata["page_table"] for step in each]
-            row[f"{name}_gpu_us"], row[f"{name}_host_us"] = gpu_us(one_round), host_us(one_round)
             row[f"{name}_table_mib"] = round(sum(t.nbytes for t in tables if t is not None) / 2**20)
+            row[f"{name}_gpu_us"] = gpu_us(rounds[-1])
+        row["stock_host_us"], row["plugin_host_us"] = host_us(*rounds, repeats=31)
     return row
 
 

@@ -22,9 +22,9 @@ def measure(rows):
     row |= {f"{name}_us": gpu_us(call, 20 if rows < 100 else 2) for name, call in calls.items()}
     row["plugin_share"] = share_of_copy(2 * x.nbytes, row["plugin_us"])
     if rows == 1:
-        row |= {
-            f"{name}_host_us": host_us(calls[name]) for name in ("torch", "flashinfer", "plugin")
-        }
+        names = ("torch", "flashinfer", "plugin")
+        for name, time in zip(names, host_us(*map(calls.get, names)), strict=True):
+            row[f"{name}_host_us"] = time
     return row
 
 

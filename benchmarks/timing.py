@@ -27,16 +27,17 @@ def gpu_us(call, calls=20, repeats=15):
     return round(statistics.median(times) * 1000 / calls, 2)
 
 
-def host_us(call, calls=10, repeats=41):
-    """Time the host's part of a call, in bursts too short to fill the launch queue."""
-    times = []
+def host_us(*rivals, calls=10, repeats=101):
+    """Time each rival on the host, in turns, in bursts too short to fill the launch queue."""
+    times = [[] for _ in rivals]
     for _ in range(repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        times.append(time.perf_counter() - start)
-    return round(statistics.median(times) * 1e6 / calls, 1)
+        for call, own in zip(rivals, times, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            own.append(time.perf_counter() - start)
+    return [round(statistics.median(own) * 1e6 / calls, 1) for own in times]
 
 
 @functools.cache

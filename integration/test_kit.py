@@ -69,7 +69,9 @@ def test_graph_decode(case, kernel, fp8, testcase):
 
 @pytest.mark.parametrize("steps", [2, 3, 4, 5])
 def test_the_real_eagle_draft_graph_runner(steps, testcase):
+    # Below 128 tokens the kit's made-up selection includes slot 0, which graph capture writes.
+    case = replace(DECODES[0], prefix_lens=(128, 192))
     runner("speculative_draft_runner").run_dsa_eagle_draft_cuda_graph_runner_case(
-        testcase, DECODES[1], speculative_num_steps=steps, speculative_num_draft_tokens=steps + 1
+        testcase, case, speculative_num_steps=steps, speculative_num_draft_tokens=steps + 1
     )
     assert testcase.builds

@@ -2,6 +2,7 @@
 
 import os
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 os.environ["TRITON_INTERPRET"] = "0"
 
@@ -18,6 +19,7 @@ def compile_only(kernel, grid, device, *args, **named):
     COMPILED.append(kernel.warmup(*args, grid=grid, **named))
     if COMPILED[-1].name == "_plan_kernel":
         args[3].zero_()  # the cases use the plan's rows as indices
+    return MagicMock()
 
 
 def main():
@@ -41,8 +43,14 @@ def main():
 
     every = {case.name: case for case in metadata.CASES if case.op == "build_metadata"}
     cases = [every[name] for name in ("ragged draft-extend", "three backends")]
-    cases += [c for c in metadata.CASES if c.op == "copy_metadata" and c.name == "three backends"]
-    cases += [c for c in compress.CASES if "decode" in c.name or "indexer" in c.name]
+    cases += [
+        c
+        for c in metadata.CASES
+        if c.op == "copy_metadata" and c.name in ("three backends", "no requests")
+    ]
+    cases += [
+        c for c in compress.CASES if "decode" in c.name or "indexer" in c.name or "128, r" in c.name
+    ]
     cases += [c for c in gather.CASES + softmax.CASES if c.name.startswith(("K and", "3 r", "bf"))]
     for case in cases:
         case.run(our_kernel(case.op), "cpu")

@@ -3,17 +3,38 @@
 import torch
 
 from nsa_plugin.checks import FLOAT, INDEX, INT32, check_int, check_tensor
-from nsa_plugin.kernels.compress_kernel import (
-    PAGED_DECODE,
-    PAGED_EXTEND,
-    RING,
-    check_operands,
-    launch_compress,
-)
+from nsa_plugin.kernels.compress_kernels import launch_compress
 from nsa_plugin.kernels.compress_plan import CompressPlan, window_size
+from nsa_plugin.kernels.compress_steps import PAGED_DECODE, PAGED_EXTEND, RING
 
 TOKEN_BYTES = {128: 132, 512: 584}
 """What one compressed token takes in the indexer's cache and in the attention cache."""
+
+
+def _check_operands(
+    kv_score: torch.Tensor,
+    state: torch.Tensor,
+    ape: torch.Tensor,
+    norm_weight: torch.Tensor,
+    freqs_cis: torch.Tensor,
+    ratio: int,
+    heads: tuple[int, ...],
+) -> int:
+    """Check what both entry points take, and return the head size."""
+    check_tensor("norm_weight", norm_weight, [None], FLOAT)
+    head = len(norm_weight)
+    if head not in heads:
+        raise ValueError(f"norm_weight must have one of the head sizes {heads}, got {head}")
+    width = head * (2 if ratio == 4 else 1)
+    check_tensor("kv_score", kv_score, [None, 2 * width], FLOAT)
+    device = kv_score.device
+    check_tensor("norm_weight", norm_weight, [head], FLOAT, device)
+    check_tensor("state", state, [None, 2 * width], FLOAT, device)
+    check_tensor("ape", ape, [ratio, width], FLOAT, device)
+    check_tensor("freqs_cis", freqs_cis, [None, None], (torch.complex64,), device)
+    if 2 * freqs_cis.shape[1] > head:
+        raise ValueError(f"freqs_cis rotates {2 * freqs_cis.shape[1]} channels of only {head}")
+    return head
 
 
 def compress_attention(
@@ -45,7 +66,9 @@ def compress_attention(
     if not isinstance(plan, CompressPlan):
         raise ValueError(f"plan must be a CompressPlan, got {type(plan).__name__}")
     check_int("plan.ring_size", plan.ring_size, window_size(plan.ratio, plan.overlap))
-    head = check_operands(kv_score, state, ape, norm_weight, freqs_cis, plan.ratio, (128, 256, 512))
+    head = _check_operands(
+        kv_score, state, ape, norm_weight, freqs_cis, plan.ratio, (128, 256, 512)
+    )
     check_tensor("plan.compress", plan.compress, [None, 5], INT32, kv_score.device)
     check_tensor("plan.write", plan.write, [None, 5], INT32, kv_score.device)
     if len(kv_score) < plan.num_tokens:
@@ -57,16 +80,10 @@ def compress_attention(
     check_tensor("out", out, [len(plan.compress), head], FLOAT, kv_score.device)
     launch_compress(
         *(plan.compress, plan.write, kv_score, state, ape, norm_weight, freqs_cis, eps),
-        ratio=plan.ratio,
+        layout=RING.value,
         disjoint=plan.disjoint,
-        arrivals=None,
-        ring_size=plan.ring_size,
         out=out,
-        out_loc=None,
-        cache_pages=0,
-        PAGE_BYTES=0,
-        PAGE_SIZE=0,
-        PLAN=RING.value,
+        ring_size=plan.ring_size,
     )
     return out
 
@@ -86,7 +103,7 @@ def compress_into_cache(
     page_size: int,
     eps: float = 1e-6,
     disjoint: bool = False,
-    arrivals: torch.Tensor | None = None,
+    mailbox: torch.Tensor | None = None,
 ) -> None:
     """`compress_attention` under SGLang's plans, quantised straight into one of its caches.
 
@@ -98,11 +115,11 @@ def compress_into_cache(
         cache: [pages, bytes] uint8. Head size 128 is the indexer's, 512 attention's.
         page_size: Compressed tokens in a page.
         disjoint: No state slot is both read and written. Decode steps always are.
-        arrivals: At least len(groups) int32 zeros, left as zeros. At ratio 128 this saves a
-            launch. Calls that may run at the same time need one each.
+        mailbox: int32 zeros, left as zeros. At ratio 128, d of them for each row of `groups`
+            save a launch. Calls that may run at the same time need one each.
     """
     window_size(ratio, ratio == 4)
-    head = check_operands(kv_score, state, ape, norm_weight, freqs_cis, ratio, (128, 512))
+    head = _check_operands(kv_score, state, ape, norm_weight, freqs_cis, ratio, (128, 512))
     device, tokens = kv_score.device, len(kv_score)
     check_tensor("groups", groups, [None, 16], (torch.uint8,), device)
     if writes is not None:
@@ -114,21 +131,17 @@ def compress_into_cache(
         raise ValueError("cache's pages must be aligned to 4 bytes")
     if head == 512 and freqs_cis.shape[1] != 32:
         raise ValueError(f"freqs_cis must rotate 64 channels, got {2 * freqs_cis.shape[1]}")
-    if arrivals is not None:
-        check_tensor("arrivals", arrivals[: len(groups)], [len(groups)], INT32, device)
+    if mailbox is not None:
+        check_tensor("mailbox", mailbox, [None], INT32, device)
     launch_compress(
         groups.view(torch.int32),
         (groups if writes is None else writes).view(torch.int32),
         kv_score if tokens <= len(out_loc) else kv_score[: len(out_loc)],
         *(state, ape, norm_weight, freqs_cis, eps),
-        ratio=ratio,
+        layout=(PAGED_DECODE if writes is None else PAGED_EXTEND).value,
         disjoint=disjoint or writes is None,
-        arrivals=arrivals,
-        ring_size=0,
         out=cache,
         out_loc=out_loc,
-        cache_pages=len(cache),
-        PAGE_BYTES=cache.shape[1],
-        PAGE_SIZE=page_size,
-        PLAN=(PAGED_DECODE if writes is None else PAGED_EXTEND).value,
+        page_size=page_size,
+        mailbox=mailbox,
     )

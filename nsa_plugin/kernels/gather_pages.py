@@ -1,7 +1,8 @@
 """Turn each KV head's selected pages, or token blocks, into a packed page table.
 
-One program takes one head of one request. It marks the selection in a bitmap, 4,096 pages at a
-time; a page's place in the result is the number of bits below its own.
+One program takes one head of one request. It sorts the selection and drops the repeats, so its
+cost follows the selection and not the length of the sequence. A selection larger than a block
+takes several passes, each of which keeps the smallest pages not yet written.
 """
 
 import math
@@ -13,36 +14,41 @@ import triton.language as tl
 from nsa_plugin.checks import INDEX, INT32, check_int, check_tensor
 from nsa_plugin.kernels.launch import await_previous, chained, launch
 
-BLOCK = tl.constexpr(64)
+NO_PAGE = tl.constexpr(2**30 - 1)
 
 
 @triton.jit
-def _count_bits(word: tl.tensor) -> tl.tensor:
-    word -= (word >> 1) & 0x55555555
-    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
-    return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+def _merge(values: tl.tensor, descending: tl.tensor, LEVEL: tl.constexpr) -> tl.tensor:
+    """Sort each run of 2**LEVEL values that first rises and then falls, or the reverse."""
+    lane = tl.arange(0, values.shape[0])
+    for step in tl.static_range(LEVEL - 1, -1, -1):
+        pairs = tl.reshape(values, (values.shape[0] >> (step + 1), 2, 1 << step))
+        partner = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, values.shape)
+        takes_larger = ((lane >> step) & 1) != descending
+        values = tl.where(takes_larger, tl.maximum(values, partner), tl.minimum(values, partner))
+    return values
 
 
 @triton.jit
 def _selected_pages(
-    selection: tl.tuple,
-    start: tl.tensor,
+    indices: tl.tensor,
+    place: tl.tensor,
+    places: tl.tensor,
+    length: tl.tensor,
     PAGE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """Return BLOCK selected pages, or -1. Each index has SPAN places, one for each of its pages."""
-    indices, places, length = selection
-    place = start + tl.arange(0, BLOCK)
+    """Return the page at each place, or NO_PAGE. An index has SPAN places, one for each page."""
     index = tl.load(indices + place // SPAN, place < places, other=-1)
     chosen = (index >= 0) & (index < tl.cdiv(length, BLOCK_SIZE))
     first_token = index.to(tl.int32) * BLOCK_SIZE
     page = first_token // PAGE_SIZE + (place % SPAN).to(tl.int32)
     last_page = (tl.minimum(first_token + BLOCK_SIZE, length) - 1) // PAGE_SIZE
-    return tl.where(chosen & (page <= last_page), page, -1)
+    return tl.where(chosen & (page <= last_page), page, NO_PAGE)
 
 
-@triton.jit(do_not_specialize=["batch_size", "total", "index_stride"])
+@triton.jit(do_not_specialize=["batch_size", "total", "index_stride", "width"])
 def _gather_kernel(
     page_table: tl.tensor,
     seq_lens: tl.tensor,
@@ -58,55 +64,43 @@ def _gather_kernel(
     PAGE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     SPAN: tl.constexpr,
-    WORDS: tl.constexpr,
+    LEVELS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     await_previous(CHAINED)
-    row = tl.program_id(0)
+    BLOCK: tl.constexpr = 1 << LEVELS
+    row, lane = tl.program_id(0), tl.arange(0, BLOCK)
     head, request = (row // batch_size).to(tl.int64), (row % batch_size).to(tl.int64)
     first = tl.minimum(tl.maximum(tl.load(offsets + request), 0), total).to(tl.int64)
     end = tl.minimum(tl.maximum(tl.load(offsets + request + 1), 0), total).to(tl.int64)
     length = tl.minimum(tl.maximum(tl.load(seq_lens + request), 0), width * PAGE_SIZE).to(tl.int32)
-    places = (end - first) * SPAN
-    selection = (indices + head * index_stride + first, places, length)
-    live_pages = tl.cdiv(length, PAGE_SIZE)
+    own, places = indices + head * index_stride + first, (end - first) * SPAN
     table = page_table + request * PLANES * width
     packed = pages + row.to(tl.int64) * PLANES * width
-    word = tl.arange(0, WORDS)
-    one = tl.full((BLOCK,), 1, tl.uint32)
 
-    count = 0
-    has_last = 0
-    window = 0
-    while window < live_pages:
-        bitmap = tl.zeros((WORDS,), tl.uint32)
+    tokens, count, done_up_to = 0, 0, -1
+    while done_up_to < NO_PAGE:
+        smallest = tl.full((BLOCK,), NO_PAGE, tl.int32)
         start = tl.zeros((), tl.int64)
         while start < places:
-            page = _selected_pages(selection, start, PAGE_SIZE, BLOCK_SIZE, SPAN)
-            bit = one << (page & 31).to(tl.uint32)
-            hit = ((page - window) >> 5)[:, None] == word[None, :]
-            bitmap |= tl.reduce_or(tl.where(hit, bit[:, None], 0), 0)
+            more = _selected_pages(own, start + lane, places, length, PAGE_SIZE, BLOCK_SIZE, SPAN)
+            more = tl.where(more > done_up_to, more, NO_PAGE)
+            for level in tl.static_range(1, LEVELS + 1):
+                more = _merge(more, ((lane >> level) & 1) ^ 1, level)
+            # An ascending and a descending block, lane by lane, yield the smaller half of both.
+            smallest = _merge(tl.minimum(smallest, more), 0, LEVELS)
             start += BLOCK
-        bits = _count_bits(bitmap)
-        before = count + tl.cumsum(bits, 0) - bits
-        start = tl.zeros((), tl.int64)
-        while start < places:
-            page = _selected_pages(selection, start, PAGE_SIZE, BLOCK_SIZE, SPAN)
-            inside = (page >= window) & (page < window + WORDS * 32)
-            its_word = tl.where(inside, (page - window) >> 5, 0)
-            below = tl.gather(bitmap, its_word, 0) & ((one << (page & 31).to(tl.uint32)) - 1)
-            rank = tl.gather(before, its_word, 0) + _count_bits(below)
-            for plane in tl.static_range(PLANES):
-                entry = tl.load(table + plane * width + page, inside)
-                tl.store(packed + plane * width + rank, entry, inside)
-            start += BLOCK
-        last = live_pages - 1 - window
-        ends_here = tl.where(word == last >> 5, (bitmap >> (last & 31).to(tl.uint32)) & 1, 0)
-        counts = tl.sum(bits * 2 + ends_here.to(tl.int32), 0)
-        count += counts >> 1
-        has_last += counts & 1
-        window += WORDS * 32
-    tl.store(lens + row, count * PAGE_SIZE - has_last * (live_pages * PAGE_SIZE - length))
+        previous = tl.gather(smallest, tl.maximum(lane - 1, 0), 0)
+        is_new = (smallest < NO_PAGE) & ((lane == 0) | (smallest != previous))
+        rank = count + tl.cumsum(is_new.to(tl.int32), 0) - 1
+        for plane in tl.static_range(PLANES):
+            entry = tl.load(table + plane * width + smallest, is_new)
+            tl.store(packed + plane * width + rank, entry, is_new)
+        filled = tl.minimum(length - smallest * PAGE_SIZE, PAGE_SIZE)
+        tokens += tl.sum(tl.where(is_new, filled, 0), 0)
+        count = tl.cdiv(tokens, PAGE_SIZE)
+        done_up_to = tl.where(places > BLOCK, tl.max(smallest, 0), NO_PAGE)
+    tl.store(lens + row, tokens)
 
 
 def gather_kv_pages(
@@ -122,7 +116,7 @@ def gather_kv_pages(
     """Return each head's selected pages, unique and ascending, and the tokens in them.
 
     Args:
-        page_table: [B, 2, P] int32 (K and V), or [B, P]. P * page_size is at most 2**30.
+        page_table: [B, 2, P] int32 (K and V), or [B, P]. P * page_size is at most 2**29.
         seq_lens: [B] int32 or int64, clamped to what the table holds.
         indices: [H, total] int32 or int64. Negative ones and those past the sequence are skipped.
         offsets: [B + 1]: request b owns columns `offsets[b]:offsets[b + 1]` of `indices`.
@@ -140,7 +134,7 @@ def gather_kv_pages(
     check_tensor("seq_lens", seq_lens, [batch_size], INDEX, device)
     check_tensor("indices", indices, [None, None], INDEX, device, strided=True)
     check_tensor("offsets", offsets, [batch_size + 1], INDEX, device)
-    check_int("page_size", page_size, 1, 2**30 // max(width, 1))
+    check_int("page_size", page_size, 1, 2**29 // max(width, 1))
     block_size = page_size if block_size is None else block_size
     check_int("block_size", block_size, 1, 2**29)
     heads = len(indices)
@@ -156,15 +150,17 @@ def gather_kv_pages(
     check_tensor("out[1]", lens, [heads, batch_size], INT32, device)
 
     # The most pages that a block touches, starting as late in a page as a block can.
-    span = triton.cdiv(page_size - math.gcd(page_size, block_size) + block_size, page_size)
+    span = -(-(page_size - math.gcd(page_size, block_size) + block_size) // page_size)
+    # A block of 64 to 2,048 places, to hold the average request's selection.
+    levels = min(max((indices.shape[1] * span // max(batch_size, 1) - 1).bit_length(), 6), 11)
     launch(
         _gather_kernel,
         (heads * batch_size,),
         device,
         *(page_table, seq_lens, indices, offsets, pages, lens),
         *(batch_size, indices.shape[1], indices.stride(0), width),
-        *(1 + len(planes), page_size, block_size, span),
-        WORDS=min(128, triton.next_power_of_2(max(triton.cdiv(width, 32), 2))),
+        *(1 + len(planes), page_size, block_size, span, levels),
+        num_warps=max(1 << levels >> 8, 1),
         **chained(device),
     )
     return pages, lens

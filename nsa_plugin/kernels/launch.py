@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,11 +30,11 @@ def launch(
 
 
 @functools.cache
-def programs_per_row(rows: int, device: torch.device, most: int) -> int:
-    """Return how many programs may share a row, for about two programs a multiprocessor."""
+def programs_per_row(rows: int, device: torch.device, most: int, per_processor: int = 2) -> int:
+    """Return how many programs may share a row, for at most `per_processor` a multiprocessor."""
     is_gpu = device.type == "cuda"
     processors = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 4
-    return max(1, min(most, 2 * processors // max(rows, 1)))
+    return max(1, min(most, per_processor * processors // max(rows, 1)))
 
 
 @functools.cache
@@ -60,11 +61,12 @@ def await_previous(CHAINED: tl.constexpr) -> None:
 
 
 class PreparedLaunch:
-    """A kernel with its grid and all but its leading arguments fixed.
+    """A kernel with all but its leading arguments fixed.
 
-    Construction launches it once, which compiles it. A call then goes straight to the compiled
-    launcher, past Triton's per-call binding and cache look-up, so the kernel must not be
-    specialised on anything about the leading arguments.
+    Construction launches it once, which compiles it. `self.run(programs, *leading)` then goes
+    straight to the compiled launcher, past Triton's binding and cache look-up, so later leading
+    arguments must suit the same binary. Tensors may be passed as `address(tensor)`, which spares
+    the launcher a question to the driver.
     """
 
     def __init__(
@@ -74,22 +76,36 @@ class PreparedLaunch:
         device: torch.device,
         leading: tuple[Any, ...],
         fixed: tuple[Any, ...],
+        **options: Any,
     ) -> None:
-        self._kernel, self._grid, self._fixed = kernel, grid, fixed
-        compiled = launch(kernel, grid, device, *leading, *fixed)
-        if not INTERPRETED:
-            self._run = compiled.run
-            self._stream = functools.partial(
-                triton.runtime.driver.active.get_current_stream, device.index
-            )
-            self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
-            self._addresses = _addresses(fixed)
-
-    def __call__(self, *leading: Any) -> None:
+        compiled = launch(kernel, grid, device, *leading, *fixed, **options)
+        self.programs, layers = grid
+        self._keep_alive = fixed
+        self.run: Callable[..., None]
         if INTERPRETED:
-            self._kernel[self._grid](*leading, *self._fixed)
-        else:
-            self._run(*self._grid, 1, self._stream(), *self._handles, *leading, *self._addresses)
+            self.run = lambda programs, *leading: kernel[programs, layers](*leading, *fixed)
+            return
+        start, index = compiled.run, device.index
+        stream = triton.runtime.driver.active.get_current_stream
+        function, metadata, rest = compiled.function, compiled.packed_metadata, _addresses(fixed)
+        self.run = lambda programs, *leading: start(
+            programs,
+            layers,
+            1,
+            stream(index),
+            function,
+            metadata,
+            None,
+            None,
+            None,
+            *leading,
+            *rest,
+        )
+
+
+address: Callable[[torch.Tensor], Any] = (
+    (lambda tensor: tensor) if INTERPRETED else torch.Tensor.data_ptr
+)
 
 
 def _addresses(value: Any) -> Any:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from nsa_plugin.checks import check_batch, check_int, check_metadata
-from nsa_plugin.kernels.launch import PreparedLaunch, launch, programs_per_row
+from nsa_plugin.kernels.launch import PreparedLaunch, address, launch, programs_per_row
 from nsa_plugin.kernels.metadata_rows import (
     cache_length,
     load_index,
@@ -294,7 +294,7 @@ class PreparedBuild:
     """`build_metadata` for one `out`, checked and compiled once, then called with each batch.
 
     A call costs one raw launch. Its tensors may be fresh, of either dtype, and longer than the
-    batch.
+    batch. They must be on the current device, which is not checked.
     """
 
     def __init__(
@@ -324,4 +324,10 @@ class PreparedBuild:
     def __call__(self, seq_lens: torch.Tensor, req_pool_indices: torch.Tensor) -> None:
         if seq_lens.numel() < self._batch_size or req_pool_indices.numel() < self._batch_size:
             raise ValueError(f"seq_lens and req_pool_indices need {self._batch_size} entries")
-        self._launch(*_with_step(seq_lens), *_with_step(req_pool_indices))
+        self._launch.run(
+            self._launch.programs,
+            address(seq_lens),
+            seq_lens.stride()[0] * seq_lens.itemsize >> 2,
+            address(req_pool_indices),
+            req_pool_indices.stride()[0] * req_pool_indices.itemsize >> 2,
+        )

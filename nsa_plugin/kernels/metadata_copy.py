@@ -1,6 +1,6 @@
 """Copy one backend's metadata to any number of others, in one launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import triton
@@ -42,7 +42,7 @@ def _copy_kernel(
     role, backend = tl.program_id(0), tl.program_id(1)
     for field in tl.static_range(len(vectors)):
         if role == field:
-            size = (vector_sizes[field] - 1) // 2
+            size = (vector_sizes[field] - 3) // 2
             _copy(vectors[field], pick(vector_targets[field], backend), size, role * 0, 1)
     if role >= len(vectors):
         row, part = ((role - len(vectors)) // parts).to(tl.int64), (role - len(vectors)) % parts
@@ -75,9 +75,9 @@ def _arguments(
         src.seqlens_expanded,
         tuple(vectors.values()),
         targets(list(vectors)),
-        # Triton recompiles for a tuple's integers that are 1 or a multiple of 16. 2n + 1 is
+        # Triton recompiles for a tuple's integers that are 1 or a multiple of 16. 2n + 3 is
         # neither, so one binary serves every batch size.
-        tuple(2 * vector.numel() + 1 for vector in vectors.values()),
+        tuple(2 * vector.numel() + 3 for vector in vectors.values()),
         tuple(tables.values()),
         targets(list(tables)),
         tuple(table.shape[1] for table in tables.values()),
@@ -95,7 +95,8 @@ def copy_metadata(src: Metadata, out: Metadata | Sequence[Metadata]) -> None:
     launch(_copy_kernel, grid, src.page_table.device, *arguments)
 
 
-def prepare_copy(src: Metadata, out: Sequence[Metadata]) -> PreparedLaunch:
+def prepare_copy(src: Metadata, out: Sequence[Metadata]) -> Callable[[], None]:
     """Copy once, and return a callable that copies again at the cost of one raw launch."""
     grid, arguments = _arguments(src, out)
-    return PreparedLaunch(_copy_kernel, grid, src.page_table.device, (), arguments)
+    prepared = PreparedLaunch(_copy_kernel, grid, src.page_table.device, (), arguments)
+    return lambda: prepared.run(prepared.programs)

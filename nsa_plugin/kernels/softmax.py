@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 
 from nsa_plugin.checks import FLOAT, check_int, check_tensor, check_writable
-from nsa_plugin.kernels.launch import await_previous, chained, launch
+from nsa_plugin.kernels.launch import PreparedLaunch, address, await_previous, chained
 from nsa_plugin.kernels.rounding import narrow
 
-TILING = {"CHUNK": 4096, "num_warps": 8}
-MAX_WIDTH = 2**24
+CHUNK = 2048
+MAX_WIDTH = 2**23
+_PREPARED: dict[tuple, tuple[PreparedLaunch, PreparedLaunch]] = {}
 
 
 @triton.jit
@@ -82,21 +83,39 @@ def _output(x: torch.Tensor, inplace: bool = False) -> torch.Tensor:
 
 
 def _run(x: torch.Tensor, probs: torch.Tensor | None, logprobs: torch.Tensor | None) -> None:
-    if not x.numel():
-        return
+    """Samplers call this outside graphs, where Triton's dispatch would cost more than the work."""
     rows, width = x.shape
-    chunks = triton.cdiv(width, TILING["CHUNK"])
-    partials = x.new_empty(rows * chunks, 2, dtype=torch.float32)
-    out_stride = x.stride(0) if probs is x or logprobs is x else width
-    grid, options = (rows * chunks,), TILING | chained(x.device)
-    launch(_reduce_kernel, grid, x.device, x, partials, x.stride(0), width, **options)
-    launch(
-        _write_kernel,
-        grid,
+    if not rows * width:
+        return
+    chunks, stride = -(-width // CHUNK), x.stride(0)
+    out_stride = stride if probs is x or logprobs is x else width
+    partials = x.new_empty(rows * chunks * 2, dtype=torch.float32)
+    tensors = (x, partials, probs, logprobs)
+    key = (
         x.device,
-        *(x, partials, probs, logprobs, x.stride(0), out_stride, width),
-        triton.next_power_of_2(chunks),
-        **options,
+        x.dtype,
+        x.data_ptr() % 16,
+        width,
+        stride,
+        out_stride,
+        probs is None,
+        logprobs is None,
+    )
+    if launches := _PREPARED.get(key):
+        addresses = [None if tensor is None else address(tensor) for tensor in tensors]
+        with torch.cuda.device_of(x):
+            launches[0].run(rows * chunks, *addresses[:2])
+            launches[1].run(rows * chunks, *addresses)
+        return
+    if len(_PREPARED) >= 256:
+        _PREPARED.clear()
+    options = dict(chained(x.device))
+    grid, is_chained = (rows * chunks, 1), options.pop("CHAINED")
+    first = (stride, width, CHUNK, is_chained)
+    second = (stride, out_stride, width, triton.next_power_of_2(chunks), CHUNK, is_chained)
+    _PREPARED[key] = (
+        PreparedLaunch(_reduce_kernel, grid, x.device, tensors[:2], first, **options),
+        PreparedLaunch(_write_kernel, grid, x.device, tensors, second, **options),
     )
 
 

@@ -145,7 +145,7 @@ class SparsePagedDecode:
         check_int("num_qo_heads", num_qo_heads, num_kv_heads)
         rows = num_kv_heads * batch_size
         check_int("max_pages", max_pages, 1, (2**31 - 1) // max(rows, 1))
-        check_int("page_size", page_size, 1, 2**30 // max_pages)
+        check_int("page_size", page_size, 1, 2**29 // max_pages)
         for name, value, allowed in (
             ("num_qo_heads % num_kv_heads", num_qo_heads % num_kv_heads, (0,)),
             ("head_dim", head_dim, (64, 128, 256)),
@@ -176,21 +176,17 @@ class SparsePagedDecode:
         self._part_lse = zeros(parts, group, dtype=torch.float32)
         if not rows:
             return
+        # Outside its graph mode, FlashInfer keeps the device tensors that it is planned with and
+        # reads them on every run. In that mode, with splitting off, it launches spare blocks
+        # that follow uninitialised indices.
         self._wrapper = BatchDecodeWithPagedKVCacheWrapper(
-            zeros(2**20, dtype=torch.uint8),
-            kv_layout="NHD",
-            use_cuda_graph=True,
-            use_tensor_cores=True,
-            paged_kv_indptr_buffer=self._lists[0],
-            paged_kv_indices_buffer=self._lists[1],
-            paged_kv_last_page_len_buffer=self._lists[2],
-            backend="fa2",
+            zeros(2**20, dtype=torch.uint8), "NHD", use_tensor_cores=True, backend="fa2"
         )
+        torch.arange(parts + 1, out=self._lists[0])
+        self._lists[2].fill_(1)
         with torch.cuda.device(self._lens.device):
             self._wrapper.plan(
-                torch.arange(parts + 1, dtype=torch.int32),
-                zeros(parts),
-                torch.ones(parts, dtype=torch.int32),
+                *self._lists,
                 *(group, 1, head_dim, page_size),
                 q_data_type=dtype,
                 sm_scale=sm_scale,

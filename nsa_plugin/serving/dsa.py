@@ -38,7 +38,7 @@ class PluginBackend(DeepseekSparseAttnBackend):
     def setup(self, watcher: GraphWatcher | None) -> None:
         """Stands in for a constructor: the object is stock's, with its class replaced."""
         self._watcher = watcher
-        self._graphs: dict[tuple[Any, int], tuple[Refresh, Any]] = {}
+        self._graphs: dict[int, tuple[Any, Refresh, Any]] = {}
         self._gathers_slots = not self.use_fused_topk and self.hisparse_coordinator is None
 
     def token_table_reader(self) -> str | None:
@@ -80,14 +80,15 @@ class PluginBackend(DeepseekSparseAttnBackend):
         return self.decode_cuda_graph_metadata[batch_size]
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        key = (forward_batch.forward_mode, forward_batch.batch_size)
-        graph = self._graphs.get(key)
-        if graph is None:
-            if (mode := MODES.get(key[0])) is None:
+        forward_mode, size = forward_batch.forward_mode, forward_batch.batch_size
+        graph = self._graphs.get(size)
+        if graph is None or graph[0] is not forward_mode:
+            if (mode := MODES.get(forward_mode)) is None:
                 return super().init_forward_metadata_out_graph(forward_batch, in_capture)
-            stock = self.lay_out(key[1], mode)
-            graph = self._graphs[key] = prepare_refresh(self, stock, mode), stock
-        refresh, self.forward_metadata = graph
+            if graph is None or MODES[graph[0]] is not mode:
+                stock = self.lay_out(size, mode)
+                graph = self._graphs[size] = forward_mode, prepare_refresh(self, stock, mode), stock
+        _, refresh, self.forward_metadata = graph
         self.use_mha = False
         refresh(forward_batch.seq_lens, forward_batch.req_pool_indices)
 

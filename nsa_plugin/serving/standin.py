@@ -38,10 +38,11 @@ def model_runner(
         "speculative_num_draft_tokens": draft_tokens,
         "speculative_eagle_topk": 1 if draft_tokens else None,
     }
+    config = SimpleNamespace(architectures=["DeepseekV32ForCausalLM"], index_topk=index_topk)
     dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16
     with (
         get_context().override_server_args(**flags | server_args) as resolved,
-        get_parallel().override(attn_tp_size=1, attn_dcp_size=1, attn_dcp_rank=0),
+        get_parallel().override(attn_tp_size=1, attn_cp_size=1, attn_dcp_size=1, attn_dcp_rank=0),
     ):
         yield SimpleNamespace(
             server_args=resolved,
@@ -57,9 +58,8 @@ def model_runner(
                 dsa_kv_cache_store_fp8=fp8, kv_cache_dim=656 if fp8 else 576, dtype=dtype
             ),
             model_config=SimpleNamespace(
-                hf_config=SimpleNamespace(
-                    architectures=["DeepseekV32ForCausalLM"], index_topk=index_topk
-                ),
+                hf_config=config,
+                hf_text_config=config,
                 context_len=req_to_token.shape[1],
                 num_attention_heads=64,
                 qk_nope_head_dim=128,
@@ -87,7 +87,7 @@ def create_backends(runner: Any, steps: int, selected: bool) -> dict[Mode, Any]:
 def capture(runner: Any, backends: dict[Mode, Any], batch_sizes: Sequence[int]) -> None:
     """Take the backends through graph capture, as SGLang's graph runners do."""
     for mode, backend in backends.items():
-        width = 1 if mode is Mode.DECODE else runner.server_args.speculative_num_draft_tokens
+        width = 1 if mode is Mode.DECODE else backend.speculative_num_draft_tokens
         backend.init_cuda_graph_state(max(batch_sizes), max(batch_sizes) * width)
         for size in sorted(batch_sizes, reverse=True):
             ones = torch.ones(size, dtype=torch.int64, device=runner.device)

@@ -18,8 +18,8 @@ from nsa_plugin.verify.in_graph import check_compress
 if TYPE_CHECKING:
     from nsa_plugin.serving.watch import GraphWatcher
 
-MAX_PLAN_ROWS = 2**16
-"""SGLang numbers a step's tokens in 16 bits."""
+MAILBOX_ROWS = 2048
+"""4 MiB. A step with more rows in its plan gets a fresh mailbox, which costs a launch."""
 ONLINE = "online ratio-128 compression"
 
 
@@ -34,7 +34,7 @@ class PluginV4Backend(DeepseekV4AttnBackend):
             )
         self._watcher = watcher
         self._online = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
-        self._arrivals = torch.zeros(MAX_PLAN_ROWS, dtype=torch.int32, device=self.device)
+        self._mailbox = torch.zeros(MAILBOX_ROWS * 512, dtype=torch.int32, device=self.device)
 
     def left_to_stock(self) -> list[str]:
         fp4 = versions.foreign_store({"use_fp4_indexer": self.enable_deepseek_v4_fp4_indexer})
@@ -73,7 +73,7 @@ class PluginV4Backend(DeepseekV4AttnBackend):
             page_size=page_size,
             eps=norm.variance_epsilon,
             disjoint=disjoint,
-            arrivals=self._arrivals,
+            mailbox=self._mailbox,
         )
         if self._watcher and disjoint:
             kind = MODES[batch.forward_mode].value if batch.forward_mode in MODES else "decode"

@@ -97,6 +97,9 @@ _SELECTIONS = {
 _TABLES_ONLY = {
     "K and V tables": Selection([146, 195], [[[1, 2], [0, 3]], [[0], [1]]], planes=(2,)),
     "a million tokens": Selection([2**20], [[[16383, 4096, 4095, 0, 9000, 16384, 4096]]]),
+    "one request with most of the indices": Selection(
+        [30_000, 64, 64, 64, 64], [[[i * 37 % 211 for i in range(250)], [0], [], [], [0]]]
+    ),
     "no requests": Selection([], [[], []]),
 }
 CASES = [

@@ -1,0 +1,185 @@
+"""Device functions for the compressor's steps: read a plan row, pool, finish a row, keep a token.
+
+They take three tuples:
+
+    layout   (groups, writes, ring size, state rows, tokens, positions in freqs)
+    weights  (ape, norm weight, freqs, eps)
+    target   (out, out_loc, cache pages): output rows under RING, otherwise a paged cache
+"""
+
+import triton
+import triton.language as tl
+
+from nsa_plugin.kernels.compress_store import store_attention_row, store_indexer_row
+from nsa_plugin.kernels.launch import await_previous
+from nsa_plugin.kernels.rounding import narrow
+
+RING = tl.constexpr(0)
+"""Rows of `CompressPlan`."""
+PAGED_DECODE = tl.constexpr(1)
+"""SGLang's rows of [length, write slot, earlier page, later page], one for each token."""
+PAGED_EXTEND = tl.constexpr(2)
+"""SGLang's [length, token + (from state << 16), earlier page, later page] and [token, slot]."""
+
+
+@triton.jit
+def read_group(
+    layout: tl.tuple, row: tl.tensor, PLAN: tl.constexpr, RATIO: tl.constexpr, WINDOW: tl.constexpr
+) -> tl.tuple:
+    """Return whether a row closes a group inside the tensors, and that group.
+
+    A group is (closing token, position, tokens from state, and two values that place those).
+    """
+    groups, _, ring_size, state_rows, tokens, positions = layout
+    if PLAN == RING:
+        token, position = tl.load(groups + row * 5), tl.load(groups + row * 5 + 2)
+        from_state, base = tl.load(groups + row * 5 + 3), tl.load(groups + row * 5 + 4)
+        sound = (base >= 0) & (base.to(tl.int64) + ring_size <= state_rows)
+        group = (token, position, from_state, base, ring_size)
+    else:
+        position, packed = tl.load(groups + row * 4) - 1, tl.load(groups + row * 4 + 1)
+        earlier, later = tl.load(groups + row * 4 + 2), tl.load(groups + row * 4 + 3)
+        if PLAN == PAGED_DECODE:
+            token, from_state = row.to(tl.int32), tl.zeros_like(packed) + (WINDOW - 1)
+        else:
+            token, from_state = packed & 0xFFFF, (packed >> 16) & 0xFFFF
+        if WINDOW == RATIO:
+            earlier = later
+        sound = (tl.minimum(earlier, later) >= 0) & (
+            tl.maximum(earlier, later) < state_rows // RATIO
+        )
+        sound |= from_state == 0
+        group = (token, position, from_state, earlier, later)
+    sound &= (position >= 0) & (position % RATIO == RATIO - 1) & (position - RATIO + 1 < positions)
+    sound &= (from_state >= 0) & (from_state < WINDOW)
+    return sound & (token >= WINDOW - 1 - from_state) & (token < tokens), group
+
+
+@triton.jit
+def load_bias(
+    ape: tl.tensor,
+    channel: tl.tensor,
+    PLAN: tl.constexpr,
+    RATIO: tl.constexpr,
+    WINDOW: tl.constexpr,
+    HEAD: tl.constexpr,
+) -> tl.tensor:
+    nth = tl.arange(0, WINDOW)[:, None]
+    if PLAN == RING:  # SGLang has already put the earlier halves first.
+        nth = nth % RATIO * (WINDOW // RATIO) + nth // RATIO
+    return tl.load(ape + nth * HEAD + channel[None, :]).to(tl.float32)
+
+
+@triton.jit
+def pool(
+    kv_score: tl.tensor,
+    state: tl.tensor,
+    group: tl.tuple,
+    bias: tl.tensor,
+    channel: tl.tensor,
+    PLAN: tl.constexpr,
+    RATIO: tl.constexpr,
+    WINDOW: tl.constexpr,
+    HEAD: tl.constexpr,
+) -> tl.tensor:
+    """Average some channels of a group's kv under the softmax of their scores."""
+    SCORE: tl.constexpr = WINDOW // RATIO * HEAD
+    token, position, from_state = group[0], group[1], group[2]
+    nth = tl.arange(0, WINDOW)[:, None]
+    column = nth // RATIO * HEAD + channel[None, :]
+    if PLAN == RING:
+        slot = tl.maximum(position - WINDOW + 1 + nth, 0) % group[4]
+        old = state + (group[3].to(tl.int64) + slot) * (2 * SCORE) + column
+    else:
+        page = tl.where(nth < RATIO, group[3], group[4]) if WINDOW > RATIO else group[4]
+        old = state + page.to(tl.int64) * (RATIO * 2 * SCORE) + (nth % RATIO * (2 * SCORE) + column)
+    new = kv_score + (token.to(tl.int64) - WINDOW + 1) * (2 * SCORE) + (nth * (2 * SCORE) + column)
+    is_old = nth < from_state
+    exists = (nth >= WINDOW - RATIO) | (position >= RATIO)
+    if old.dtype == new.dtype:
+        source = tl.where(is_old, old, new)
+        kv = tl.load(source, exists, other=0).to(tl.float32)
+        score = tl.load(source + SCORE, exists, other=0).to(tl.float32)
+    else:
+        kv = tl.load(old, exists & is_old, other=0).to(tl.float32)
+        kv += tl.load(new, exists & ~is_old, other=0).to(tl.float32)
+        score = tl.load(old + SCORE, exists & is_old, other=0).to(tl.float32)
+        score += tl.load(new + SCORE, exists & ~is_old, other=0).to(tl.float32)
+    score = tl.where(exists, score + bias, float("-inf"))
+    weight = tl.exp2((score - tl.max(score, 0, keep_dims=True)) * 1.4426950408889634)
+    weighted, total = tl.split(tl.sum(tl.join(kv * weight, weight), 0))
+    return weighted / total
+
+
+@triton.jit
+def load_gain_and_turn(
+    weights: tl.tuple,
+    position: tl.tensor,
+    RATIO: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROPE: tl.constexpr,
+) -> tl.tuple:
+    """Return the norm's gain, and (cos, sin) interleaved like a row's (real, imaginary) pairs."""
+    channel = tl.arange(0, HEAD)
+    turns = weights[2] + (position + 1 - RATIO).to(tl.int64) * ROPE + channel - (HEAD - ROPE)
+    turn = tl.load(turns, channel >= HEAD - ROPE, other=0)
+    gain = tl.load(weights[1] + channel).to(tl.float32)
+    return gain, tl.where(channel >= HEAD - ROPE, turn, 1.0 - channel % 2)
+
+
+@triton.jit
+def finish(
+    value: tl.tensor,
+    gain_and_turn: tl.tuple,
+    eps: tl.tensor,
+    target: tl.tuple,
+    location: tl.tensor,
+    HEAD: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_BYTES: tl.constexpr,
+) -> None:
+    """Normalise, rotate and store a pooled row: in a cache, or with no PAGE_SIZE as it is."""
+    gain, turn = gain_and_turn
+    value *= tl.rsqrt(tl.sum(value * value, 0) / HEAD + eps) * gain
+    real, imaginary = tl.split(tl.reshape(value, (HEAD // 2, 2)))
+    cos, sin = tl.split(tl.reshape(turn, (HEAD // 2, 2)))
+    value = tl.reshape(tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos), (HEAD,))
+    out = target[0]
+    if PAGE_SIZE == 0:
+        tl.store(out + location * HEAD + tl.arange(0, HEAD), narrow(value, out.dtype.element_ty))
+    else:
+        page = out + location // PAGE_SIZE * PAGE_BYTES
+        in_cache = (location >= 0) & (location // PAGE_SIZE < target[2])
+        if HEAD == 128:
+            store_indexer_row(value, page, location % PAGE_SIZE, in_cache, PAGE_SIZE)
+        else:
+            store_attention_row(value, page, location % PAGE_SIZE, in_cache, PAGE_SIZE)
+
+
+@triton.jit
+def keep_token(
+    kv_score: tl.tensor,
+    state: tl.tensor,
+    layout: tl.tuple,
+    row: tl.tensor,
+    PLAN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Copy the token of one write row into the state."""
+    _, writes, ring_size, state_rows, tokens, _ = layout
+    if PLAN == RING:
+        token, position = tl.load(writes + row * 5), tl.load(writes + row * 5 + 2)
+        base = tl.load(writes + row * 5 + 4).to(tl.int64)
+        sound = (position >= 0) & (base >= 0) & (base + ring_size <= state_rows)
+        slot = tl.where(sound, base + position % ring_size, -1)
+    elif PLAN == PAGED_DECODE:
+        token, slot = row, tl.load(writes + row * 4 + 1)
+    else:
+        token, slot = tl.load(writes + row * 2), tl.load(writes + row * 2 + 1)
+    await_previous(CHAINED)
+    if (token >= 0) & (token < tokens) & (slot >= 0) & (slot < state_rows):
+        data = tl.load(kv_score + token.to(tl.int64) * WIDTH + tl.arange(0, WIDTH))
+        if data.dtype != state.dtype.element_ty:
+            data = narrow(data.to(tl.float32), state.dtype.element_ty)
+        tl.store(state + slot.to(tl.int64) * WIDTH + tl.arange(0, WIDTH), data)
