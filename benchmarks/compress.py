@@ -22,11 +22,13 @@ SHAPES = {
     "prefill, 8,192 tokens": ([8192], 8192),
     "prefill, 65,536 tokens": ([65_536], 65_536),
 }
+BETWEEN = {f"prefill, {tokens:,} tokens": ([tokens], tokens) for tokens in (16_384, 32_768)}
+"""At ratio 128, these show where the server should hand over to stock."""
 
 
 def prepare(ratio, head, shape):
     """Return a function that runs a kernel on this shape, and the fewest bytes it must move."""
-    lengths, new = SHAPES[shape]
+    lengths, new = (SHAPES | BETWEEN)[shape]
     tokens, ring = len(lengths) * new, 16 if ratio == 4 else 256
     weights = random_weights(Arena("cuda"), ratio, head, max(lengths))
     width = 2 * weights[0].shape[1]
@@ -61,4 +63,5 @@ def measure(ratio, head, shape):
 def run():
     rows = [measure(*kind, shape) for kind in ((4, 512), (128, 512), (4, 128)) for shape in SHAPES]
     speedup = statistics.geometric_mean(row["stock_us"] / row["plugin_us"] for row in rows)
-    return {"shapes": rows, "geometric_mean": round(speedup, 2)}
+    between = [measure(128, 512, shape) for shape in BETWEEN]
+    return {"shapes": rows, "between": between, "geometric_mean": round(speedup, 2)}

@@ -58,6 +58,24 @@ def test_parity_with_stock(arch, flags, env, serve):
     assert "nsa_plugin" not in stock.state()
 
 
+def test_parity_under_breakable_prefill_graphs(serve):
+    flags = f"{FP8} {eagle(3)} --cuda-graph-bs-prefill 64 512"
+    flags += " --cuda-graph-backend-prefill breakable"
+    stock, ours = serve("dsa", flags), serve("nsa_plugin", flags, **VERIFY)
+    assert under_topk(ours) == under_topk(stock)
+    status = ours.state()["nsa_plugin"]
+    print(status)
+    assert min(status["verified"][kind] for kind in EAGLE_KINDS) > 20
+
+
+def test_parity_under_the_metadata_glue_graph(serve):
+    """From SGLang 0.5.23 on, the refresh is itself captured. Before, this is the default path."""
+    env = accepting(2) | {"SGLANG_ENABLE_METADATA_GLUE_GRAPH": "1"}
+    stock, ours = (serve(name, f"{FP8} {eagle(3)}", **env) for name in ("dsa", "nsa_plugin"))
+    assert under_topk(ours) == under_topk(stock)
+    assert ours.state()["nsa_plugin"]["backends"]["target"] == "PluginBackend"
+
+
 def test_one_corrupted_entry_breaks_parity_and_the_verifier_names_it(serve, tmp_path):
     stock = serve("dsa", BF16)
     unwatched = serve("nsa_plugin", BF16, PROBE_FAULT="page")

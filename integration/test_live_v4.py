@@ -42,7 +42,7 @@ def distances(actual, expected):
     ],
 )
 def test_tracks_stock_and_a_wrong_bias_layout_does_not(flags, env, kind, serve):
-    flags += " --chunked-prefill-size 2048 --max-total-tokens 262144"
+    flags += " --chunked-prefill-size 2048 --max-total-tokens 262144 --skip-tokenizer-init"
     stock = serve("dsv4", flags, "v4", **env)
     ours = serve("nsa_plugin", flags, "v4", **env, **VERIFY)
     wrong = serve("nsa_plugin", flags, "v4", **env, PROBE_FAULT="bias")

@@ -15,18 +15,32 @@ for case in CASES:
     case.run(our_kernel(case.op), "cuda")
 print("ran", len(CASES), "cases")
 """
+OVERRUN = """
+import torch
+from nsa_plugin.kernels.gather_slots import _slots_kernel
+row = torch.zeros(512, dtype=torch.int32, device="cuda")
+_slots_kernel[(2,)](row, row, None, row, 1, 512, 512, 512, 512, 64)
+torch.cuda.synchronize()
+"""
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_clean(tool):
+def sanitize(tool, code):
     only_ours = f"--kernel-name=regex=^_({KERNELS})_kernel$"
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", only_ours]
-    result = subprocess.run(
-        [*command, "--report-api-errors=no", sys.executable, "-c", EVERY_CASE],
+    return subprocess.run(
+        [*command, "--report-api-errors=no", sys.executable, "-c", code],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # one allocation a tensor
         capture_output=True,
         text=True,
     )
-    print(result.stdout[-3000:])
-    assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_clean(tool):
+    result = sanitize(tool, EVERY_CASE)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     assert re.search(r"ran \d+ cases\n.*SUMMARY: 0 (errors|hazards)", result.stdout, re.DOTALL)
+
+
+def test_the_sanitizer_does_watch_our_kernels():
+    assert re.search(r"Invalid __global__.*\n.*_slots_kernel", sanitize("memcheck", OVERRUN).stdout)

@@ -121,12 +121,11 @@ def test_arguments_resolved_before_the_plugin_loaded_are_refused():
         ATTENTION_BACKENDS["nsa_plugin"](None)
 
 
-def test_a_v4_draft_deeper_than_the_state_allows_is_refused():
-    from nsa_plugin.serving.v4 import PluginV4Backend
-
+def test_a_v4_draft_deeper_than_the_state_allows_is_refused(resolve):
     limit = versions.MAX_V4_DRAFT_TOKENS
-    with pytest.raises(ValueError, match=f"is {limit + 1}, but .* only right up to {limit}"):
-        PluginV4Backend.setup(SimpleNamespace(speculative_num_draft_tokens=limit + 1), None)
+    resolve(f"--attention-backend nsa_plugin {eagle(limit - 1)}", CONFIGS["v4"])
+    with pytest.raises(ValueError, match=f"is {limit + 1}, but .* at most {limit}"):
+        resolve(f"--attention-backend nsa_plugin {eagle(limit)}", CONFIGS["v4"])
 
 
 @pytest.mark.parametrize("variant", ["use_fp4_indexer", "bf16_store", "fp8_2buff"])
@@ -138,9 +137,13 @@ def test_v4_cache_formats_that_we_do_not_write_go_to_stock(variant, monkeypatch,
     monkeypatch.setattr(seam, lambda self, **call: calls.append(call))
     backend = object.__new__(PluginV4Backend)
     backend._online = backend.enable_deepseek_v4_fp4_indexer = False
-    for _ in range(2):
-        backend._forward_compress_all_in_one(compress_ratio=4, **{variant: True})
-    assert calls == [{"compress_ratio": 4, variant: True}] * 2
+    config = SimpleNamespace(hf_config=SimpleNamespace(**CONFIGS["v4"]))
+    backend.model_runner = SimpleNamespace(model_config=config)
+    foreign = {"compress_ratio": 4, variant: True}
+    long = {"compress_ratio": 128, "kv_score_input": range(8193)}
+    for call in (foreign, foreign, long):
+        backend._forward_compress_all_in_one(**call)
+    assert calls == [foreign, foreign, long]
     assert caplog.text.count("left to stock: the") == 1
 
 

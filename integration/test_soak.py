@@ -17,11 +17,11 @@ REPLAYS, LIMIT = 20_000, 4096
 def wave(server, seed):
     """Send mixed requests that outgrow the KV cache; abort one, and run one into the limit."""
     dice = random.Random(seed)
-    lengths = [LIMIT - 200, *(dice.choice([1, 60, 300, 1000, 2040]) for _ in range(8))]
+    lengths = [LIMIT - 200, *(dice.choice([1, 60, 130, 300, 2040]) for _ in range(8))]
     prompts = [prompt(length, f"{seed} {index}") for index, length in enumerate(lengths)]
     with ThreadPoolExecutor(2) as pool:
         victim = pool.submit(server.generate, [prompt(500, seed)], [3000], rid=[f"victim{seed}"])
-        rest = pool.submit(server.generate, prompts, [None, *dice.sample(range(200, 900), 8)])
+        rest = pool.submit(server.generate, prompts, [None, *dice.sample(range(400, 1200), 8)])
         time.sleep(0.5)
         server.request("/abort_request", {"rid": f"victim{seed}"})
     facts = [reply["meta_info"] for reply in victim.result() + rest.result()]
@@ -32,7 +32,7 @@ def wave(server, seed):
 
 
 def test_soak(serve):
-    flags = f"{FP8} {eagle(3)} --context-length {LIMIT} --max-total-tokens 8192"
+    flags = f"{FP8} {eagle(3)} --context-length {LIMIT} --max-total-tokens 6144"
     server = serve(
         "nsa_plugin", f"{flags} --schedule-conservativeness 0.05", **accepting(2), **VERIFY
     )

@@ -70,6 +70,29 @@ def test_we_agree_with_stock_to_one_quantisation_step(ratio, head, arena):
     assert compared >= sum(lengths) // ratio - 3
 
 
+@pytest.mark.parametrize("ratio", [4, 128])
+def test_padding_in_a_verify_batch_touches_only_the_reserved_slots(ratio, arena):
+    pool, weights = (
+        shuffled_pool(arena, 4, 256, 256).clone(),
+        random_weights(arena, ratio, 512, 256),
+    )
+    pool[0] = 0
+    kv_score, results = arena.normal(16, 2 * weights[0].shape[1]).cuda(), []
+    out_loc = torch.tensor([*range(64, 76), 0, 0, 0, 0], device="cuda")
+    *shape, page_size = cache_shape(ratio, 512, 128)
+    for size in (3, 4):
+        plan = stock_plan(
+            ratio, pool, [3, 1, 2, 0][:size], [130, 77, 9, 5][:size], [4] * size, True
+        )
+        state = kv_score.new_ones(1024, kv_score.shape[1])
+        cache = torch.zeros(shape, dtype=torch.uint8, device="cuda")
+        arguments = (kv_score[: 4 * size], state, *plan, *weights, out_loc, cache)
+        compress_into_cache(*arguments, ratio=ratio, page_size=page_size, disjoint=True)
+        results.append((state[16 if ratio == 4 else 256 :], cache[1:]))
+    assert results[0][1].any()
+    assert all(map(torch.equal, *results))
+
+
 def test_stocks_planner_keeps_every_draft_token_up_to_our_limit(arena):
     """And on 0.5.17 no further, which is why the limit is there."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -57,10 +58,10 @@ def start(arena, watcher, monkeypatch, tmp_path):
         yield start
 
 
-def plan_on_cpu(backend, lengths):
+def plan_on_cpu(backend, lengths, limits=versions.TOPK_LIMITS):
     if not backend.dsa_topk_backend.should_use_topk_v2():
         return None
-    entries = reference.topk_plan(lengths.tolist(), versions.TOPK_LIMITS)
+    entries = reference.topk_plan(lengths.tolist(), limits)
     return lengths.new_tensor(entries + [(9, 9)] * (len(lengths) + 1 - len(entries)))
 
 
@@ -148,6 +149,37 @@ def test_we_write_what_stock_writes(mode, start):
     lengths = results[1].cache_seqlens.repeat_interleave(steps + 1)
     live = torch.arange(57).to(lengths) * 64 < lengths[:, None]
     assert torch.equal(*(result.page_table[live] for result in results))
+
+
+@pytest.mark.parametrize(
+    "kernel", ["fa3", "tilelang", pytest.param("trtllm", marks=pytest.mark.gpu)]
+)
+def test_each_inner_kernel_is_given_what_stock_would_give_it(kernel, start):
+    """The FlashMLA kernels run in the live tests."""
+    ours, theirs = (
+        start(selected=on, verify=False, dsa_decode_backend=kernel) for on in (True, False)
+    )
+    for served in (ours, theirs):
+        served.refresh(Mode.DECODE, [3590] * 4)
+    actual, expected = (served.backends[Mode.DECODE].forward_metadata for served in (ours, theirs))
+    assert ours.backends[Mode.DECODE].dsa_decode_impl == kernel
+    for name in vars(expected).keys() - {"page_table_1", "topk_v2_plan"}:
+        value = getattr(expected, name)
+        same = torch.equal if isinstance(value, torch.Tensor) else operator.eq
+        assert same(getattr(actual, name), value), name
+
+
+def test_context_parallel_prefill_keeps_stocks_slot_translation(start, monkeypatch):
+    monkeypatch.setattr(
+        stock.DeepseekSparseAttnBackend, "forward_extend", lambda *_, **named: named
+    )
+    monkeypatch.setattr("nsa_plugin.serving.dsa.is_dsa_enable_prefill_cp", lambda: True)
+    with envs.SGLANG_DSA_FUSE_TOPK.override(False):
+        backend = start().backends[Mode.DECODE]
+    prefill = SimpleNamespace(forward_mode=ForwardMode.EXTEND)
+    assert backend.forward_extend(0, 0, 0, None, prefill, topk_indices="given") == {
+        "topk_indices": "given"
+    }
 
 
 def test_one_line_says_what_is_active(start, caplog):
@@ -263,6 +295,7 @@ def test_two_batch_overlap_gives_each_half_its_own_metadata(start):
         capture(served.runner, {Mode.DECODE: half}, [2])
     batch = eager_batch(served, [10, 200, 3000, 40])
     batch.seq_lens_cpu, batch.actual_forward_mode = batch.seq_lens.cpu(), batch.forward_mode
+    batch.max_seq_len_override = None
     TboAttnBackend(served.backends[Mode.DECODE], halves).init_forward_metadata_out_graph(batch)
     served.replay()
     assert [h.forward_metadata.cache_seqlens_int32.tolist() for h in halves] == [
@@ -308,16 +341,10 @@ def test_unfused_topk_gets_its_slots_through_the_page_table(k, start, monkeypatc
 
 def test_a_schedule_that_differs_from_the_librarys_is_left_to_it(start, monkeypatch, caplog):
     monkeypatch.setattr(versions, "TOPK_LIMITS", ((65536, 3), (99_999, 128)))
-    original = stock.DeepseekSparseAttnBackend._build_topk_v2_plan
-    monkeypatch.setattr(
-        stock.DeepseekSparseAttnBackend,
-        "_build_topk_v2_plan",
-        lambda self, lengths: original(self, lengths).clamp(max=70_000),
-    )
-    served = start(0, sizes=(4, 8))
-    served.refresh(Mode.DECODE, [80_000] * 8)
+    served = start(7, sizes=(6, 8))
+    served.refresh(Mode.TARGET_VERIFY, [80_000] * 8)
     served.replay()
-    assert served.verifier.verified == {"decode": 1}
+    assert served.verifier.verified == {"target_verify": 1}
     assert caplog.text.count("left to stock: topk_plan") == 1
 
 

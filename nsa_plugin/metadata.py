@@ -26,7 +26,7 @@ class Mode(enum.Enum):
     """E <= D rows, of lengths L - E + 1 to L, none below 0."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Metadata:
     """One attention backend's buffers, all int32, for `batch_size` requests in `rows` rows.
 

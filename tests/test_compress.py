@@ -230,6 +230,17 @@ def test_a_ragged_batch_gives_the_same_bits_every_time(ratio, prefix, arena):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("ratio", "head"), [(4, 512), (4, 128), (128, 512)])
+def test_long_prefills_then_a_wide_decode(ratio, head, arena):
+    """These fill the GPU, so they take the other tiling, and teams take many groups each."""
+    ring = 16 if ratio == 4 else 256
+    Trace(ratio, head, [Step([70_000, 5]), Step([3, 300])]).rows(compress_attention, arena)
+    Trace(ratio, head, [Step([20_000, 5])], ring, padding=9).cached(compress_into_cache, arena)
+    steps = [Step([127 - request % 2 for request in range(200)]), *[Step([1] * 200)] * 2]
+    Trace(ratio, head, steps, ring).cached(compress_into_cache, arena)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("ratio", [4, 128])
 def test_planning_and_compressing_in_one_graph(ratio, arena, captured):
     ape, gain, freqs = random_weights(arena, ratio, 512, 400)

@@ -1,11 +1,14 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nsa_plugin import Metadata, Mode, build_metadata, copy_metadata, verify_metadata
+from nsa_plugin.kernels import launch as launching
 from nsa_plugin.kernels import metadata_build, metadata_copy
 from nsa_plugin.kernels.metadata_build import PreparedBuild
 from nsa_plugin.reference import metadata as reference
@@ -105,7 +108,11 @@ def test_any_number_of_backends_takes_one_launch(backends, arena, monkeypatch):
     verify_metadata(built + copied, *inputs)
 
 
-def test_prepared_build_takes_fresh_longer_strided_tensors_of_either_dtype(arena):
+@pytest.mark.parametrize("version", [triton.__version__, "a later one"])
+def test_prepared_build_takes_fresh_strided_tensors_of_either_dtype(version, arena, monkeypatch):
+    monkeypatch.setattr(
+        launching, "triton", SimpleNamespace(**vars(triton) | {"__version__": version})
+    )
     batch = Batch(Mode.TARGET_VERIFY, [9, 9], 2, width=400)
     (out,), (lengths, requests, pool, *_) = batch.outputs(arena), batch.inputs(arena)
     build = PreparedBuild(out, lengths, requests, pool)

@@ -23,7 +23,7 @@ BF16 = (
 _DEFAULTS = (
     "--host 127.0.0.1 --skip-server-warmup --random-seed 0 --sampling-backend pytorch "
     "--mem-fraction-static 0.85 --max-total-tokens 65536 --max-running-requests 8 "
-    "--cuda-graph-bs-decode 1 4 8 --disable-prefill-cuda-graph"
+    "--cuda-graph-bs-decode 1 4 8 --cuda-graph-backend-prefill disabled"
 )
 
 

@@ -22,8 +22,9 @@ from nsa_plugin.kernels.compress_steps import (
 )
 from nsa_plugin.kernels.launch import INTERPRETED, await_previous, chained, launch, programs_per_row
 
-TEAM: dict = {"channels": 32, "per_processor": 4, "options": {"num_warps": 4, "maxnreg": 128}}
-"""What one member takes of a 128-token group; and how many pairs of them a multiprocessor holds."""
+MEMBER_CHANNELS = 32
+MEMBERS_PER_PROCESSOR = 4
+"""A member's warps are given the registers that let this many be resident."""
 
 
 @triton.jit
@@ -162,25 +163,15 @@ def _compress_kernel(
     elif RATIO == 4:
         row = program - write_count
         _whole_group(
-            kv_score,
-            state,
-            layout,
-            weights,
-            target,
-            row,
-            PLAN,
-            HEAD,
-            ROPE,
-            PAGE_SIZE,
-            PAGE_BYTES,
-            LATE,
-        )
+            kv_score, state, layout, weights, target, row,
+            PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES, LATE,
+        )  # fmt: skip
     else:
         _share_of_groups(
             kv_score, state, layout, weights, target, mailbox, program - write_count, teams,
             group_count, PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES, MEMBERS, LATE,
         )  # fmt: skip
-    # Programs with no work leave without waiting, but the grid must not end before the last one.
+    # Programs with no work leave without waiting, but this kernel must outlast the previous.
     if program == 0:
         await_previous(LATE)
 
@@ -206,14 +197,16 @@ def launch_compress(
     """Launch once if the step's reads and writes of the state are disjoint, otherwise twice."""
     ratio, head, rows, device = len(ape), len(norm_weight), len(groups), kv_score.device
     options: dict[str, int] = dict(chained(device))
+    # Wide programs finish sooner; narrow ones move more bytes once they fill the GPU.
     if ratio == 4:
-        # Narrow programs move more bytes once they fill the GPU; wide ones finish sooner.
-        options["num_warps"] = max(head // (128 if rows <= 1024 else 256), 1)
+        options["num_warps"] = head // 128 if rows <= 1024 else 1
         teams, members, mailbox = rows, 1, None
     else:
-        options |= TEAM["options"]
-        members = head // TEAM["channels"]
-        resident = programs_per_row(members, device, 2**16, TEAM["per_processor"])
+        options |= (
+            {"num_warps": 4, "maxnreg": 128} if rows <= 32 else {"num_warps": 2, "maxnreg": 255}
+        )
+        members = head // MEMBER_CHANNELS
+        resident = programs_per_row(members, device, 2**16, MEMBERS_PER_PROCESSOR)
         # The interpreter runs one program at a time, so there only the last may wait.
         teams = rows if INTERPRETED else max(min(rows, resident), -(-rows // members))
         if mailbox is None or len(mailbox) < rows * head:

@@ -71,6 +71,27 @@ def load_bias(
 
 
 @triton.jit
+def _origins(
+    kv_score: tl.tensor,
+    state: tl.tensor,
+    group: tl.tuple,
+    nth: tl.tensor,
+    PLAN: tl.constexpr,
+    RATIO: tl.constexpr,
+    WINDOW: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """Return where the group would start, were all of it laid out like its old or new nth token."""
+    if PLAN == RING:
+        old = group[3].to(tl.int64) + tl.maximum(group[1] - WINDOW + 1 + nth, 0) % group[4] - nth
+    elif WINDOW > RATIO:
+        old = tl.where(nth < RATIO, group[3], group[4] - 1).to(tl.int64) * RATIO
+    else:
+        old = group[4].to(tl.int64) * RATIO
+    return state + old * WIDTH, kv_score + (group[0].to(tl.int64) - WINDOW + 1) * WIDTH
+
+
+@triton.jit
 def pool(
     kv_score: tl.tensor,
     state: tl.tensor,
@@ -84,27 +105,23 @@ def pool(
 ) -> tl.tensor:
     """Average some channels of a group's kv under the softmax of their scores."""
     SCORE: tl.constexpr = WINDOW // RATIO * HEAD
-    token, position, from_state = group[0], group[1], group[2]
     nth = tl.arange(0, WINDOW)[:, None]
-    column = nth // RATIO * HEAD + channel[None, :]
-    if PLAN == RING:
-        slot = tl.maximum(position - WINDOW + 1 + nth, 0) % group[4]
-        old = state + (group[3].to(tl.int64) + slot) * (2 * SCORE) + column
+    offset = nth * (2 * SCORE) + nth // RATIO * HEAD + channel[None, :]
+    old, new = _origins(kv_score, state, group, nth, PLAN, RATIO, WINDOW, 2 * SCORE)
+    is_old = nth < group[2]
+    if WINDOW > RATIO:
+        exists = (nth >= RATIO) | (group[1] >= RATIO)
     else:
-        page = tl.where(nth < RATIO, group[3], group[4]) if WINDOW > RATIO else group[4]
-        old = state + page.to(tl.int64) * (RATIO * 2 * SCORE) + (nth % RATIO * (2 * SCORE) + column)
-    new = kv_score + (token.to(tl.int64) - WINDOW + 1) * (2 * SCORE) + (nth * (2 * SCORE) + column)
-    is_old = nth < from_state
-    exists = (nth >= WINDOW - RATIO) | (position >= RATIO)
+        exists = tl.full((WINDOW, 1), 1, tl.int1)
     if old.dtype == new.dtype:
-        source = tl.where(is_old, old, new)
+        source = tl.where(is_old, old, new) + offset
         kv = tl.load(source, exists, other=0).to(tl.float32)
         score = tl.load(source + SCORE, exists, other=0).to(tl.float32)
     else:
-        kv = tl.load(old, exists & is_old, other=0).to(tl.float32)
-        kv += tl.load(new, exists & ~is_old, other=0).to(tl.float32)
-        score = tl.load(old + SCORE, exists & is_old, other=0).to(tl.float32)
-        score += tl.load(new + SCORE, exists & ~is_old, other=0).to(tl.float32)
+        kv = tl.load(old + offset, exists & is_old, other=0).to(tl.float32)
+        kv += tl.load(new + offset, exists & ~is_old, other=0).to(tl.float32)
+        score = tl.load(old + offset + SCORE, exists & is_old, other=0).to(tl.float32)
+        score += tl.load(new + offset + SCORE, exists & ~is_old, other=0).to(tl.float32)
     score = tl.where(exists, score + bias, float("-inf"))
     weight = tl.exp2((score - tl.max(score, 0, keep_dims=True)) * 1.4426950408889634)
     weighted, total = tl.split(tl.sum(tl.join(kv * weight, weight), 0))

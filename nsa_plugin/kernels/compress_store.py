@@ -25,8 +25,8 @@ def store_attention_row(
     block = tl.arange(0, 8)[:, None]
     channel = block * 64 + tl.arange(0, 64)[None, :]
     peak = tl.max(tl.abs(value.to(tl.float32)), 1, keep_dims=True)
-    scale_bits = tl.div_rn(tl.maximum(peak, LEAST_PEAK), FP8_MAX).to(tl.int32, bitcast=True)
-    exponent = (scale_bits + 0x7FFFFF) >> 23
+    # The least power of two that is at least peak / 448, where 448 is 1.75 * 2**8.
+    exponent = ((tl.maximum(peak, LEAST_PEAK).to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
     inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
     codes = narrow(value.to(tl.float32) * inverse, tl.float8e4nv).to(tl.uint8, bitcast=True)
 

@@ -85,21 +85,16 @@ class PreparedLaunch:
         if INTERPRETED:
             self.run = lambda programs, *leading: kernel[programs, layers](*leading, *fixed)
             return
-        start, index = compiled.run, device.index
-        stream = triton.runtime.driver.active.get_current_stream
-        function, metadata, rest = compiled.function, compiled.packed_metadata, _addresses(fixed)
+        start = compiled.run
+        handles: tuple[Any, ...] = (compiled.packed_metadata, None, None, None)
+        if triton.__version__.startswith("3.6."):
+            # Its Python wrapper only provides scratch memory, which we never use, for 2 µs a call.
+            flags = (start.launch_cooperative_grid, start.launch_pdl, None, None)
+            start, handles = start.launch, (*flags, *handles)
+        stream, index = triton.runtime.driver.active.get_current_stream, device.index
+        function, rest = compiled.function, _addresses(fixed)
         self.run = lambda programs, *leading: start(
-            programs,
-            layers,
-            1,
-            stream(index),
-            function,
-            metadata,
-            None,
-            None,
-            None,
-            *leading,
-            *rest,
+            programs, layers, 1, stream(index), function, *handles, *leading, *rest
         )
 
 

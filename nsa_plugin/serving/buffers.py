@@ -10,7 +10,7 @@ import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from nsa_plugin.metadata import Metadata, Mode
-from nsa_plugin.serving.versions import FIELD_NAMES
+from nsa_plugin.serving.versions import FIELD_NAMES, uses_topk_plan
 
 FORWARD_MODES = {
     Mode.DECODE: ForwardMode.DECODE,
@@ -23,6 +23,10 @@ MODES = {theirs: ours for ours, theirs in FORWARD_MODES.items()} | {ForwardMode.
 def as_metadata(stock: Any, mode: Mode) -> Metadata:
     """Return a `Metadata` over the very tensors of a `DSAMetadata`."""
     buffers = {ours: getattr(stock, theirs) for ours, theirs in FIELD_NAMES.items()}
+    if (plan := buffers["topk_plan"]) is not None and not uses_topk_plan(
+        len(plan) - 1, plan.device
+    ):
+        buffers["topk_plan"] = None
     if stock.flashmla_metadata is not None:
         buffers["flashmla_metadata"] = stock.flashmla_metadata.flashmla_metadata
         buffers["flashmla_num_splits"] = stock.flashmla_metadata.num_splits

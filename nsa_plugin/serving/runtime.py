@@ -17,7 +17,7 @@ versions.require_seams()
 # These subclass stock's, so they can only be imported once its seams are known to be there.
 from nsa_plugin.serving.dsa import PluginBackend, PluginDraftBackend  # noqa: E402
 from nsa_plugin.serving.sampling import FusedSoftmax  # noqa: E402
-from nsa_plugin.serving.v4 import PluginV4Backend  # noqa: E402
+from nsa_plugin.serving.v4 import LONGEST_PREFILL, PluginV4Backend  # noqa: E402
 from nsa_plugin.serving.watch import GraphWatcher, MetadataWatcher  # noqa: E402
 from nsa_plugin.verify.replays import ReplayVerifier  # noqa: E402
 
@@ -87,7 +87,7 @@ class Runtime:
 
     def _describe(self, backend: Any, runner: Any) -> str:
         every = self.settings.verify_every
-        verifier = f"verifier on, 1 replay in {every}" if every else "verifier off"
+        verifier = {0: "verifier off", 1: "verifier on"}.get(every, f"verifier on 1 in {every}")
         if not is_selected(runner):
             if isinstance(backend, tuple(_OURS)) and hasattr(backend, "dsa_index_topk"):
                 return f"nsa_plugin is not selected, and audits stock's metadata: {verifier}"
@@ -96,7 +96,8 @@ class Runtime:
         if isinstance(backend, PluginV4Backend):
             active.append("fused compressor")
             stock += ["V4 metadata, and the draft layer, which has no compressor"]
-            stock += [f"{name}, which our compressor lacks" for name in backend.left_to_stock()]
+            stock += [f"{name}, which our compressor lacks" for name in backend.uncovered()]
+            stock += [f"ratio-128 steps above {LONGEST_PREFILL:,} tokens, where it is faster"]
         elif isinstance(backend, PluginBackend):
             reader = backend.token_table_reader()
             active.append("fused replay metadata")

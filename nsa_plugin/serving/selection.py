@@ -71,10 +71,13 @@ def _resolve(resolve: Callable[[Any], None], server_args: Any) -> None:
     setattr(server_args, SELECTED, True)
     resolve(server_args)
 
+    from sglang.srt.arg_groups.overrides import resolved_view
     from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4
 
     config = versions.hf_config(server_args)
-    if not (is_deepseek_dsa(config) or is_deepseek_v4(config)):
+    if is_deepseek_v4(config):
+        versions.require_v4_draft_depth(resolved_view(server_args).speculative_num_draft_tokens)
+    elif not is_deepseek_dsa(config):
         raise ValueError(
             f"{NAME} needs a model with DeepSeek sparse attention (DeepSeek-V3.2, GLM-5 or "
             f"DeepSeek-V4), but {server_args.model_path} is {config.architectures} without it"

@@ -21,24 +21,24 @@ if TYPE_CHECKING:
 MAILBOX_ROWS = 2048
 """4 MiB. A step with more rows in its plan gets a fresh mailbox, which costs a launch."""
 ONLINE = "online ratio-128 compression"
+LONGEST_PREFILL = 8192
+"""At ratio 128, past this many tokens the input is out of L2, and stock's wider reads win."""
 
 
 class PluginV4Backend(DeepseekV4AttnBackend):
     def setup(self, watcher: GraphWatcher | None) -> None:
         """Stands in for a constructor: the object is stock's, with its class replaced."""
-        if (self.speculative_num_draft_tokens or 0) > versions.MAX_V4_DRAFT_TOKENS:
-            raise ValueError(
-                f"--speculative-num-draft-tokens is {self.speculative_num_draft_tokens}, but "
-                f"DeepSeek-V4 on SGLang {versions.SGLANG} is only right up to "
-                f"{versions.MAX_V4_DRAFT_TOKENS}: {versions.V4_DRAFT_LIMIT_REASON}"
-            )
+        versions.require_v4_draft_depth(self.speculative_num_draft_tokens)
         self._watcher = watcher
         self._online = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
         self._mailbox = torch.zeros(MAILBOX_ROWS * 512, dtype=torch.int32, device=self.device)
 
-    def left_to_stock(self) -> list[str]:
+    def uncovered(self) -> list[str]:
+        """Name the variants in use that our compressor lacks, as far as they are known by now."""
         fp4 = versions.foreign_store({"use_fp4_indexer": self.enable_deepseek_v4_fp4_indexer})
-        return [name for name in (fp4, self._online and ONLINE) if name]
+        ratios = set(self.model_runner.model_config.hf_config.compress_ratios) - {0, 4, 128}
+        names = (fp4, self._online and ONLINE, *(f"ratio {ratio}" for ratio in sorted(ratios)))
+        return [name for name in names if name]
 
     def forward_unified(self, x: Any, forward_batch: Any, layer_id: int, compressor: Any) -> None:
         """Note the batch and the layer, which stock does not pass on to the compressor."""
@@ -53,9 +53,9 @@ class PluginV4Backend(DeepseekV4AttnBackend):
     def _forward_compress_all_in_one(self, **call: Any) -> None:
         ratio = call["compress_ratio"]
         foreign = ONLINE if self._online and ratio == 128 else versions.foreign_store(call)
-        if foreign:
-            if foreign not in self.left_to_stock():
-                warn_once(f"left to stock: {foreign}, which our compressor does not write")
+        if foreign and foreign not in self.uncovered():
+            warn_once(f"left to stock: {foreign}, which our compressor lacks")
+        if foreign or (ratio == 128 and len(call["kv_score_input"]) > LONGEST_PREFILL):
             return super()._forward_compress_all_in_one(**call)
 
         batch, layer_id = self._step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -89,11 +90,7 @@ TOPK_LIMITS = (
 OWN_CHAIN = "dsa_draft_attends_to_own_chain"
 """The model option under which each draft step is a token longer than the last (1.0.1)."""
 
-MAX_V4_DRAFT_TOKENS, V4_DRAFT_LIMIT_REASON = (
-    (9, "a deeper draft overwrites tokens that the same step reads from the 16-slot ring")
-    if _RECENT
-    else (4, "its planner keeps only the last 4 draft tokens, so a rollback would lose state")
-)
+MAX_V4_DRAFT_TOKENS = 9 if _RECENT else 4
 
 
 def require_supported() -> None:
@@ -112,6 +109,19 @@ def require_seams() -> None:
     for name in (*FIELD_NAMES.values(), "flashmla_metadata", "paged_mqa_ctx_lens_2d"):
         if name not in fields:
             raise RuntimeError(f"nsa_plugin cannot run on SGLang {SGLANG}: no DSAMetadata.{name}")
+
+
+def require_v4_draft_depth(draft_tokens: int | None) -> None:
+    if (draft_tokens or 0) > MAX_V4_DRAFT_TOKENS:
+        reason = (
+            "a deeper draft overwrites tokens that the same step reads from the 16-slot ring"
+            if _RECENT
+            else "its planner keeps only the last 4 draft tokens, so a rollback would lose state"
+        )
+        raise ValueError(
+            f"--speculative-num-draft-tokens is {draft_tokens}, but nsa_plugin serves DeepSeek-V4 "
+            f"on SGLang {SGLANG} with at most {MAX_V4_DRAFT_TOKENS}: {reason}"
+        )
 
 
 def resolver() -> str:
@@ -147,6 +157,17 @@ def page_size(backend: Any) -> int:
 def length_offset(backend: Any) -> int:
     """Return the tokens that a draft step adds to every length under `OWN_CHAIN`."""
     return getattr(backend, "draft_decode_len", 0)
+
+
+@functools.cache
+def uses_topk_plan(rows: int, device: torch.device) -> bool:
+    """From 0.5.23 on, the plan of a small or very large batch is neither written nor read."""
+    if not _RECENT or device.type != "cuda":
+        return True
+    from sglang.kernels.ops.attention.dsv4.topk import plan_topk_v2
+
+    lengths = torch.ones(rows, dtype=torch.int32, device=device)
+    return bool(plan_topk_v2(lengths, out=lengths.new_zeros(rows + 1, 2))[0, 0])
 
 
 def uses_glue_graph() -> bool:

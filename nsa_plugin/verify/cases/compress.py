@@ -175,6 +175,7 @@ _OURS = {
     "ratio 128, bfloat16": Trace(128, 128, [Step([100]), Step([160])], dtype=torch.bfloat16),
     "ratio 4, the least ring": Trace(4, 128, [Step([6]), Step([4], [1]), *_decodes(2, 1)], 10),
     "ratio 128, the least ring": Trace(128, 256, [Step([126]), Step([4], [1]), Step([1])], 130),
+    "ratio 128, many groups": Trace(128, 128, [Step([128, 0, 4500])], padding=0),
     "nothing to compress": Trace(4, 128, _decodes(1, 32)),
     "a tiny batch in a big buffer": Trace(4, 128, [Step([6, 6])], padding=2036),
     "a reused slot": Trace(128, 128, [Step([200], [0]), *(Step([n]) for n in (3, 1, 125, 130))]),
