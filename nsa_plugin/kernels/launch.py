@@ -14,6 +14,20 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
 
+def _keep_splats_boolean() -> None:
+    """The interpreter splats a scalar comparison as integers, which 3.9 then refuses as a mask."""
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    splat = interpreter_builder.create_splat
+    interpreter_builder.create_splat = lambda shape, value: splat(
+        shape, TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value
+    )
+
+
+if INTERPRETED:
+    _keep_splats_boolean()
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **named: Any
 ) -> Any:
