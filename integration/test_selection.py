@@ -146,6 +146,11 @@ def test_v4_cache_formats_that_we_do_not_write_go_to_stock(variant, monkeypatch,
     assert calls == [foreign, foreign, long]
     assert caplog.text.count("left to stock: the") == 1
 
+    backend._online, short = True, {"compress_ratio": 128, "kv_score_input": range(1)}
+    backend._forward_compress_all_in_one(**short)
+    assert calls[-1] == short
+    assert backend.uncovered() == ["online ratio-128 compression"]
+
 
 @pytest.mark.parametrize(
     "launcher",

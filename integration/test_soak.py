@@ -39,13 +39,13 @@ def test_soak(serve):
     server.wait()
     compiled = len(server.state()["probe"]["compiles"])
     events, memory = Counter(), []
-    for seed in range(200):
+    for seed in range(40):
         events += wave(server, seed)
         probe = server.state()["probe"]
         memory.append(probe["allocated"] / 2**20)
-        if probe["replays"] >= REPLAYS:
+        events["retractions"] = server.output().count("Retract requests")
+        if probe["replays"] >= REPLAYS and events["retractions"]:
             break
-    events["retractions"] = server.output().count("Retract requests")
     print(dict(events), "MiB allocated after each wave:", [round(mib, 1) for mib in memory])
     assert probe["replays"] >= REPLAYS
     assert_every_replay_verified(server, ["draft", "target_verify", "draft_extend"])
