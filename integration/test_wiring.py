@@ -201,10 +201,15 @@ def test_unshared_steps_have_their_own_buffers_and_a_failure_names_its_step(star
 
 
 def test_steps_that_attend_to_their_own_chain_do_not_share(start, monkeypatch):
-    """SGLang 1.0.1 gives step i a `draft_decode_len` of i + 1."""
-    own_chain = property(lambda self: self.speculative_num_steps and self.speculative_step_id + 1)
-    monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "draft_decode_len", own_chain, False)
-    served = start(4, sizes=(2,))
+    """SGLang 1.0.1 gives step i a `draft_decode_len` of i + 1. Before it, we stand in for that."""
+    if not hasattr(stock.DeepseekSparseAttnBackend, "draft_decode_len"):
+        length = property(lambda self: self.speculative_num_steps and self.speculative_step_id + 1)
+        monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "draft_decode_len", length, False)
+
+    def edit(runner):
+        setattr(runner.model_config.hf_config, versions.OWN_CHAIN, True)
+
+    served = start(4, sizes=(2,), edit=edit)
     served.round([63, 255])
     lengths = [
         step.forward_metadata.cache_seqlens_int32.tolist() for step in served.steps(Mode.DECODE)
@@ -241,7 +246,7 @@ def test_a_batch_above_the_largest_graph_is_served_eagerly(start):
     backend = served.backends[Mode.DECODE]
     backend.init_forward_metadata(eager_batch(served, [70, 5, 129]))
     assert backend.forward_metadata.cu_seqlens_k.tolist() == [0, 70, 75, 204]
-    assert torch.equal(backend.forward_metadata.page_table_1[2], served.pool[1, :129])
+    assert torch.equal(backend.forward_metadata.page_table_1[2, :129], served.pool[1, :129])
     served.round([71, 6])
 
 

@@ -53,9 +53,15 @@ def model_runner(
             draft_attention_backend=None,
             max_running_requests=len(req_to_token),
             hisparse_coordinator=None,
-            req_to_token_pool=SimpleNamespace(req_to_token=req_to_token, size=len(req_to_token)),
+            runner_ids=None,
+            req_to_token_pool=SimpleNamespace(
+                req_to_token=req_to_token, size=len(req_to_token), row_width=req_to_token.shape[1]
+            ),
             token_to_kv_pool=SimpleNamespace(
-                dsa_kv_cache_store_fp8=fp8, kv_cache_dim=656 if fp8 else 576, dtype=dtype
+                dsa_kv_cache_store_fp8=fp8,
+                kv_cache_dim=656 if fp8 else 576,
+                kv_scale_ue8m0=False,
+                dtype=dtype,
             ),
             model_config=SimpleNamespace(
                 hf_config=config,
@@ -108,6 +114,7 @@ def graph_batch(
         spec_info=None,
         encoder_lens=None,
         out_cache_loc=None,
+        ragged_verify_layout=None,
     )
 
 
