@@ -11,6 +11,7 @@ from integration.traffic import (
     accepting,
     answers,
     assert_every_replay_verified,
+    assert_served_by_plugin,
     past_topk,
     prompt,
     tokens,
@@ -51,7 +52,7 @@ def test_parity_with_stock(arch, flags, env, serve):
     assert_every_replay_verified(ours, EAGLE_KINDS if speculates else ["decode"])
     status = ours.state()["nsa_plugin"]
     assert status["token_table_bytes"] == 0
-    assert all(name.startswith("Plugin") for name in status["backends"].values())
+    assert_served_by_plugin(ours)
     assert ({"draft", "draft_extend"} <= set(status["backends"])) == speculates
     assert ours.output().count("nsa_plugin active") == 1
     assert "left to stock:" not in ours.output(), "our schedules differ from the libraries'"
@@ -64,7 +65,7 @@ def test_parity_under_breakable_prefill_graphs(serve):
     stock, ours = serve("dsa", flags), serve("nsa_plugin", flags, **VERIFY)
     assert under_topk(ours) == under_topk(stock)
     status = ours.state()["nsa_plugin"]
-    print(status)
+    assert_served_by_plugin(ours)
     assert min(status["verified"][kind] for kind in EAGLE_KINDS) > 20
 
 
@@ -81,6 +82,8 @@ def test_one_corrupted_entry_breaks_parity_and_the_verifier_names_it(serve, tmp_
     unwatched = serve("nsa_plugin", BF16, PROBE_FAULT="page")
     watched = serve("nsa_plugin", BF16, PROBE_FAULT="page", **VERIFY)
     assert tokens(under_topk(unwatched)) != tokens(under_topk(stock))
+    assert_served_by_plugin(unwatched)
+    assert_served_by_plugin(watched)
 
     with pytest.raises(ChildProcessError):
         answers(watched, [prompt(300, 0)], [8])
@@ -122,6 +125,7 @@ def test_sglang_serve_with_one_step_fused_softmax_and_a_batch_above_the_largest_
             [value for value, _ in theirs], abs=1e-5
         )
     assert_every_replay_verified(ours, ["target_verify", "draft_extend"])
+    assert_served_by_plugin(ours)
 
     before = ours.state()["nsa_plugin"]["fused_softmax_calls"]
     sampled = [server.generate(batch[0][:1], [1], temperature=0.7) for server in (ours, stock)]

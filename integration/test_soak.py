@@ -7,7 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from integration.traffic import VERIFY, accepting, assert_every_replay_verified, prompt
+from integration.traffic import (
+    VERIFY,
+    accepting,
+    assert_every_replay_verified,
+    assert_served_by_plugin,
+    prompt,
+)
 from nsa_plugin.cli.server import FP8, eagle
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +42,7 @@ def test_soak(serve):
     server = serve(
         "nsa_plugin", f"{flags} --schedule-conservativeness 0.05", **accepting(2), **VERIFY
     )
-    server.wait()
+    assert_served_by_plugin(server)
     compiled = len(server.state()["probe"]["compiles"])
     events, memory = Counter(), []
     for seed in range(40):

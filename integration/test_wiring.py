@@ -51,6 +51,8 @@ def start(arena, watcher, monkeypatch, tmp_path):
         if edit:
             edit(runner)
         backends = create_backends(runner, steps, selected)
+        for backend in backends.values():
+            assert isinstance(backend, PluginBackend | PluginDraftBackend) == selected
         capture(runner, backends, sizes)
         return Served(runner, backends, watcher.verifier)
 
@@ -297,6 +299,7 @@ def test_two_batch_overlap_gives_each_half_its_own_metadata(start):
     served = start(0)
     halves = [create_backends(served.runner, 0, True)[Mode.DECODE] for _ in range(2)]
     for half in halves:
+        assert type(half) is PluginBackend
         capture(served.runner, {Mode.DECODE: half}, [2])
     batch = eager_batch(served, [10, 200, 3000, 40])
     batch.seq_lens_cpu, batch.actual_forward_mode = batch.seq_lens.cpu(), batch.forward_mode

@@ -50,6 +50,12 @@ def tokens(results):
     return [[token for _, token in pairs] for pairs in results]
 
 
+def assert_served_by_plugin(server):
+    """Parity and verified replays do not show this: stock, audited, has both."""
+    backends = server.state()["nsa_plugin"]["backends"]
+    assert backends and all(name.startswith("Plugin") for name in backends.values())
+
+
 def assert_every_replay_verified(server, kinds):
     """The probe counts replays in torch, apart from the plugin."""
     state = server.state()

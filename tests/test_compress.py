@@ -129,7 +129,8 @@ def test_malformed_rows_are_masked(row, arena):
     only_groups += [[7, 0, 2**31 - 1, 0, 0]]
     groups = arena.input("groups", [row, *only_groups], torch.int32)
     plan = replace(plan, compress=groups, write=groups[:1])
-    assert not compress_attention(kv_score, state, plan, *weights).any()
+    out = arena.output("out", len(groups), 128, dtype=torch.float32)
+    assert not compress_attention(kv_score, state, plan, *weights, out=out).any()
     assert state.isnan().all()
 
 
