@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from integration.traffic import accepting
 from nsa_plugin.cli.server import FP8, Server, eagle
 from nsa_plugin.cli.tiny_model import write_tiny_model
 
@@ -28,8 +29,7 @@ def started():
         servers = {}
         for name, (backend, verify) in SERVERS.items():
             # One token a round on every server, whatever the random draft would have guessed.
-            env = {"NSA_PLUGIN_VERIFY": verify, "SGLANG_SIMULATE_ACC_LEN": "1"}
-            env["SGLANG_SIMULATE_ACC_TOKEN_MODE"] = "real-draft-token"
+            env = {"NSA_PLUGIN_VERIFY": verify} | accepting(1)
             flags = f"--attention-backend {backend} {FLAGS}"
             servers[name] = stack.enter_context(
                 Server(model, Path(scratch, f"{name}.log"), flags, env)

@@ -14,6 +14,8 @@ from nsa_plugin.cli.server import FP8, Server, eagle
 from nsa_plugin.cli.tiny_model import write_tiny_model
 from nsa_plugin.kernels.metadata_build import build_metadata
 from nsa_plugin.metadata import Metadata, Mode
+from nsa_plugin.verify.arena import Arena
+from nsa_plugin.verify.cases.metadata import shuffled_pool
 from nsa_plugin.verify.metadata import ExpectedMetadata, verify_metadata
 from nsa_plugin.verify.replays import ReplayVerifier
 from nsa_plugin.verify.report import VerificationError
@@ -60,8 +62,7 @@ def _serve(scratch: Path) -> int:
 def _trace(scratch: Path, device: str) -> int:
     """Three requests in graphs for four, through EAGLE rounds that accept varying drafts."""
     width, draft_tokens, dice = 4096, STEPS + 1, random.Random(0)
-    pages = torch.randperm(4 * width // 64, dtype=torch.int32, device=device).view(4, -1, 1)
-    req_to_token = (pages * 64 + torch.arange(64, device=device)).flatten(1).int()
+    req_to_token = shuffled_pool(Arena(device), 4, width)
     requests = torch.tensor([3, 1, 2, 0], device=device)
     graphs = {
         kind: [Metadata.allocate(mode, 4, width, 64, draft_tokens, device=device) for _ in backends]
