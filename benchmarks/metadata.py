@@ -6,8 +6,9 @@ from functools import partial
 import torch
 
 from benchmarks.timing import gpu_us, host_us
+from nsa_plugin.serving.buffers import graph_batch, steps_of
 from nsa_plugin.serving.runtime import runtime
-from nsa_plugin.serving.standin import capture, create_backends, graph_batch, model_runner
+from nsa_plugin.serving.standin import capture, create_backends, model_runner
 
 LIVE = 3000
 
@@ -34,7 +35,7 @@ def measure(batch, steps, fp8, context=163_840, share=True):
             capture(runner, backends, [batch])
             calls = [(b, graph_batch(mode, lengths, requests)) for mode, b in backends.items()]
             rounds.append(partial(one_round, calls))
-            each = [s for b in backends.values() for s in getattr(b, "attn_backends", [b])]
+            each = [step for backend in backends.values() for step in steps_of(backend)]
             tables = [step.decode_cuda_graph_metadata["page_table"] for step in each]
             row[f"{name}_table_mib"] = round(sum(t.nbytes for t in tables if t is not None) / 2**20)
             row[f"{name}_gpu_us"] = gpu_us(rounds[-1])

@@ -39,9 +39,9 @@ def wave(server, seed):
 
 def test_soak(serve):
     flags = f"{FP8} {eagle(3)} --context-length {LIMIT} --max-total-tokens 6144"
-    server = serve(
-        "nsa_plugin", f"{flags} --schedule-conservativeness 0.05", **accepting(2), **VERIFY
-    )
+    # The scheduler then admits by prompt length alone, so the running requests outgrow the cache.
+    overbook = {"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "1"}
+    server = serve("nsa_plugin", flags, **overbook, **accepting(2), **VERIFY)
     assert_served_by_plugin(server)
     compiled = len(server.state()["probe"]["compiles"])
     events, memory = Counter(), []
@@ -49,9 +49,10 @@ def test_soak(serve):
         events += wave(server, seed)
         probe = server.state()["probe"]
         memory.append(probe["allocated"] / 2**20)
-        events["retractions"] = server.output().count("Retract requests")
-        if probe["replays"] >= REPLAYS and events["retractions"]:
+        if probe["replays"] >= REPLAYS:
             break
+    events["retractions"] = server.output().count("KV cache pool is full. Retract requests")
+    print("Triton compiles after start-up:", probe["compiles"][compiled:])
     print(dict(events), "MiB allocated after each wave:", [round(mib, 1) for mib in memory])
     assert probe["replays"] >= REPLAYS
     assert_every_replay_verified(server, ["draft", "target_verify", "draft_extend"])

@@ -17,9 +17,9 @@ from nsa_plugin import Mode, VerificationError, verify_metadata
 from nsa_plugin.kernels import metadata_build
 from nsa_plugin.reference import metadata as reference
 from nsa_plugin.serving import hooks, versions
-from nsa_plugin.serving.buffers import as_metadata
+from nsa_plugin.serving.buffers import as_metadata, graph_batch, steps_of
 from nsa_plugin.serving.runtime import PluginBackend, PluginDraftBackend, Runtime, runtime
-from nsa_plugin.serving.standin import capture, create_backends, graph_batch, model_runner
+from nsa_plugin.serving.standin import capture, create_backends, model_runner
 from nsa_plugin.serving.watch import GraphWatcher
 from nsa_plugin.settings import Settings
 from nsa_plugin.verify.cases.metadata import shuffled_pool
@@ -73,7 +73,7 @@ class Served:
         self.pool = runner.req_to_token_pool.req_to_token
 
     def steps(self, mode):
-        return getattr(self.backends[mode], "attn_backends", [self.backends[mode]])
+        return steps_of(self.backends[mode])
 
     def batch(self, mode, lengths, size):
         """Pad as SGLang does: length 1 in the reserved row, in buffers longer than the graph."""

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from nsa_plugin.checks import INT32, check_int, check_tensor
+from nsa_plugin.checks import INDEX, INT32, check_int, check_tensor
 from nsa_plugin.kernels.gather_pages import gather_kv_pages
 from nsa_plugin.kernels.launch import await_previous, chained, launch, programs_per_row
 from nsa_plugin.kernels.rounding import narrow
@@ -218,7 +218,7 @@ class SparsePagedDecode:
         if query.stride(1) != head_dim:
             raise ValueError(f"query's heads must be contiguous, got strides {query.stride()}")
         check_tensor("page_table", page_table, [batch_size, width], INT32, device)
-        check_tensor("indices", indices, [heads, None], (torch.int32, torch.int64), strided=True)
+        check_tensor("indices", indices, [heads, None], INDEX, strided=True)
         if out is None:
             out = query.new_empty(self._query_shape)
         check_tensor("out", out, self._query_shape, dtypes, device)

@@ -20,6 +20,29 @@ FORWARD_MODES = {
 MODES = {theirs: ours for ours, theirs in FORWARD_MODES.items()} | {ForwardMode.IDLE: Mode.DECODE}
 
 
+def graph_batch(
+    mode: Mode, seq_lens: torch.Tensor, req_pool_indices: torch.Tensor, size: int | None = None
+) -> Any:
+    """Return a batch as SGLang's graph runners pass it, with no CPU copy of the lengths."""
+    return SimpleNamespace(
+        batch_size=len(seq_lens) if size is None else size,
+        forward_mode=FORWARD_MODES[mode],
+        seq_lens=seq_lens,
+        req_pool_indices=req_pool_indices,
+        seq_lens_cpu=None,
+        seq_lens_sum=None,
+        spec_info=None,
+        encoder_lens=None,
+        out_cache_loc=None,
+        ragged_verify_layout=None,
+    )
+
+
+def steps_of(backend: Any) -> list[Any]:
+    """Return the backends that hold metadata: a draft backend's steps, or else `backend` itself."""
+    return getattr(backend, "attn_backends", [backend])
+
+
 def as_metadata(stock: Any, mode: Mode) -> Metadata:
     """Return a `Metadata` over the very tensors of a `DSAMetadata`."""
     buffers = {ours: getattr(stock, theirs) for ours, theirs in FIELD_NAMES.items()}

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +21,7 @@ from nsa_plugin.kernels.gather_slots import gather_kv_slots
 from nsa_plugin.kernels.metadata_copy import prepare_copy
 from nsa_plugin.metadata import Mode
 from nsa_plugin.serving import versions
-from nsa_plugin.serving.buffers import FORWARD_MODES, MODES, as_metadata
+from nsa_plugin.serving.buffers import MODES, as_metadata, graph_batch
 from nsa_plugin.serving.refresh import Refresh, prepare_refresh
 from nsa_plugin.verify.in_graph import check_slots
 
@@ -63,14 +62,7 @@ class PluginBackend(DeepseekSparseAttnBackend):
         """Have stock create the `DSAMetadata` of a new graph, and return it."""
         if batch_size not in self.decode_cuda_graph_metadata:
             ones = self.req_to_token.new_ones(batch_size, dtype=torch.int64)
-            batch = SimpleNamespace(
-                batch_size=batch_size,
-                forward_mode=FORWARD_MODES[mode],
-                seq_lens=ones,
-                req_pool_indices=ones - 1,
-                spec_info=None,
-            )
-            super().init_forward_metadata_out_graph(batch, in_capture=True)
+            super().init_forward_metadata_out_graph(graph_batch(mode, ones, ones - 1), True)
             # Stock shares FlashMLA's tensors between batch sizes. We fill them once, so we cannot.
             if (flashmla := self.forward_metadata.flashmla_metadata) is not None:
                 own = type(flashmla)(

@@ -15,6 +15,7 @@ versions.require_supported()
 versions.require_seams()
 
 # These subclass stock's, so they can only be imported once its seams are known to be there.
+from nsa_plugin.serving.buffers import steps_of  # noqa: E402
 from nsa_plugin.serving.dsa import PluginBackend, PluginDraftBackend  # noqa: E402
 from nsa_plugin.serving.sampling import FusedSoftmax  # noqa: E402
 from nsa_plugin.serving.v4 import LONGEST_PREFILL, PluginV4Backend  # noqa: E402
@@ -118,7 +119,7 @@ class Runtime:
         )
 
     def status(self) -> dict[str, Any]:
-        steps = [s for b in self.backends.values() for s in getattr(b, "attn_backends", [b])]
+        steps = [step for backend in self.backends.values() for step in steps_of(backend)]
         tables = [getattr(s, "decode_cuda_graph_metadata", {}).get("page_table") for s in steps]
         status: dict[str, Any] = {
             "backends": {role: type(backend).__name__ for role, backend in self.backends.items()},

@@ -15,7 +15,7 @@ from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 from sglang.srt.runtime_context import get_context, get_parallel
 
 from nsa_plugin.metadata import Metadata, Mode
-from nsa_plugin.serving.buffers import FORWARD_MODES
+from nsa_plugin.serving.buffers import graph_batch
 from nsa_plugin.serving.selection import SELECTED, install
 from nsa_plugin.serving.versions import FIELD_NAMES, draft_factory
 
@@ -98,24 +98,6 @@ def capture(runner: Any, backends: dict[Mode, Any], batch_sizes: Sequence[int]) 
         for size in sorted(batch_sizes, reverse=True):
             ones = torch.ones(size, dtype=torch.int64, device=runner.device)
             backend.init_forward_metadata_out_graph(graph_batch(mode, ones, ones - 1), True)
-
-
-def graph_batch(
-    mode: Mode, seq_lens: torch.Tensor, req_pool_indices: torch.Tensor, size: int | None = None
-) -> Any:
-    """Return a batch as SGLang's graph runners pass it, with no CPU copy of the lengths."""
-    return SimpleNamespace(
-        batch_size=len(seq_lens) if size is None else size,
-        forward_mode=FORWARD_MODES[mode],
-        seq_lens=seq_lens,
-        req_pool_indices=req_pool_indices,
-        seq_lens_cpu=None,
-        seq_lens_sum=None,
-        spec_info=None,
-        encoder_lens=None,
-        out_cache_loc=None,
-        ragged_verify_layout=None,
-    )
 
 
 def stock_build_metadata(

@@ -10,7 +10,7 @@ import torch
 
 from nsa_plugin.metadata import Mode
 from nsa_plugin.serving import versions
-from nsa_plugin.serving.buffers import MODES, as_metadata, library_schedules
+from nsa_plugin.serving.buffers import MODES, as_metadata, library_schedules, steps_of
 from nsa_plugin.serving.hooks import around
 from nsa_plugin.verify.metadata import ExpectedMetadata
 from nsa_plugin.verify.replays import Check, ReplayVerifier
@@ -71,7 +71,7 @@ class MetadataWatcher:
     def __init__(self, verifier: ReplayVerifier, backend: Any, strict: bool) -> None:
         self._verifier, self._strict = verifier, strict
         self._is_draft = hasattr(backend, "attn_backends")
-        self._steps = backend.attn_backends if self._is_draft else [backend]
+        self._steps = steps_of(backend)
         self._addresses: dict[int, list[dict[str, int]]] = {}
         self._refresh = backend.init_forward_metadata_out_graph
         backend.init_forward_metadata_out_graph = self
