@@ -99,14 +99,22 @@ class PreparedLaunch:
         if INTERPRETED:
             self.run = lambda programs, *leading: kernel[programs, layers](*leading, *fixed)
             return
-        start = compiled.run
-        handles: tuple[Any, ...] = (compiled.packed_metadata, None, None, None)
-        if triton.__version__.startswith("3.6."):
-            # Its Python wrapper only provides scratch memory, which we never use, for 2 µs a call.
-            flags = (start.launch_cooperative_grid, start.launch_pdl, None, None)
-            start, handles = start.launch, (*flags, *handles)
+        start, function, rest = compiled.run, compiled.function, _addresses(fixed)
         stream, index = triton.runtime.driver.active.get_current_stream, device.index
-        function, rest = compiled.function, _addresses(fixed)
+        handles: tuple[Any, ...] = (compiled.packed_metadata, None, None, None)
+        # `start` wraps a C function to provide scratch memory, which we never use, for 2 µs a call.
+        # Where that function's arguments are known, we call it directly.
+        if triton.__version__.startswith("3.8."):
+            flags = (start.launch_cooperative_grid, start.launch_pdl)
+            handles = (*flags, *handles, None, None, start.arg_annotations, start.kernel_signature)
+            start = start.launch
+            self.run = lambda programs, *leading: start(
+                programs, layers, 1, stream(index), function, *handles, leading + rest
+            )
+            return
+        if triton.__version__.startswith("3.6."):
+            flags = (start.launch_cooperative_grid, start.launch_pdl)
+            start, handles = start.launch, (*flags, None, None, *handles)
         self.run = lambda programs, *leading: start(
             programs, layers, 1, stream(index), function, *handles, *leading, *rest
         )
