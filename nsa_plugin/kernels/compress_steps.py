@@ -157,7 +157,9 @@ def finish(
 ) -> None:
     """Normalise, rotate and store a pooled row: in a cache, or with no PAGE_SIZE as it is."""
     gain, turn = gain_and_turn
-    value *= tl.rsqrt(tl.sum(value * value, 0) / HEAD + eps) * gain
+    # A plain product would fuse into the sum's first addition, which each lane then rounds in its
+    # own way. Triton 3.8 has all lanes store their sum to one address, so they must agree.
+    value *= tl.rsqrt(tl.sum(tl.fma(value, value, 0.0), 0) / HEAD + eps) * gain
     real, imaginary = tl.split(tl.reshape(value, (HEAD // 2, 2)))
     cos, sin = tl.split(tl.reshape(turn, (HEAD // 2, 2)))
     value = tl.reshape(tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos), (HEAD,))
