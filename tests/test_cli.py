@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 
 from nsa_plugin import compress_attention
 from nsa_plugin.cli import main
+from nsa_plugin.cli.server import Server
 from nsa_plugin.verify.arena import CheckFailure
 from nsa_plugin.verify.cases import CASES
 
@@ -90,6 +92,27 @@ def test_the_demo_without_a_gpu_says_so_and_verifies_every_replay():
     assert result.returncode == 0, result.stderr
     assert "No GPU" in result.stdout
     assert "Verified 18 of 18 replays" in result.stdout
+
+
+FAKE_SERVER = """
+import http.server, sys, time
+class Reply(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\nserved")
+print("fired up", flush=True)
+time.sleep(1)
+port = int(sys.argv[sys.argv.index("--port") + 1])
+server = http.server.HTTPServer(("127.0.0.1", port), Reply)
+print("Uvicorn running", flush=True)
+server.serve_forever()
+"""
+
+
+def test_a_starting_server_holds_its_port_and_is_ready_once_it_listens(tmp_path):
+    with Server(tmp_path, tmp_path / "log", "", launcher=("-c", FAKE_SERVER)) as server:
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", server.port))
+        assert server.request("/") == "served"
 
 
 def test_replay_reproduces_a_dump_without_a_gpu():

@@ -34,10 +34,15 @@ def eagle(steps: int) -> str:
     )
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def _reserve_port() -> socket.socket:
+    """Hold a free port, so that it is not handed out again in the minute that a start takes.
+
+    The socket never listens, which lets the server bind the same port.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
 
 
 class Server:
@@ -51,11 +56,12 @@ class Server:
         env: Mapping[str, str] | None = None,
         launcher: Sequence[str] = ("-m", "sglang.launch_server"),
     ) -> None:
-        self.log, self._port, self._ready = log, _free_port(), False
+        self.log, self._holder, self._ready = log, _reserve_port(), False
+        self.port = self._holder.getsockname()[1]
         arguments = [
             "--model-path",
             str(model),
-            *f"--port {self._port} {_DEFAULTS} {flags}".split(),
+            *f"--port {self.port} {_DEFAULTS} {flags}".split(),
         ]
         with log.open("w") as output:
             self.process = subprocess.Popen(
@@ -73,6 +79,7 @@ class Server:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        self._holder.close()
 
     def output(self) -> str:
         return self.log.read_text(errors="replace")
@@ -80,7 +87,8 @@ class Server:
     def wait(self, timeout: float = 1800) -> None:
         deadline = time.monotonic() + timeout
         while not self._ready:
-            self._ready = "fired up" in self.output()
+            # SGLang says that it is ready before it binds the port, and even if that fails.
+            self._ready = all(line in self.output() for line in ("fired up", "Uvicorn running"))
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise ChildProcessError(f"SGLang did not start:\n{self.output()[-4000:]}")
             time.sleep(0.2)
@@ -88,7 +96,7 @@ class Server:
     def request(self, path: str, body: object = None) -> Any:
         self.wait()
         data = None if body is None else json.dumps(body).encode()
-        url, headers = f"http://127.0.0.1:{self._port}{path}", {"Content-Type": "application/json"}
+        url, headers = f"http://127.0.0.1:{self.port}{path}", {"Content-Type": "application/json"}
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with direct.open(urllib.request.Request(url, data, headers), timeout=900) as reply:
