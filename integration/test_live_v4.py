@@ -21,17 +21,25 @@ def run(server):
 
 
 def distances(actual, expected):
-    """Return the mean difference in decode, as far as the tokens agree, and in prefill."""
+    """Return the mean difference in decode and in prefill, and how many decoded tokens agreed."""
     decode = []
     for ours, theirs in zip(actual[0], expected[0], strict=True):
         for (value, token), (stock_value, stock_token) in zip(ours, theirs, strict=True):
-            decode.append(abs(value - stock_value))
             if token != stock_token:
                 break
+            decode.append(abs(value - stock_value))
     prefill = [abs(a - b) for a, b in zip(actual[1], expected[1], strict=True)]
     means = statistics.mean(decode), statistics.mean(prefill)
     print(f"mean difference {means[0]:.4f} over {len(decode)} decoded, {means[1]:.4f} in prefill")
-    return means
+    return means, len(decode)
+
+
+def shares_unlike_stock(server):
+    """Return the share of cache bytes that differ from stock's, for each kind of call."""
+    tallies = server.state()["probe"]["cache_bytes"]
+    print("cache bytes written, and unlike stock's:", tallies)
+    assert len(tallies) == 6
+    return {kind: unlike / written for kind, (written, unlike) in tallies.items()}
 
 
 @pytest.mark.parametrize(
@@ -45,10 +53,19 @@ def test_tracks_stock_and_a_wrong_bias_layout_does_not(flags, env, kind, serve):
     flags += " --chunked-prefill-size 2048 --max-total-tokens 262144 --skip-tokenizer-init"
     stock = serve("dsv4", flags, "v4", **env)
     ours = serve("nsa_plugin", flags, "v4", **env, **VERIFY)
-    wrong = serve("nsa_plugin", flags, "v4", **env, PROBE_FAULT="bias")
+    beside = serve("nsa_plugin", flags, "v4", **env, PROBE_BESIDE_STOCK="1")
+    wrong = serve("nsa_plugin", flags, "v4", **env, PROBE_BESIDE_STOCK="1", PROBE_FAULT="bias")
     expected = run(stock)
-    near, far = distances(run(ours), expected), distances(run(wrong), expected)
+    (near, agreed), (far, _) = distances(run(ours), expected), distances(run(wrong), expected)
     assert max(near) < TOLERANCE < min(far)
+    assert agreed > 100
+
+    # The model amplifies rounding, even between two runs of stock. The caches themselves do not.
+    run(beside)
+    for call, share in shares_unlike_stock(beside).items():
+        # An indexer row has 132 bytes, and 4 of them are a float32 scale.
+        assert share < (0.02 if call.endswith("head 128") else 0.001), call
+    assert min(s for call, s in shares_unlike_stock(wrong).items() if "ratio 4," in call) > 0.5
 
     state = ours.state()
     print(state["nsa_plugin"])

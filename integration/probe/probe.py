@@ -2,6 +2,7 @@
 
 It counts graph replays and compiles by itself, and takes the run-to-run variation out of top-k.
 PROBE_FAULT plants a fault: "page" corrupts one page-table entry, "bias" mislays V4's bias.
+PROBE_BESIDE_STOCK also runs each V4 compressor call through stock, and compares the caches.
 """
 
 import functools
@@ -13,8 +14,10 @@ import triton
 from nsa_plugin.serving.hooks import around
 
 ATTENTION = "sglang.srt.layers.attention"
+V4_BACKEND = "nsa_plugin.serving.v4.PluginV4Backend"
 FAULT = os.environ.get("PROBE_FAULT")
 COUNTS = {"replays": 0, "compiles": []}
+CACHE_BYTES = {}
 
 
 def install():
@@ -36,6 +39,8 @@ def create(factory, runner):
         )
         if FAULT == "bias":
             around("nsa_plugin.serving.v4.compress_into_cache", with_checkpoint_bias)
+        if os.environ.get("PROBE_BESIDE_STOCK"):
+            around(f"{V4_BACKEND}._forward_compress_all_in_one", beside_stock)
     return backend
 
 
@@ -50,7 +55,10 @@ def replay(backend, original, graph):
 def report(original, *args):
     reply = original(*args)
     torch.cuda.synchronize()
-    reply.internal_state["probe"] = COUNTS | {"allocated": torch.cuda.memory_allocated()}
+    reply.internal_state["probe"] = COUNTS | {
+        "allocated": torch.cuda.memory_allocated(),
+        "cache_bytes": {kind: tally.tolist() for kind, tally in CACHE_BYTES.items()},
+    }
     return reply
 
 
@@ -77,3 +85,19 @@ def with_checkpoint_bias(original, kv_score, state, groups, writes, ape, *args, 
     from nsa_plugin.reference.compress import bias_as_stored
 
     original(kv_score, state, groups, writes, bias_as_stored(ape), *args, **kwargs)
+
+
+def beside_stock(original, self, **call):
+    """Tally the cache bytes that stock changes, and those where ours differ, for each kind of call.
+
+    Page 0 is left out: padding requests race for it.
+    """
+    ours, before = call["kv_cache"], call["kv_cache"].clone()
+    copies = {name: call[name].clone() for name in ("kv_score_buffer", "kv_cache")}
+    super(type(self), self)._forward_compress_all_in_one(**call | copies)
+    original(self, **call)
+    counts = torch.stack([(copies["kv_cache"] != other)[1:].sum() for other in (before, ours)])
+    mode = self._step[0].forward_mode.name
+    kind = f"{mode}, ratio {call['compress_ratio']}, head {call['head_dim']}"
+    with torch.inference_mode():
+        CACHE_BYTES.setdefault(kind, torch.zeros_like(counts)).add_(counts)
