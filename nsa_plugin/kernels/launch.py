@@ -102,8 +102,8 @@ class PreparedLaunch:
         start, function, rest = compiled.run, compiled.function, _addresses(fixed)
         stream, index = triton.runtime.driver.active.get_current_stream, device.index
         handles: tuple[Any, ...] = (compiled.packed_metadata, None, None, None)
-        # `start` wraps a C function to provide scratch memory, which we never use, for 2 µs a call.
-        # Where that function's arguments are known, we call it directly.
+        # `start` wraps a C function to provide scratch memory, which we never use. That costs 2 to
+        # 4 µs a call, so where the function's arguments are known, we call it directly.
         if triton.__version__.startswith("3.8."):
             flags = (start.launch_cooperative_grid, start.launch_pdl)
             handles = (*flags, *handles, None, None, start.arg_annotations, start.kernel_signature)
