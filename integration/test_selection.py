@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -111,6 +112,7 @@ def test_an_unfamiliar_sglang_is_announced(monkeypatch, caplog):
 
     monkeypatch.setattr(versions, "SGLANG", Version("1.0.1"))
     monkeypatch.setattr(runtime, "around", lambda *_: None)
+    runtime.warn_once.cache_clear()  # on 1.0.1 itself, an earlier test may have said it
     runtime.Runtime(runtime.Settings.from_env())
     assert "SGLang 1.0.1 has every seam that the plugin needs, but has not been run" in caplog.text
 
@@ -150,6 +152,22 @@ def test_v4_cache_formats_that_we_do_not_write_go_to_stock(variant, monkeypatch,
     backend._forward_compress_all_in_one(**short)
     assert calls[-1] == short
     assert backend.uncovered() == ["online ratio-128 compression"]
+
+
+@pytest.mark.parametrize(("ratio", "tokens"), [(4, 1), (4, 8193), (128, 1), (128, 8192)])
+def test_every_other_v4_step_reaches_our_compressor(ratio, tokens, monkeypatch):
+    """The live comparison with stock would also pass if stock served one of the ratios."""
+    from nsa_plugin.serving import v4
+
+    ratios = []
+    monkeypatch.setattr(v4, "compress_into_cache", lambda *_, ratio, **__: ratios.append(ratio))
+    backend = object.__new__(v4.PluginV4Backend)
+    backend._online, backend._watcher, backend._mailbox = False, None, None
+    backend._step, backend._get_paged_compress_metadata = (MagicMock(), 0), MagicMock()
+    names = "kv_score_buffer ape norm freqs_cis_cache kv_cache page_size out_loc"
+    call = dict.fromkeys(names.split(), MagicMock()) | {"kv_score_input": torch.empty(tokens, 1)}
+    backend._forward_compress_all_in_one(compress_ratio=ratio, **call)
+    assert ratios == [ratio]
 
 
 @pytest.mark.parametrize(
