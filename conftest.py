@@ -37,7 +37,7 @@ def device():
 
 @pytest.fixture
 def arena(device):
-    from nsa_plugin.verify.arena import Arena
+    from nsa_plugin.testing.arena import Arena
 
     arena = Arena(device)
     yield arena

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 
 from benchmarks.timing import gpu_us, host_us
-from nsa_plugin.serving.buffers import graph_batch, steps_of
+from nsa_plugin.serving.dsa.buffers import graph_batch
+from nsa_plugin.serving.dsa.protocols import steps_of
 from nsa_plugin.serving.runtime import runtime
-from nsa_plugin.serving.standin import capture, create_backends, model_runner
+from nsa_plugin.testing.standin import capture, create_backends, model_runner
 
 LIVE = 3000
 
@@ -26,6 +27,7 @@ def measure(batch, steps, fp8, context=163_840, share=True):
     lengths = torch.randint(LIVE - 100, LIVE + 100, (batch,), device="cuda")
     requests = torch.randperm(batch, device="cuda") + 1
     runtime().settings = replace(runtime().settings, share_steps=share)
+    runtime().adapters.clear()
     row = {"batch": batch, "steps": steps, "kv": "fp8" if fp8 else "bf16", "context": context}
     row["shared"] = share
     rounds = []

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from integration.traffic import accepting
-from nsa_plugin.cli.server import FP8, Server, eagle
-from nsa_plugin.cli.tiny_model import write_tiny_model
+from nsa_plugin.testing.server import FP8, Server, eagle
+from nsa_plugin.testing.tiny_model import write_tiny_model
 
 FLAGS = f"{FP8} {eagle(3)} --max-total-tokens 262144 --max-running-requests 64"
 FLAGS += " --cuda-graph-bs-decode 1 8 64"

@@ -6,8 +6,9 @@ from pathlib import Path
 import filelock
 import pytest
 
-from nsa_plugin.cli.server import Server
-from nsa_plugin.cli.tiny_model import write_tiny_model
+from integration.served import start, watcher  # noqa: F401 (fixtures)
+from nsa_plugin.testing.server import Server
+from nsa_plugin.testing.tiny_model import write_tiny_model
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.test.kits.attention_unittest.attention_methods import dsa_attention as kit
 
-from nsa_plugin.kernels.metadata_build import PreparedBuild
-from nsa_plugin.serving import selection
+from nsa_plugin.kernels.metadata.build import PreparedBuild
+from nsa_plugin.serving import register, selection
 
 pytestmark = pytest.mark.gpu
 CASES = kit.make_dsa_sparse_cases("dsa")
@@ -29,7 +29,7 @@ def by_name(cases):
 @pytest.fixture
 def testcase(monkeypatch):
     """The kit's runner bypasses the flags, so select the plugin here, and see that it served."""
-    selection.install()
+    register()
     create, build, backends = ATTENTION_BACKENDS["dsa"], PreparedBuild.__call__, []
     case = unittest.TestCase()
     case.builds = []
@@ -52,6 +52,19 @@ def test_sparse_attention(case, fp8, testcase):
     kit.run_dsa_sparse_attention_case(testcase, case, fp8_kv_cache=fp8)
 
 
+@by_name(CASES)
+def test_sparse_attention_by_fa3(case, testcase):
+    kit.run_dsa_sparse_attention_case(
+        testcase, case, dsa_prefill_backend="fa3", dsa_decode_backend="fa3"
+    )
+
+
+@by_name(kit.make_dsa_dense_fallback_cases("dsa"))
+def test_dense_prefill_of_short_prompts(case, testcase, monkeypatch):
+    monkeypatch.setenv("SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD", "2048")
+    kit.run_dsa_attention_case(testcase, case, head_dim=256)  # GLM's
+
+
 @pytest.mark.parametrize("mode", [ForwardMode.TARGET_VERIFY, ForwardMode.DRAFT_EXTEND_V2])
 def test_speculative_modes(mode, testcase):
     case = replace(DECODES[0], forward_mode=mode, prefix_lens=(128, 200), extend_lens=(3, 3))
@@ -59,7 +72,9 @@ def test_speculative_modes(mode, testcase):
 
 
 @by_name(DECODES[:3])
-@pytest.mark.parametrize(("kernel", "fp8"), [("flashmla_kv", True), ("flashmla_sparse", False)])
+@pytest.mark.parametrize(
+    ("kernel", "fp8"), [("flashmla_kv", True), ("flashmla_sparse", False), ("fa3", False)]
+)
 def test_graph_decode(case, kernel, fp8, testcase):
     runner("cuda_graph_decode_runner").run_dsa_sparse_cuda_graph_decode_case(
         testcase, case, dsa_decode_backend=kernel, fp8_kv_cache=fp8

@@ -17,7 +17,7 @@ from integration.traffic import (
     tokens,
     under_topk,
 )
-from nsa_plugin.cli.server import BF16, FP8, eagle
+from nsa_plugin.testing.server import BF16, BF16_DEFAULT, FP8, eagle
 
 pytestmark = pytest.mark.gpu
 EAGLE_KINDS = ("draft", "target_verify", "draft_extend")
@@ -27,6 +27,8 @@ EAGLE_KINDS = ("draft", "target_verify", "draft_extend")
     ("arch", "flags", "env"),
     [
         pytest.param("v32", BF16, {}, id="plain"),
+        pytest.param("v32", f"{BF16_DEFAULT} {eagle(3)}", accepting(3), id="fa3"),
+        pytest.param("glm-shared", f"{BF16_DEFAULT} {eagle(3)}", accepting(3), id="index-sharing"),
         pytest.param("v32", f"{FP8} {eagle(3)}", accepting(3), id="3-steps-fp8"),
         pytest.param("v32", f"{BF16} {eagle(5)}", accepting(4), id="5-steps-bf16"),
         pytest.param(
@@ -55,7 +57,7 @@ def test_parity_with_stock(arch, flags, env, serve):
     assert_served_by_plugin(ours)
     assert ({"draft", "draft_extend"} <= set(status["backends"])) == speculates
     assert ours.output().count("nsa_plugin active") == 1
-    assert "left to stock:" not in ours.output(), "our schedules differ from the libraries'"
+    assert "nsa_plugin: left to stock" not in ours.output(), "as when our schedules differ"
     assert "nsa_plugin" not in stock.state()
 
 

@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from integration.traffic import VERIFY, accepting, answers, prompt
-from nsa_plugin.cli.server import eagle
+from nsa_plugin.testing.server import eagle
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = 0.02

@@ -7,17 +7,18 @@ import sys
 
 import pytest
 
+from nsa_plugin.testing.registry import device_kernels
+
 pytestmark = pytest.mark.gpu
-KERNELS = "build|copy|plan|compress|gather|slots|fold|merge|reduce|write"
 EVERY_CASE = """
-from nsa_plugin.verify.cases import CASES, our_kernel
-for case in CASES:
-    case.run(our_kernel(case.op), "cuda")
-print("ran", len(CASES), "cases")
+from nsa_plugin.testing.registry import OPS, all_cases
+for case in all_cases():
+    case.run(OPS[case.op].kernel(), "cuda")
+print("ran", len(all_cases()), "cases")
 """
 OVERRUN = """
 import torch
-from nsa_plugin.kernels.gather_slots import _slots_kernel
+from nsa_plugin.kernels.select.slots import _slots_kernel
 row = torch.zeros(512, dtype=torch.int32, device="cuda")
 _slots_kernel[(2,)](row, row, None, row, 1, 512, 512, 512, 512, 64)
 torch.cuda.synchronize()
@@ -25,7 +26,7 @@ torch.cuda.synchronize()
 
 
 def sanitize(tool, code):
-    only_ours = f"--kernel-name=regex=^_({KERNELS})_kernel$"
+    only_ours = f"--kernel-name=regex=^({'|'.join(device_kernels())})$"
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", only_ours]
     return subprocess.run(
         [*command, "--report-api-errors=no", sys.executable, "-c", code],

@@ -7,7 +7,6 @@ import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -17,10 +16,12 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 from transformers import AutoTokenizer
 
-from nsa_plugin.cli.server import FP8, eagle
-from nsa_plugin.cli.tiny_architectures import CONFIGS
-from nsa_plugin.serving import versions
+from nsa_plugin.serving import hooks
+from nsa_plugin.serving.compat import release
+from nsa_plugin.serving.entry import require_visible
 from nsa_plugin.serving.selection import SELECTED
+from nsa_plugin.testing.server import FP8, eagle
+from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 
@@ -94,27 +95,31 @@ def test_a_bad_variable_stops_before_the_model_loads(resolve):
 
 
 def test_an_old_sglang_stops_the_plugin_but_not_stock(resolve, monkeypatch):
-    monkeypatch.setattr(versions, "SGLANG", Version("0.5.9"))
+    monkeypatch.setattr(release, "SGLANG", Version("0.5.9"))
     resolve("--attention-backend dsa")
     with pytest.raises(RuntimeError, match=r"needs SGLang 0\.5\.17 or newer, but 0\.5\.9"):
         resolve("--attention-backend nsa_plugin")
 
 
-def test_a_missing_seam_is_named(monkeypatch):
-    versions.require_seams()
-    monkeypatch.delattr(f"{versions.DSA_BACKEND}._build_topk_v2_plan")
-    with pytest.raises(RuntimeError, match=r"no .*DeepseekSparseAttnBackend\._build_topk_v2_plan"):
-        versions.require_seams()
+def test_check_finds_every_features_seams_and_names_a_missing_one(monkeypatch):
+    require_visible()
+    monkeypatch.delattr("sglang.srt.speculative.eagle_worker_v2.renorm_draft_probs")
+    with pytest.raises(RuntimeError, match=r"fused softmax.* has no .*\.renorm_draft_probs"):
+        require_visible()
 
 
 def test_an_unfamiliar_sglang_is_announced(monkeypatch, caplog):
-    from nsa_plugin.serving import runtime
+    monkeypatch.setattr(release, "SGLANG", Version("1.0.1"))
+    hooks.warn_once.cache_clear()  # on 1.0.1 itself, an earlier test may have said it
+    release.warn_if_unfamiliar()
+    assert "no server has been run on SGLang 1.0.1" in caplog.text
 
-    monkeypatch.setattr(versions, "SGLANG", Version("1.0.1"))
-    monkeypatch.setattr(runtime, "around", lambda *_: None)
-    runtime.warn_once.cache_clear()  # on 1.0.1 itself, an earlier test may have said it
-    runtime.Runtime(runtime.Settings.from_env())
-    assert "SGLang 1.0.1 has every seam that the plugin needs, but has not been run" in caplog.text
+
+def test_a_model_whose_overrides_replace_the_backend_gets_a_warning(resolve, monkeypatch, caplog):
+    overridden = SimpleNamespace(attention_backend="triton")
+    monkeypatch.setattr("nsa_plugin.serving.compat.flags.resolved", lambda _: overridden)
+    resolve("--attention-backend nsa_plugin")
+    assert "nothing is active" in caplog.text and "with triton" in caplog.text
 
 
 def test_arguments_resolved_before_the_plugin_loaded_are_refused():
@@ -124,50 +129,10 @@ def test_arguments_resolved_before_the_plugin_loaded_are_refused():
 
 
 def test_a_v4_draft_deeper_than_the_state_allows_is_refused(resolve):
-    limit = versions.MAX_V4_DRAFT_TOKENS
+    limit = 4 if Version("0.5.18") > release.SGLANG else 9
     resolve(f"--attention-backend nsa_plugin {eagle(limit - 1)}", CONFIGS["v4"])
     with pytest.raises(ValueError, match=f"is {limit + 1}, but .* at most {limit}"):
         resolve(f"--attention-backend nsa_plugin {eagle(limit)}", CONFIGS["v4"])
-
-
-@pytest.mark.parametrize("variant", ["use_fp4_indexer", "bf16_store", "fp8_2buff"])
-def test_v4_cache_formats_that_we_do_not_write_go_to_stock(variant, monkeypatch, caplog):
-    from nsa_plugin.serving.v4 import PluginV4Backend
-
-    calls = []
-    seam = f"{versions.V4_BACKEND}._forward_compress_all_in_one"
-    monkeypatch.setattr(seam, lambda self, **call: calls.append(call))
-    backend = object.__new__(PluginV4Backend)
-    backend._online = backend.enable_deepseek_v4_fp4_indexer = False
-    config = SimpleNamespace(hf_config=SimpleNamespace(**CONFIGS["v4"]))
-    backend.model_runner = SimpleNamespace(model_config=config)
-    foreign = {"compress_ratio": 4, variant: True}
-    long = {"compress_ratio": 128, "kv_score_input": range(8193)}
-    for call in (foreign, foreign, long):
-        backend._forward_compress_all_in_one(**call)
-    assert calls == [foreign, foreign, long]
-    assert caplog.text.count("left to stock: the") == 1
-
-    backend._online, short = True, {"compress_ratio": 128, "kv_score_input": range(1)}
-    backend._forward_compress_all_in_one(**short)
-    assert calls[-1] == short
-    assert backend.uncovered() == ["online ratio-128 compression"]
-
-
-@pytest.mark.parametrize(("ratio", "tokens"), [(4, 1), (4, 8193), (128, 1), (128, 8192)])
-def test_every_other_v4_step_reaches_our_compressor(ratio, tokens, monkeypatch):
-    """The live comparison with stock would also pass if stock served one of the ratios."""
-    from nsa_plugin.serving import v4
-
-    ratios = []
-    monkeypatch.setattr(v4, "compress_into_cache", lambda *_, ratio, **__: ratios.append(ratio))
-    backend = object.__new__(v4.PluginV4Backend)
-    backend._online, backend._watcher, backend._mailbox = False, None, None
-    backend._step, backend._get_paged_compress_metadata = (MagicMock(), 0), MagicMock()
-    names = "kv_score_buffer ape norm freqs_cis_cache kv_cache page_size out_loc"
-    call = dict.fromkeys(names.split(), MagicMock()) | {"kv_score_input": torch.empty(tokens, 1)}
-    backend._forward_compress_all_in_one(compress_ratio=ratio, **call)
-    assert ratios == [ratio]
 
 
 @pytest.mark.parametrize(
@@ -203,7 +168,7 @@ def test_the_fused_softmax_reaches_the_draft_sampler_and_nothing_else(arena):
     from sglang.srt.speculative import eagle_worker_v2
 
     from nsa_plugin.serving.sampling import FusedSoftmax
-    from nsa_plugin.verify.cases.softmax import expect_softmax
+    from nsa_plugin.testing.cases.softmax import expect_softmax
 
     mode, logits = FusedSoftmax(), arena.input("logits", arena.normal(2, 5000))
     expect_softmax("softmax", eagle_worker_v2.renorm_draft_probs(logits, None, False), logits)

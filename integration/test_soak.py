@@ -14,7 +14,7 @@ from integration.traffic import (
     assert_served_by_plugin,
     prompt,
 )
-from nsa_plugin.cli.server import FP8, eagle
+from nsa_plugin.testing.server import FP8, eagle
 
 pytestmark = pytest.mark.gpu
 REPLAYS, LIMIT = 20_000, 4096

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from nsa_plugin import SparsePagedDecode
-from nsa_plugin.reference.gather import sparse_attention
-from nsa_plugin.verify.arena import expect_close
-from nsa_plugin.verify.cases import CASES
-from nsa_plugin.verify.cases.gather import Selection
+from nsa_plugin.reference.attention import sparse_attention
+from nsa_plugin.testing.arena import expect_close
+from nsa_plugin.testing.cases.paged_decode import CASES, attention_inputs
+from nsa_plugin.testing.cases.select import Selection
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +33,7 @@ def test_one_graph_is_right_as_selections_grow_shrink_and_empty(group, layout, a
             return chosen + [-1] * (width - count)
 
         chosen = [[choose(*pair) for pair in zip(lengths, own, strict=True)] for own in counts]
-        return Selection(lengths, chosen).attention_inputs(arena, group, width)
+        return attention_inputs(Selection(lengths, chosen), arena, group, width)
 
     static = [tensor.clone() for tensor in inputs([64, 64], [[1, 1], [1, 1]])]
     if layout == "HND":
@@ -59,7 +59,7 @@ def test_one_graph_is_right_as_selections_grow_shrink_and_empty(group, layout, a
 
 
 def test_an_empty_batch_and_a_wrong_cache(arena):
-    query, keys, values, *selection = Selection([70], [[[1]]]).attention_inputs(arena, 4)
+    query, keys, values, *selection = attention_inputs(Selection([70], [[[1]]]), arena, 4)
     table, lengths, indices, offsets = selection
     none = (table[:0], lengths[:0], indices, offsets[:1])
     assert SparsePagedDecode(0, 4, 1, 128, 2)(query[:0], keys, values, *none).shape == (0, 4, 128)

@@ -6,19 +6,21 @@ from sglang.kernels.ops.attention import dsv4
 
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.reference.compress import read_cache
-from nsa_plugin.serving import versions
-from nsa_plugin.serving.standin import KERNELS, stock_compress_into_cache
-from nsa_plugin.verify.arena import expect_equal, expect_within
-from nsa_plugin.verify.cases import CASES
-from nsa_plugin.verify.cases.compress import cache_shape, random_weights
-from nsa_plugin.verify.cases.metadata import shuffled_pool
+from nsa_plugin.serving.compat.v4 import draft_limit
+from nsa_plugin.testing.arena import expect_equal, expect_within
+from nsa_plugin.testing.cases.compress import cache_shape, random_weights
+from nsa_plugin.testing.cases.metadata import shuffled_pool
+from nsa_plugin.testing.registry import OPS, all_cases
+from nsa_plugin.testing.standin import stock_compress_into_cache
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.stock], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [case for case in all_cases() if case.stock], ids=lambda case: case.name
+)
 def test_stock_conforms(case, device):
-    case.run(KERNELS[case.op], device)
+    case.run(OPS[case.op].stock_kernel(), device)
 
 
 def stock_plan(ratio, pool, requests, lengths, new, on_device):
@@ -102,6 +104,6 @@ def test_stocks_planner_keeps_every_draft_token_up_to_our_limit(arena):
         )
         return int((writes.view(torch.int32)[:, 1] >= 0).sum())
 
-    limit = versions.MAX_V4_DRAFT_TOKENS
+    limit = draft_limit().tokens
     assert kept(limit) == limit
     assert kept(5) == min(5, limit)

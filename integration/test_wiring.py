@@ -1,9 +1,9 @@
 """Our backends inside real SGLang, driven as its graph runners drive them, without a server."""
 
-import contextlib
 import logging
 import operator
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,97 +11,17 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
 
-from nsa_plugin import Mode, VerificationError, verify_metadata
-from nsa_plugin.kernels import metadata_build
-from nsa_plugin.reference import metadata as reference
-from nsa_plugin.serving import hooks, versions
-from nsa_plugin.serving.buffers import as_metadata, graph_batch, steps_of
-from nsa_plugin.serving.runtime import PluginBackend, PluginDraftBackend, Runtime, runtime
-from nsa_plugin.serving.standin import capture, create_backends, model_runner
-from nsa_plugin.serving.watch import GraphWatcher
+from integration.served import plan_on_cpu
+from nsa_plugin import Mode, VerificationError
+from nsa_plugin.kernels.metadata import build as metadata_build
+from nsa_plugin.kernels.metadata.schedules import TOPK_LIMITS
+from nsa_plugin.serving.compat import dsa as compat
+from nsa_plugin.serving.dsa.backend import PluginBackend, PluginDraftBackend
+from nsa_plugin.serving.dsa.buffers import as_metadata
+from nsa_plugin.serving.runtime import Runtime, runtime
 from nsa_plugin.settings import Settings
-from nsa_plugin.verify.cases.metadata import shuffled_pool
-from nsa_plugin.verify.replays import ReplayVerifier
-
-
-@pytest.fixture(scope="module")
-def watcher():
-    return GraphWatcher(ReplayVerifier(1, None))
-
-
-@pytest.fixture
-def start(arena, watcher, monkeypatch, tmp_path):
-    """Return a function that creates and captures a server's backends, with the verifier on."""
-    if arena.device.type == "cpu":  # stand in for the GPU libraries, which GPU runs use for real
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
-        monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "_build_topk_v2_plan", plan_on_cpu)
-    watcher.verifier = ReplayVerifier(1, tmp_path)
-    monkeypatch.setattr(runtime(), "backends", {})
-    hooks.warn_once.cache_clear()
-
-    def start(steps=0, sizes=(4,), *, selected=True, verify=True, share=True, edit=None, **flags):
-        monkeypatch.setattr(runtime(), "settings", Settings(verify * 1, share, False, tmp_path))
-        monkeypatch.setattr(runtime(), "watcher", watcher if verify else None)
-        monkeypatch.setenv("NSA_PLUGIN_VERIFY", str(verify))
-        arena.random.manual_seed(0)
-        pool = shuffled_pool(arena, 9, flags.pop("width", 3590))
-        runner = stack.enter_context(model_runner(pool, steps and steps + 1, **flags))
-        if edit:
-            edit(runner)
-        backends = create_backends(runner, steps, selected)
-        for backend in backends.values():
-            assert isinstance(backend, PluginBackend | PluginDraftBackend) == selected
-        capture(runner, backends, sizes)
-        return Served(runner, backends, watcher.verifier)
-
-    with contextlib.ExitStack() as stack:
-        yield start
-
-
-def plan_on_cpu(backend, lengths, limits=versions.TOPK_LIMITS):
-    if not backend.dsa_topk_backend.should_use_topk_v2():
-        return None
-    entries = reference.topk_plan(lengths.tolist(), limits)
-    return lengths.new_tensor(entries + [(9, 9)] * (len(lengths) + 1 - len(entries)))
-
-
-class Served:
-    def __init__(self, runner, backends, verifier):
-        self.runner, self.backends, self.verifier = runner, backends, verifier
-        self.pool = runner.req_to_token_pool.req_to_token
-
-    def steps(self, mode):
-        return steps_of(self.backends[mode])
-
-    def batch(self, mode, lengths, size):
-        """Pad as SGLang does: length 1 in the reserved row, in buffers longer than the graph."""
-        padding = 9 - len(lengths)
-        seq_lens = torch.tensor([*lengths] + [1] * padding, device=self.pool.device)
-        requests = torch.tensor([*range(len(lengths), 0, -1)] + [0] * padding).to(seq_lens)
-        return graph_batch(mode, seq_lens, requests, size or len(lengths))
-
-    def refresh(self, mode, lengths, size=None):
-        batch = self.batch(mode, lengths, size)
-        self.backends[mode].init_forward_metadata_out_graph(batch)
-        return batch.seq_lens[: batch.batch_size], batch.req_pool_indices[: batch.batch_size]
-
-    def replay(self):
-        graphs = SimpleNamespace(_graphs={0: SimpleNamespace(replay=tuple)}, _outputs={0: None})
-        FullCudaGraphBackend.replay(graphs, 0, None)
-
-    def round(self, lengths, size=None):
-        for mode in self.backends:
-            inputs = self.refresh(mode, lengths, size)
-            self.replay()
-            for step in self.steps(mode):
-                verify_metadata(
-                    as_metadata(step.forward_metadata, mode),
-                    *(*inputs, self.pool),
-                    length_offset=versions.length_offset(step),
-                    topk_limits=versions.TOPK_LIMITS,
-                )
+from nsa_plugin.testing.standin import capture, create_backends
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2, 3, 4, 5, 7])
@@ -146,7 +66,7 @@ def test_we_write_what_stock_writes(mode, start):
     for served in (ours, theirs):
         served.refresh(mode, [2046, 3, 640], 4)
         results.append(as_metadata(served.backends[mode].forward_metadata, mode))
-    for name in list(versions.FIELD_NAMES)[:5]:
+    for name in list(compat.FIELD_NAMES)[:5]:
         assert torch.equal(*(getattr(result, name) for result in results)), name
     lengths = results[1].cache_seqlens.repeat_interleave(steps + 1)
     live = torch.arange(57).to(lengths) * 64 < lengths[:, None]
@@ -175,20 +95,13 @@ def test_context_parallel_prefill_keeps_stocks_slot_translation(start, monkeypat
     monkeypatch.setattr(
         stock.DeepseekSparseAttnBackend, "forward_extend", lambda *_, **named: named
     )
-    monkeypatch.setattr("nsa_plugin.serving.dsa.is_dsa_enable_prefill_cp", lambda: True)
+    monkeypatch.setattr("nsa_plugin.serving.dsa.backend.is_dsa_enable_prefill_cp", lambda: True)
     with envs.SGLANG_DSA_FUSE_TOPK.override(False):
         backend = start().backends[Mode.DECODE]
     prefill = SimpleNamespace(forward_mode=ForwardMode.EXTEND)
     assert backend.forward_extend(0, 0, 0, None, prefill, topk_indices="given") == {
         "topk_indices": "given"
     }
-
-
-def test_one_line_says_what_is_active(start, caplog):
-    with caplog.at_level(logging.INFO, "nsa_plugin"):
-        start(3)
-    (line,) = [record.message for record in caplog.records if record.name == "nsa_plugin"]
-    assert "no token table, draft steps share buffers, verifier on" in line
 
 
 def test_unshared_steps_have_their_own_buffers_and_a_failure_names_its_step(start):
@@ -209,7 +122,7 @@ def test_steps_that_attend_to_their_own_chain_do_not_share(start, monkeypatch):
         monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "draft_decode_len", length, False)
 
     def edit(runner):
-        setattr(runner.model_config.hf_config, versions.OWN_CHAIN, True)
+        setattr(runner.model_config.hf_config, compat.OWN_CHAIN, True)
 
     served = start(4, sizes=(2,), edit=edit)
     served.round([63, 255])
@@ -321,7 +234,8 @@ def test_a_token_table_is_kept_and_filled_where_something_reads_it(reader, share
     with envs.SGLANG_OPT_USE_TOPK_V2.override(reader == "HiSparse"), caplog.at_level(logging.INFO):
         served = start(3, sizes=(2,), share=share, edit=edit, width=600)
         served.round([500, 3])
-    assert f"token table kept for {reader}" in caplog.text
+        runtime().announce()
+    assert f"the token table (kept for {reader})" in caplog.text
     assert runtime().status()["token_table_bytes"] == (8 + 8 + (2 if share else 4)) * 600 * 4
 
 
@@ -348,7 +262,7 @@ def test_unfused_topk_gets_its_slots_through_the_page_table(k, start, monkeypatc
 
 
 def test_a_schedule_that_differs_from_the_librarys_is_left_to_it(start, monkeypatch, caplog):
-    monkeypatch.setattr(versions, "TOPK_LIMITS", ((65536, 3), (99_999, 128)))
+    monkeypatch.setattr(compat, "topk_limits", lambda _: ((65536, 3), (99_999, 128)))
     served = start(7, sizes=(6, 8))
     served.refresh(Mode.TARGET_VERIFY, [80_000] * 8)
     served.replay()
@@ -356,21 +270,14 @@ def test_a_schedule_that_differs_from_the_librarys_is_left_to_it(start, monkeypa
     assert caplog.text.count("left to stock: topk_plan") == 1
 
 
-@pytest.mark.parametrize(
-    ("attribute", "value", "feature"),
-    [
-        ("dsa_index_kpool", 4, "pooled index keys"),
-        ("dcp_size", 2, "decode context parallelism"),
-        ("_kv_shard_pool", object(), "a sharded KV cache"),
-        ("runner_ids", SimpleNamespace(reads_are_translated=True), "translated KV page ids"),
-    ],
-)
-def test_other_layouts_are_left_to_stock_and_named(attribute, value, feature, start, caplog):
-    runner = start(0).runner
-    backend = stock.DeepseekSparseAttnBackend(runner)
-    setattr(backend, attribute, value)
-    assert type(runtime().serve(backend, runner)) is stock.DeepseekSparseAttnBackend
-    assert f"left to stock, and not verified: {feature}" in caplog.text
+@pytest.mark.parametrize("rows", [45, 48])
+def test_the_top_k_planners_limits_are_probed(rows, start, monkeypatch):
+    limits = tuple((dict(TOPK_LIMITS) | {98304: rows}).items())
+    backend = start().backends[Mode.DECODE]
+    monkeypatch.setattr(
+        backend, "_build_topk_v2_plan", partial(plan_on_cpu, backend, limits=limits)
+    )
+    assert compat.topk_limits(backend) == limits
 
 
 def test_a_kernel_that_does_not_build_stops_start_up_with_the_cause(start, monkeypatch):

@@ -6,39 +6,32 @@ Names load on first use: SGLang imports this package in every process, selected 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
+from nsa_plugin.testing.registry import OPS
+
+if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__all__`
+    from nsa_plugin.kernels.attention.paged_decode import SparsePagedDecode as SparsePagedDecode
     from nsa_plugin.kernels.compress import compress_attention as compress_attention
-    from nsa_plugin.kernels.compress_plan import CompressPlan as CompressPlan
-    from nsa_plugin.kernels.compress_plan import plan_compress as plan_compress
-    from nsa_plugin.kernels.gather_pages import gather_kv_pages as gather_kv_pages
-    from nsa_plugin.kernels.gather_slots import gather_kv_slots as gather_kv_slots
-    from nsa_plugin.kernels.metadata_build import build_metadata as build_metadata
-    from nsa_plugin.kernels.metadata_copy import copy_metadata as copy_metadata
+    from nsa_plugin.kernels.compress.plan import CompressPlan as CompressPlan
+    from nsa_plugin.kernels.compress.plan import plan_compress as plan_compress
+    from nsa_plugin.kernels.metadata.build import build_metadata as build_metadata
+    from nsa_plugin.kernels.metadata.copy import copy_metadata as copy_metadata
+    from nsa_plugin.kernels.select.pages import gather_kv_pages as gather_kv_pages
+    from nsa_plugin.kernels.select.slots import gather_kv_slots as gather_kv_slots
     from nsa_plugin.kernels.softmax import log_softmax as log_softmax
     from nsa_plugin.kernels.softmax import softmax as softmax
     from nsa_plugin.kernels.softmax import softmax_and_logsoftmax as softmax_and_logsoftmax
-    from nsa_plugin.kernels.sparse_decode import SparsePagedDecode as SparsePagedDecode
     from nsa_plugin.metadata import Metadata as Metadata
     from nsa_plugin.metadata import Mode as Mode
     from nsa_plugin.verify.metadata import verify_metadata as verify_metadata
     from nsa_plugin.verify.report import VerificationError as VerificationError
 
-_MODULES = {
+_MODULES = {op.name: f"kernels.{op.module}" for op in OPS.values() if op.exported} | {
     "Metadata": "metadata",
     "Mode": "metadata",
-    "build_metadata": "kernels.metadata_build",
-    "copy_metadata": "kernels.metadata_copy",
+    "CompressPlan": "kernels.compress.plan",
+    "plan_compress": "kernels.compress.plan",
     "verify_metadata": "verify.metadata",
     "VerificationError": "verify.report",
-    "CompressPlan": "kernels.compress_plan",
-    "plan_compress": "kernels.compress_plan",
-    "compress_attention": "kernels.compress",
-    "gather_kv_pages": "kernels.gather_pages",
-    "gather_kv_slots": "kernels.gather_slots",
-    "SparsePagedDecode": "kernels.sparse_decode",
-    "softmax": "kernels.softmax",
-    "log_softmax": "kernels.softmax",
-    "softmax_and_logsoftmax": "kernels.softmax",
 }
 __all__ = list(_MODULES)
 

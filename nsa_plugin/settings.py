@@ -33,7 +33,7 @@ def verify_every() -> int:
     text = os.environ.get("NSA_PLUGIN_VERIFY", "").strip()
     if text.isascii() and text.isdigit():
         return int(text)
-    return _flag("NSA_PLUGIN_VERIFY", False, ", or N to check every Nth replay") * 1
+    return int(_flag("NSA_PLUGIN_VERIFY", False, ", or N to check every Nth replay"))
 
 
 def _flag(name: str, default: bool, hint: str = "") -> bool:

@@ -14,7 +14,7 @@ import triton
 from nsa_plugin.serving.hooks import around
 
 ATTENTION = "sglang.srt.layers.attention"
-V4_BACKEND = "nsa_plugin.serving.v4.PluginV4Backend"
+V4_BACKEND = "nsa_plugin.serving.v4.backend.PluginV4Backend"
 FAULT = os.environ.get("PROBE_FAULT")
 COUNTS = {"replays": 0, "compiles": []}
 CACHE_BYTES = {}
@@ -38,7 +38,7 @@ def create(factory, runner):
             f"{fn.module}.{fn.name}"
         )
         if FAULT == "bias":
-            around("nsa_plugin.serving.v4.compress_into_cache", with_checkpoint_bias)
+            around("nsa_plugin.serving.v4.backend.compress_into_cache", with_checkpoint_bias)
         if os.environ.get("PROBE_BESIDE_STOCK"):
             around(f"{V4_BACKEND}._forward_compress_all_in_one", beside_stock)
     return backend
@@ -97,7 +97,7 @@ def beside_stock(original, self, **call):
     super(type(self), self)._forward_compress_all_in_one(**call | copies)
     original(self, **call)
     counts = torch.stack([(copies["kv_cache"] != other)[1:].sum() for other in (before, ours)])
-    mode = self._step[0].forward_mode.name
+    mode = self._step.batch.forward_mode.name
     kind = f"{mode}, ratio {call['compress_ratio']}, head {call['head_dim']}"
     with torch.inference_mode():
         CACHE_BYTES.setdefault(kind, torch.zeros_like(counts)).add_(counts)

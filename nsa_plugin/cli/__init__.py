@@ -6,9 +6,43 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+
+from nsa_plugin.testing.tiny_architectures import CONFIGS
+
+
+def _count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+    return int(text)
+
+
+def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
+    bench.epilog = "Flags after -- go to SGLang, for every server alike."
+    bench.add_argument("model", metavar="MODEL", help="v32, glm, a model directory or config.json")
+    bench.add_argument("--tp", type=_count, default=8, help="ranks that share it; default: 8")
+    bench.add_argument("--layers", type=_count, metavar="N", help="default: as many as fit")
+    for flag, what, loads in (
+        ("--first-token", "prompt lengths", "8K 32K 128K"),
+        ("--rounds", "requests x prompt length", "1x8K 1x128K 8x16K 32x8K"),
+    ):
+        text = f"{what}; default: {loads}"
+        bench.add_argument(flag, nargs="*", default=loads.split(), metavar="LOAD", help=text)
+    bench.add_argument("--runs", type=_count, default=3, metavar="N", help="a load; default: 3")
+    bench.add_argument(
+        "--draft-steps",
+        type=partial(_count, least=0),
+        default=3,
+        metavar="N",
+        help="of EAGLE, 0 for plain decoding; default: 3",
+    )
+    columns = ("stock", "plugin")
+    bench.add_argument("--columns", nargs="+", choices=columns, default=columns, help="the servers")
+    bench.add_argument("--kernels", action="store_true", help="list one layer's kernels by time")
+    bench.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,9 +57,13 @@ def _parser() -> argparse.ArgumentParser:
 
     command("demo", "Serve a tiny model with the verifier on; without a GPU, replay a trace.")
 
+    _add_bench_arguments(
+        command("bench", "Time one rank of a real-size model, stock and plugin, with no weights.")
+    )
+
     tiny = command("tiny-model", "Write a small random checkpoint that SGLang can serve.")
     tiny.add_argument("directory", type=Path, metavar="DIR", help="a new or empty directory")
-    tiny.add_argument("--arch", choices=("v32", "glm", "v4"), default="v32", help="default: v32")
+    tiny.add_argument("--arch", choices=tuple(CONFIGS), default="v32", help="default: v32")
     tiny.add_argument("--seed", type=int, default=0)
 
     check = command("check", "Run every kernel against its reference on this machine.")
@@ -46,8 +84,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0 for success, 1 for a failed check, and 2 for bad input or a broken set-up."""
-    arguments = vars(_parser().parse_args(argv))
+    words, sglang_flags = list(sys.argv[1:] if argv is None else argv), []
+    if words[:1] == ["bench"] and "--" in words:
+        words, sglang_flags = words[: words.index("--")], words[words.index("--") + 1 :]
+    arguments = vars(_parser().parse_args(words))
     name = arguments.pop("command")
+    if name == "bench":
+        arguments["sglang_flags"] = sglang_flags
     if name == "replay" and "triton" not in sys.modules:
         os.environ["TRITON_INTERPRET"] = "1"
     try:
@@ -55,3 +98,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         print(f"nsa-plugin {name}: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print(f"nsa-plugin {name}: interrupted", file=sys.stderr)
+        return 130

@@ -10,14 +10,18 @@ import platform
 import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from nsa_plugin.verify.cases import CASES, OPS, our_kernel
+from nsa_plugin.testing.registry import OPS
 
-Subject = tuple[str, str, Callable]
-"""An op, whose kernel it is, and the kernel."""
+
+class Subject(NamedTuple):
+    op: str
+    owner: str
+    """Whose kernel it is."""
+    kernel: Callable
 
 
 def run(json: bool, op: Sequence[str], candidate: Sequence[str]) -> int:
@@ -28,8 +32,8 @@ def run(json: bool, op: Sequence[str], candidate: Sequence[str]) -> int:
         subjects = [_load_candidate(text) for text in candidate]
         report = _describe_machine()
         if not subjects:
-            subjects = _own_subjects(op or OPS, report)
-        report["results"] = [_judge(*subject, report["device"]) for subject in subjects]
+            subjects = _own_subjects(op or list(OPS), report)
+        report["results"] = [_judge(subject, report["device"]) for subject in subjects]
     report["passed"] = not report["problems"] and not any(r["failures"] for r in report["results"])
     print(json_format.dumps(report, indent=2) if json else _table(report))
     return 0 if report["passed"] else 1
@@ -52,7 +56,7 @@ def _load_candidate(text: str) -> Subject:
         raise ValueError(f"cannot load {target}: {type(error).__name__}: {error}") from error
     if not callable(kernel):
         raise ValueError(f"{target} is not callable")
-    return op, target, kernel
+    return Subject(op, target, kernel)
 
 
 def _describe_machine() -> dict[str, Any]:
@@ -64,7 +68,7 @@ def _describe_machine() -> dict[str, Any]:
     report |= {"sglang_sees_plugin": None, "problems": [], "not_run": []}
     if versions["sglang"]:
         try:
-            from nsa_plugin.serving.selection import require_visible
+            from nsa_plugin.serving.entry import require_visible
 
             require_visible()
         except Exception as error:
@@ -73,25 +77,25 @@ def _describe_machine() -> dict[str, Any]:
     return report
 
 
-def _own_subjects(ops: Sequence[str], report: dict[str, Any]) -> list[Subject]:
-    ops = list(dict.fromkeys(ops))
-    if "SparsePagedDecode" in ops and not (
-        report["gpu"] and report["versions"]["flashinfer-python"]
-    ):
-        ops.remove("SparsePagedDecode")
-        report["not_run"].append("SparsePagedDecode needs a GPU and FlashInfer")
-    subjects: list[Subject] = [(op, "nsa_plugin", our_kernel(op)) for op in ops]
+def _own_subjects(names: Sequence[str], report: dict[str, Any]) -> list[Subject]:
+    has_flashinfer = report["gpu"] and report["versions"]["flashinfer-python"]
+    ops = []
+    for name in dict.fromkeys(names):
+        if OPS[name].needs_flashinfer and not has_flashinfer:
+            report["not_run"].append(f"{name} needs a GPU and FlashInfer")
+        else:
+            ops.append(OPS[name])
+    subjects = [Subject(op.name, "nsa_plugin", op.kernel()) for op in ops]
     if report["gpu"] and report["sglang_sees_plugin"]:
-        from nsa_plugin.serving.standin import KERNELS
-
-        subjects += [(op, "stock", kernel) for op, kernel in KERNELS.items() if op in ops]
+        subjects += [Subject(op.name, "stock", op.stock_kernel()) for op in ops if op.stock]
     else:
         report["not_run"].append("stock's kernels need a GPU and SGLang")
     return subjects
 
 
-def _judge(op: str, owner: str, kernel: Any, device: str) -> dict[str, Any]:
-    cases = [case for case in CASES if case.op == op and (case.stock or owner != "stock")]
+def _judge(subject: Subject, device: str) -> dict[str, Any]:
+    op, owner, kernel = subject
+    cases = [case for case in OPS[op].cases() if case.stock or owner != "stock"]
     failures = []
     print(f"{op} ({owner}) ", end="", flush=True)
     for case in cases:

@@ -8,9 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from nsa_plugin.checks import FLOAT, check_int, check_tensor, check_writable
-from nsa_plugin.kernels.launch import PreparedLaunch, address, await_previous, chained
-from nsa_plugin.kernels.rounding import narrow
+from nsa_plugin.kernels.common.checks import FLOAT, check_int, check_tensor, check_writable
+from nsa_plugin.kernels.common.launch import PreparedLaunch, address, await_previous, chained
+from nsa_plugin.kernels.common.rounding import narrow
 
 CHUNK = 2048
 MAX_WIDTH = 2**23
@@ -102,10 +102,11 @@ def _run(x: torch.Tensor, probs: torch.Tensor | None, logprobs: torch.Tensor | N
         logprobs is None,
     )
     if launches := _PREPARED.get(key):
+        reduce, write = launches
         addresses = [None if tensor is None else address(tensor) for tensor in tensors]
         with torch.cuda.device_of(x):
-            launches[0].run(rows * chunks, *addresses[:2])
-            launches[1].run(rows * chunks, *addresses)
+            reduce.run(rows * chunks, *addresses[:2])
+            write.run(rows * chunks, *addresses)
         return
     if len(_PREPARED) >= 256:
         _PREPARED.clear()

@@ -1,28 +1,34 @@
-"""The plugin's state in one worker: which backends are ours, who watches them, what to report."""
+"""The plugin's state in one worker: its adapters, its verifier, and what they report."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from nsa_plugin.serving import versions
-from nsa_plugin.serving.hooks import around, logger, warn_once
+from nsa_plugin.serving import graphs, sampling
+from nsa_plugin.serving.adapter import Adapter
+from nsa_plugin.serving.compat import drafts, flags, release
+from nsa_plugin.serving.families import FAMILIES
+from nsa_plugin.serving.features import Feature, Report
+from nsa_plugin.serving.hooks import around, warn_once
+from nsa_plugin.serving.protocols import DraftFactory, ModelRunner, StateReply
 from nsa_plugin.serving.selection import is_selected
+from nsa_plugin.serving.status import announce, verifier_state
 from nsa_plugin.settings import Settings
+from nsa_plugin.verify.replays import ReplayVerifier
 
-versions.require_supported()
-versions.require_seams()
-
-# These subclass stock's, so they can only be imported once its seams are known to be there.
-from nsa_plugin.serving.buffers import steps_of  # noqa: E402
-from nsa_plugin.serving.dsa import PluginBackend, PluginDraftBackend  # noqa: E402
-from nsa_plugin.serving.sampling import FusedSoftmax  # noqa: E402
-from nsa_plugin.serving.v4 import LONGEST_PREFILL, PluginV4Backend  # noqa: E402
-from nsa_plugin.serving.watch import GraphWatcher, MetadataWatcher  # noqa: E402
-from nsa_plugin.verify.replays import ReplayVerifier  # noqa: E402
-
-_OURS = {ours.__base__: ours for ours in (PluginBackend, PluginDraftBackend, PluginV4Backend)}
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+START_UP_LINE = Feature("the start-up line", (f"{_SCHEDULER}.get_init_info",))
+SERVER_INFO = Feature("the status in /server_info", (f"{_SCHEDULER}.get_internal_state",))
+FEATURES = (
+    START_UP_LINE,
+    SERVER_INFO,
+    graphs.VERIFIER,
+    sampling.FUSED_SOFTMAX,
+    *(feature for family in FAMILIES for feature in family.features),
+)
 
 
 @functools.cache
@@ -32,98 +38,58 @@ def runtime() -> Runtime:
 
 class Runtime:
     def __init__(self, settings: Settings) -> None:
-        if versions.SGLANG not in versions.RUN:
-            warn_once(
-                f"SGLang {versions.SGLANG} has every seam that the plugin needs, but has not been "
-                f"run with it (only {' and '.join(map(str, versions.RUN))} have). "
-                "Try it with NSA_PLUGIN_VERIFY=1 first."
-            )
-        if settings.verify_every and versions.uses_glue_graph():
-            raise ValueError(
-                "NSA_PLUGIN_VERIFY cannot be combined with SGLANG_ENABLE_METADATA_GLUE_GRAPH: "
-                "that graph replays the refresh without running the code that checks it"
-            )
+        release.require_supported()
+        release.warn_if_unfamiliar()
         self.settings = settings
-        self.backends: dict[str, Any] = {}
-        self.softmax: FusedSoftmax | None = None
-        self.watcher: GraphWatcher | None = None
-        if settings.verify_every:
-            self.watcher = GraphWatcher(ReplayVerifier(settings.verify_every, settings.dump_dir))
-        for role, factory in zip(("draft", "draft_extend"), versions.DRAFT_FACTORIES, strict=True):
-            # The draft factories name stock's classes instead of asking the registry.
-            around(factory, functools.partial(self._serve_draft, role))
+        self.adapters: dict[type[Adapter], Adapter] = {}
+        self.softmax: sampling.FusedSoftmax | None = None
+        self.watcher = self._start_watcher() if settings.verify_every else None
+        for family in FAMILIES:
+            for role, factory in family.draft_factories.items():
+                if not Feature(role, (factory,)).obstacle():  # else its adapter says so
+                    around(factory, functools.partial(self._serve_draft, family, role))
+        # The scheduler sends its init info once graphs are captured, when what runs is known.
+        self._hook(START_UP_LINE, self._announce_start)
         # So that /server_info shows what is active and how many replays were verified.
-        around(versions.SERVER_INFO, self._add_status)
+        self._hook(SERVER_INFO, self._add_status)
 
-    def serve(self, backend: Any, runner: Any, role: str | None = None) -> Any:
-        """Turn a new stock backend into ours if the plugin is selected, and watch it if asked.
-
-        Replacing the class of a finished object keeps us clear of stock's constructors, whose
-        arguments change by release, and keeps its `isinstance` checks true.
-        """
-        role = role or ("draft_prefill" if getattr(runner, "is_draft_worker", False) else "target")
-        ours, steps = _OURS.get(type(backend)), getattr(backend, "attn_backends", [])
-        foreign = versions.foreign_layout(steps[0] if steps else backend)
-        if ours is None or foreign:
-            warn_once(f"left to stock, and not verified: {foreign or type(backend).__name__}")
-        elif is_selected(runner):
-            for step in steps:
-                step.__class__ = PluginBackend
-                step.setup(self.watcher)
-            backend.__class__ = ours
-            backend.setup(self.settings.share_steps if steps else self.watcher)
-        if self.watcher and ours in (PluginBackend, PluginDraftBackend) and not foreign:
-            MetadataWatcher(self.watcher.verifier, backend, strict=is_selected(runner))
-        if self.settings.fused_softmax and is_selected(runner) and not self.softmax:
-            self.softmax = FusedSoftmax()
-        if role == "target" and role not in self.backends:
-            logger.info("%s", self._describe(backend, runner))
-        self.backends[role] = backend
+    def serve(
+        self, family: type[Adapter], backend: object, runner: ModelRunner, role: str | None = None
+    ) -> object:
+        """Hand a new stock backend to its family's adapter, and return it."""
+        if role is None:
+            role = "draft_prefill" if getattr(runner, "is_draft_worker", False) else "target"
+        if family not in self.adapters:
+            self.adapters[family] = family(self.settings, self.watcher, is_selected(runner))
+        adapter = self.adapters[family]
+        adapter.serve(backend, runner, role)
+        adapter.backends[role] = backend
+        if self.settings.fused_softmax and adapter.selected and not self.softmax:
+            self.softmax = sampling.FusedSoftmax()
         return backend
 
-    def _serve_draft(self, role: str, create_stock: Callable[[Any], Any], factory: Any) -> Any:
-        created = create_stock(factory)
-        self.serve(versions.backend_in(created), factory.draft_model_runner, role)
-        return created
+    def reports(self) -> list[Report]:
+        selected = [adapter for adapter in self.adapters.values() if adapter.selected]
+        reports = [report for adapter in selected for report in adapter.reports()]
+        if self.softmax:
+            reports.append(Report.running(sampling.FUSED_SOFTMAX.name))
+        return reports
 
-    def _describe(self, backend: Any, runner: Any) -> str:
-        every = self.settings.verify_every
-        verifier = {0: "verifier off", 1: "verifier on"}.get(every, f"verifier on 1 in {every}")
-        if not is_selected(runner):
-            if isinstance(backend, tuple(_OURS)) and hasattr(backend, "dsa_index_topk"):
-                return f"nsa_plugin is not selected, and audits stock's metadata: {verifier}"
-            return "nsa_plugin is not selected, and cannot audit this backend: nothing is verified"
-        active, stock = [], ["attention itself"]
-        if isinstance(backend, PluginV4Backend):
-            active.append("fused compressor")
-            stock += ["V4 metadata, and the draft layer, which has no compressor"]
-            stock += [f"{name}, which our compressor lacks" for name in backend.uncovered()]
-            stock += [f"ratio-128 steps above {LONGEST_PREFILL:,} tokens, where it is faster"]
-        elif isinstance(backend, PluginBackend):
-            reader = backend.token_table_reader()
-            active.append("fused replay metadata")
-            active.append(f"token table kept for {reader}" if reader else "no token table")
-            if not backend.use_fused_topk and not reader:
-                active.append("slots gathered through the page table")
-            if backend.speculative_num_draft_tokens:
-                own_chain = getattr(runner.model_config.hf_config, versions.OWN_CHAIN, False)
-                shared = self.settings.share_steps and not own_chain
-                active.append(f"draft steps {'share' if shared else 'have their own'} buffers")
-            stock.append("the metadata of prefill and of batches without a graph")
-        if name := getattr(runner.server_args, "speculative_draft_attention_backend", None):
-            stock += [f"the draft model, on {name} as requested"] * (name not in ("dsa", "nsa"))
-        active += ["fused softmax"] * bool(self.softmax) + [verifier]
-        return (
-            f"nsa_plugin active on SGLang {versions.SGLANG}: {', '.join(active)}. "
-            f"Left to stock: {'; '.join(stock)}."
-        )
+    def announce(self) -> None:
+        selected = any(adapter.selected for adapter in self.adapters.values())
+        announce(selected, self.reports(), self._verifier_state())
 
-    def status(self) -> dict[str, Any]:
-        steps = [step for backend in self.backends.values() for step in steps_of(backend)]
-        tables = [getattr(s, "decode_cuda_graph_metadata", {}).get("page_table") for s in steps]
-        status: dict[str, Any] = {
-            "backends": {role: type(backend).__name__ for role, backend in self.backends.items()},
-            "token_table_bytes": sum(table.nbytes for table in tables if table is not None),
+    def status(self) -> dict[str, object]:
+        adapters = self.adapters.values()
+        status: dict[str, object] = {
+            "backends": {
+                role: type(backend).__name__
+                for adapter in adapters
+                for role, backend in adapter.backends.items()
+            },
+            "features": [dataclasses.asdict(report) for report in self.reports()],
+            "verifier": self._verifier_state(),
+            "token_table_bytes": sum(adapter.token_table_bytes() for adapter in adapters),
         }
         if self.watcher:
             status["replays"] = self.watcher.verifier.replays
@@ -132,7 +98,43 @@ class Runtime:
             status["fused_softmax_calls"] = self.softmax.calls
         return status
 
-    def _add_status(self, get_state: Callable[..., Any], *args: Any) -> Any:
+    def _start_watcher(self) -> graphs.GraphWatcher:
+        if flags.uses_glue_graph():
+            raise ValueError(
+                "NSA_PLUGIN_VERIFY cannot be combined with SGLANG_ENABLE_METADATA_GLUE_GRAPH: "
+                "that graph replays the refresh without running the code that checks it"
+            )
+        verifier = ReplayVerifier(self.settings.verify_every, self.settings.dump_dir)
+        return graphs.GraphWatcher(verifier)
+
+    def _verifier_state(self) -> str:
+        has_work = any(adapter.is_verified() for adapter in self.adapters.values())
+        return verifier_state(self.settings.verify_every, has_work)
+
+    @staticmethod
+    def _hook(feature: Feature, hook: Callable[..., Any]) -> None:
+        if obstacle := feature.obstacle():
+            warn_once(f"{feature.name} is missing: {obstacle}")
+        else:
+            (seam,) = feature.seams
+            around(seam, hook)
+
+    def _serve_draft(
+        self,
+        family: type[Adapter],
+        role: str,
+        create_stock: Callable[[DraftFactory], object],
+        factory: DraftFactory,
+    ) -> object:
+        created = create_stock(factory)
+        self.serve(family, drafts.backend_in(created), factory.draft_model_runner, role)
+        return created
+
+    def _announce_start(self, get_info: Callable[..., object], *args: object) -> object:
+        self.announce()
+        return get_info(*args)
+
+    def _add_status(self, get_state: Callable[..., StateReply], *args: object) -> StateReply:
         reply = get_state(*args)
         reply.internal_state["nsa_plugin"] = self.status()
         return reply

@@ -8,12 +8,20 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from nsa_plugin.checks import FLOAT
+from nsa_plugin.kernels.common.checks import FLOAT
 from nsa_plugin.kernels.softmax import log_softmax, softmax
-from nsa_plugin.serving import versions
+from nsa_plugin.serving.features import Feature
 from nsa_plugin.serving.hooks import around
 
-_OURS: dict[Any, Callable[[torch.Tensor], torch.Tensor]] = {
+FUSED_SOFTMAX = Feature(
+    "fused softmax",
+    (
+        "sglang.srt.layers.sampler.Sampler.forward",
+        "sglang.srt.speculative.eagle_worker_v2.renorm_draft_probs",
+        "sglang.srt.speculative.eagle_worker_v2.sample_draft_proposal",
+    ),
+)
+_OURS: dict[Callable, Callable[[torch.Tensor], torch.Tensor]] = {
     torch.softmax: softmax,
     torch.nn.functional.softmax: softmax,
     torch.log_softmax: log_softmax,
@@ -26,8 +34,9 @@ class FusedSoftmax(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        FUSED_SOFTMAX.require("NSA_PLUGIN_FUSED_SOFTMAX")
         self.calls = 0
-        for sampler in versions.SAMPLERS:
+        for sampler in FUSED_SOFTMAX.seams:
             # These call torch's softmax inline, so there is nothing narrower to replace.
             around(sampler, self._sample)
 

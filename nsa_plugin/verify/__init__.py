@@ -1,1 +1,1 @@
-"""Comparing the kernels' results with the reference: reports, dumps and conformance cases."""
+"""Run-time checks: compare with the reference, report, dump and reproduce."""

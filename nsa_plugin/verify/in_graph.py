@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from nsa_plugin.reference import compress, gather
-from nsa_plugin.verify.report import first_difference
-
-Place = tuple[str, int, int | None]
-"""Mode, batch size and draft step."""
+from nsa_plugin.reference import compress, select
+from nsa_plugin.verify.report import Place, first_difference
 
 
 def check_slots(
@@ -19,7 +16,7 @@ def check_slots(
     token_indices: torch.Tensor,
     slots: torch.Tensor,
 ) -> None:
-    expected = gather.gather_kv_slots(page_table, token_indices, page_size)
+    expected = select.gather_kv_slots(page_table, token_indices, page_size)
     if error := first_difference(place, f"layer {layer} kv_slots", expected, slots):
         raise error
 

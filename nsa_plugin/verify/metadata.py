@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import torch
 
-from nsa_plugin.checks import check_batch, check_metadata
-from nsa_plugin.kernels.metadata_schedules import TOPK_LIMITS, TopkLimits
+from nsa_plugin.kernels.metadata.checks import check_batch, check_metadata
+from nsa_plugin.kernels.metadata.schedules import TOPK_LIMITS, TopkLimits
 from nsa_plugin.metadata import TABLES, Metadata
 from nsa_plugin.reference import metadata as reference
-from nsa_plugin.verify.report import Evidence, VerificationError, first_difference
+from nsa_plugin.verify.report import Evidence, Place, VerificationError, first_difference
 
 SCHEDULES = ("indexer_schedule", "topk_plan", "flashmla_metadata", "flashmla_num_splits")
 
@@ -54,7 +54,7 @@ class ExpectedMetadata:
         draft_step: int | None = None,
         spare_rows: bool = False,
     ) -> None:
-        self._place = (actual.mode.value, actual.batch_size, draft_step)
+        self._place = Place(actual.mode.value, actual.batch_size, draft_step)
         self._actual = actual.buffers()
         self._expected = {}
         for name, buffer in self._actual.items():
@@ -70,7 +70,12 @@ class ExpectedMetadata:
         }
         self.metadata = replace(actual.without(SCHEDULES), **own_rows)
         reference.build_metadata(
-            *(self.metadata, seq_lens, req_pool_indices, req_to_token, index_topk, extend_lens),
+            self.metadata,
+            seq_lens,
+            req_pool_indices,
+            req_to_token,
+            index_topk,
+            extend_lens,
             length_offset=length_offset,
         )
         self._inputs = {"seq_lens": seq_lens.clone()}
@@ -110,7 +115,7 @@ class ExpectedMetadata:
     ) -> None:
         """Attach the first wrong row of a table and its request, as far as they matter."""
         width = self.metadata.rows_per_request
-        counts = self._inputs.get("extend_lens", torch.full((self._place[1],), width))
+        counts = self._inputs.get("extend_lens", torch.full((self._place.batch_size,), width))
         request = int((counts.clamp(0, width).cumsum(0) <= error.row).sum())
         every = self.metadata.page_size if error.field == "page_table" else 1
         live = -(-int(self.metadata.cache_seqlens[request : request + 1].sum()) // every)

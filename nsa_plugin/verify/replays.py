@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from nsa_plugin.verify.dump import save_dump
 from nsa_plugin.verify.report import VerificationError
 
 Check = Callable[[], None]
+
+
+class _Pending(NamedTuple):
+    kind: str
+    checks: Sequence[Check]
 
 
 class ReplayVerifier:
@@ -21,7 +27,7 @@ class ReplayVerifier:
         self.verified: Counter[str] = Counter()
         """The replays that passed, by kind."""
         self._seen: Counter[Hashable] = Counter()
-        self._pending: dict[Hashable, tuple[str, Sequence[Check]]] = {}
+        self._pending: dict[Hashable, _Pending] = {}
 
     def is_due(self, owner: Hashable) -> bool:
         """Whether to check this turn. Owners count apart, or N = 3 would see one EAGLE phase."""
@@ -30,7 +36,7 @@ class ReplayVerifier:
 
     def expect(self, owner: Hashable, kind: str, checks: Sequence[Check]) -> None:
         """Queue checks, in place of any from `owner` that no replay followed."""
-        self._pending[owner] = kind, checks
+        self._pending[owner] = _Pending(kind, checks)
 
     def after_replay(self) -> None:
         self.replays += 1
@@ -43,7 +49,8 @@ class ReplayVerifier:
             try:
                 error.dump_path = save_dump(error, self.dump_dir)
             except OSError as cause:
-                error.note += f"{'; ' * bool(error.note)}no dump was written: {cause}"
+                lost = f"no dump was written: {cause}"
+                error.note = f"{error.note}; {lost}" if error.note else lost
             raise
         if pending:
-            self.verified[pending[0][0]] += 1
+            self.verified[pending[0].kind] += 1

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+
+class Place(NamedTuple):
+    """The batch in which a check was made."""
+
+    mode: str
+    batch_size: int
+    draft_step: int | None = None
 
 
 @dataclass(eq=False)
@@ -52,13 +60,13 @@ class Evidence:
 
 
 def first_difference(
-    place: tuple[str, int, int | None],
+    place: Place,
     name: str,
     expected: torch.Tensor,
     actual: torch.Tensor,
     wrong: torch.Tensor | None = None,
 ) -> VerificationError | None:
-    """Describe the entries that are `wrong`, by default unequal. `place` is (mode, batch, step)."""
+    """Describe the entries that are `wrong`, by default unequal."""
     wrong = expected != actual if wrong is None else wrong
     count = int(wrong.sum())
     if not count:

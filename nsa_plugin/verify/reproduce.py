@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from nsa_plugin.kernels.metadata_build import build_metadata
+from nsa_plugin.kernels.metadata.build import build_metadata
 from nsa_plugin.metadata import TABLES, Metadata, Mode
 from nsa_plugin.reference import metadata as reference
 from nsa_plugin.verify.metadata import SCHEDULES
-from nsa_plugin.verify.report import VerificationError, first_difference
+from nsa_plugin.verify.report import Place, VerificationError, first_difference
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def reproduce(recorded: VerificationError) -> Reproduction:
     expected, actual = tensors["expected"], tensors["actual"]
     if name not in SCHEDULES:
         expected = _rebuild(recorded, reference.build_metadata)
-    place = (recorded.mode, recorded.batch_size, recorded.draft_step)
+    place = Place(recorded.mode, recorded.batch_size, recorded.draft_step)
     if name in TABLES:
         error = first_difference(place, name, expected[None], actual[None])
         error = error and replace(error, row=recorded.row, note=recorded.note)
@@ -49,8 +49,11 @@ def _rebuild(recorded: VerificationError, build: Callable[..., None]) -> torch.T
         every = settings["page_size"] if name == "page_table" else 1
         req_to_token = tensors["slots"].repeat_interleave(every, dim=1)
     out = Metadata.allocate(
-        *(Mode(recorded.mode), len(seq_lens), req_to_token.shape[1]),
-        *(settings["page_size"], settings["draft_tokens"]),
+        Mode(recorded.mode),
+        len(seq_lens),
+        req_to_token.shape[1],
+        settings["page_size"],
+        settings["draft_tokens"],
         token_table=name == "token_table",
         device="cpu",
     )
@@ -59,7 +62,11 @@ def _rebuild(recorded: VerificationError, build: Callable[..., None]) -> torch.T
     elif name in TABLES:
         getattr(out, name)[0] = before[: getattr(out, name).shape[1]]
     build(
-        *(out, seq_lens, torch.zeros_like(seq_lens), req_to_token, settings["index_topk"]),
+        out,
+        seq_lens,
+        torch.zeros_like(seq_lens),
+        req_to_token,
+        settings["index_topk"],
         tensors.get("extend_lens"),
         length_offset=settings["length_offset"],
     )

@@ -1,0 +1,105 @@
+"""A server's DSA backends without the server, driven as SGLang's graph runners drive them."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt.layers.attention import dsa_backend as stock
+from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
+
+from nsa_plugin import verify_metadata
+from nsa_plugin.kernels.metadata.schedules import TOPK_LIMITS
+from nsa_plugin.reference import metadata as reference
+from nsa_plugin.serving import hooks
+from nsa_plugin.serving.compat import dsa as compat
+from nsa_plugin.serving.dsa.backend import PluginBackend, PluginDraftBackend
+from nsa_plugin.serving.dsa.buffers import as_metadata, graph_batch
+from nsa_plugin.serving.dsa.protocols import steps_of
+from nsa_plugin.serving.graphs import GraphWatcher
+from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.settings import Settings
+from nsa_plugin.testing.cases.metadata import shuffled_pool
+from nsa_plugin.testing.standin import capture, create_backends, model_runner
+from nsa_plugin.verify.replays import ReplayVerifier
+
+
+@pytest.fixture(scope="session")
+def watcher():
+    return GraphWatcher(ReplayVerifier(1, None))
+
+
+@pytest.fixture
+def start(arena, watcher, monkeypatch, tmp_path):
+    """Return a function that creates and captures a server's backends, with the verifier on."""
+    if arena.device.type == "cpu":  # stand in for the GPU libraries, which GPU runs use for real
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+        monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "_build_topk_v2_plan", plan_on_cpu)
+    watcher.verifier = ReplayVerifier(1, tmp_path)
+    hooks.warn_once.cache_clear()
+
+    def start(steps=0, sizes=(4,), *, selected=True, verify=True, share=True, edit=None, **flags):
+        monkeypatch.setattr(runtime(), "adapters", {})
+        monkeypatch.setattr(runtime(), "settings", Settings(int(verify), share, False, tmp_path))
+        monkeypatch.setattr(runtime(), "watcher", watcher if verify else None)
+        monkeypatch.setenv("NSA_PLUGIN_VERIFY", str(verify))
+        arena.random.manual_seed(0)
+        expected = flags.pop("all_taken", True)
+        pool = shuffled_pool(arena, 9, flags.pop("width", 3590))
+        runner = stack.enter_context(model_runner(pool, steps and steps + 1, **flags))
+        if edit:
+            edit(runner)
+        backends = create_backends(runner, steps, selected)
+        taken = [isinstance(b, PluginBackend | PluginDraftBackend) for b in backends.values()]
+        assert all(taken) == (selected and expected) and (selected or not any(taken))
+        if sizes:
+            capture(runner, backends, sizes)
+        return Served(runner, backends, watcher.verifier)
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def plan_on_cpu(backend, lengths, limits=TOPK_LIMITS):
+    if not backend.dsa_topk_backend.should_use_topk_v2():
+        return None
+    entries = reference.topk_plan(lengths.tolist(), limits)
+    return lengths.new_tensor(entries + [(9, 9)] * (len(lengths) + 1 - len(entries)))
+
+
+class Served:
+    def __init__(self, runner, backends, verifier):
+        self.runner, self.backends, self.verifier = runner, backends, verifier
+        self.pool = runner.req_to_token_pool.req_to_token
+
+    def steps(self, mode):
+        return steps_of(self.backends[mode])
+
+    def batch(self, mode, lengths, size):
+        """Pad as SGLang does: length 1 in the reserved row, in buffers longer than the graph."""
+        padding = 9 - len(lengths)
+        seq_lens = torch.tensor([*lengths] + [1] * padding, device=self.pool.device)
+        requests = torch.tensor([*range(len(lengths), 0, -1)] + [0] * padding).to(seq_lens)
+        return graph_batch(mode, seq_lens, requests, size or len(lengths))
+
+    def refresh(self, mode, lengths, size=None):
+        batch = self.batch(mode, lengths, size)
+        self.backends[mode].init_forward_metadata_out_graph(batch)
+        return batch.seq_lens[: batch.batch_size], batch.req_pool_indices[: batch.batch_size]
+
+    def replay(self):
+        graphs = SimpleNamespace(_graphs={0: SimpleNamespace(replay=tuple)}, _outputs={0: None})
+        FullCudaGraphBackend.replay(graphs, 0, None)
+
+    def round(self, lengths, size=None):
+        for mode in self.backends:
+            inputs = self.refresh(mode, lengths, size)
+            self.replay()
+            for step in self.steps(mode):
+                verify_metadata(
+                    as_metadata(step.forward_metadata, mode),
+                    *inputs,
+                    self.pool,
+                    length_offset=compat.length_offset(step),
+                    topk_limits=compat.topk_limits(step),
+                )

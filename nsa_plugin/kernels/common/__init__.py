@@ -1,0 +1,1 @@
+"""What every family shares: argument checks, rounding and launching."""

@@ -1,0 +1,267 @@
+"""The compressor: pool, normalise, rotate and store each closed group, and update the state.
+
+One kernel serves our plans and SGLang's. Its first programs keep tokens in the state, and the
+rest take the groups: one program for a 4-token group, a team of them for a 128-token group.
+
+SGLang makes its plans before the first layer and its weights never change, so both are read
+while the kernel before this one is still running.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from nsa_plugin.kernels.common.launch import (
+    INTERPRETED,
+    await_previous,
+    chained,
+    launch,
+    programs_per_row,
+)
+from nsa_plugin.kernels.compress.steps import (
+    RING,
+    Group,
+    Layout,
+    Target,
+    Weights,
+    finish,
+    keep_token,
+    load_bias,
+    load_gain_and_turn,
+    pool,
+    read_group,
+)
+
+MEMBER_CHANNELS = 32
+MEMBERS_PER_PROCESSOR = 4
+"""A member's warps are given the registers that let this many be resident."""
+
+
+@triton.jit
+def _location(target: Target, group: Group, row: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    return row if PLAN == RING else tl.load(target.out_loc + group.closing_token).to(tl.int64)
+
+
+@triton.jit
+def _whole_group(
+    kv_score: tl.tensor,
+    state: tl.tensor,
+    layout: Layout,
+    weights: Weights,
+    target: Target,
+    row: tl.tensor,
+    PLAN: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_BYTES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    sound, group = read_group(layout, row, PLAN, 4, 8)
+    channel = tl.arange(0, HEAD)
+    if sound:
+        bias = load_bias(weights.ape, channel, PLAN, 4, 8, HEAD)
+        gain_and_turn = load_gain_and_turn(weights, group.position, 4, HEAD, ROPE)
+        await_previous(CHAINED)
+        location = _location(target, group, row, PLAN)
+        value = pool(kv_score, state, group, bias, channel, PLAN, 4, 8, HEAD)
+        finish(value, gain_and_turn, weights.eps, target, location, HEAD, PAGE_SIZE, PAGE_BYTES)
+    elif PLAN == RING:
+        tl.store(target.out + row * HEAD + channel, 0.0)
+
+
+@triton.jit
+def _share_of_groups(
+    kv_score: tl.tensor,
+    state: tl.tensor,
+    layout: Layout,
+    weights: Weights,
+    target: Target,
+    mailbox: tl.tensor,
+    program: tl.tensor,
+    teams: tl.tensor,
+    group_count: tl.tensor,
+    PLAN: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_BYTES: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Pool this member's channels of each of its team's rows, then finish one of those rows.
+
+    A team has up to MEMBERS rows. Members post their channels to a mailbox of zeros, with 0.0
+    sent as -0.0, so a row has arrived when no word of it is zero: that takes no fence and no
+    atomic. A member waits only after posting everything, and only for its own team, whose
+    programs are neighbours in the grid and so start together.
+    """
+    team, member = program // MEMBERS, (program % MEMBERS).to(tl.int32)
+    turn = tl.arange(0, MEMBERS)
+    rows = team + turn * teams
+    closes, _all = read_group(layout, tl.minimum(rows, group_count - 1), PLAN, 128, 128)
+    to_do = tl.sum((closes & (rows < group_count)).to(tl.int32) << turn, 0)
+    channel = member * (HEAD // MEMBERS) + tl.arange(0, HEAD // MEMBERS)
+    if to_do != 0:
+        bias = load_bias(weights.ape, channel, PLAN, 128, 128, HEAD)
+        await_previous(CHAINED)
+        left, row = to_do, team
+        while left != 0:
+            if left & 1:
+                _sound, group = read_group(layout, row, PLAN, 128, 128)
+                value = pool(kv_score, state, group, bias, channel, PLAN, 128, 128, HEAD)
+                bits = value.to(tl.int32, bitcast=True)
+                tl.store(mailbox + row * HEAD + channel, tl.where(bits == 0, -(2**31), bits))
+            left >>= 1
+            row += teams
+
+    mine = MEMBERS - 1 - member
+    own_row, whole = team + mine * teams, tl.arange(0, HEAD)
+    if (to_do >> mine) & 1:
+        _own_is_sound, own = read_group(layout, own_row, PLAN, 128, 128)
+        gain_and_turn = load_gain_and_turn(weights, own.position, 128, HEAD, ROPE)
+        location = _location(target, own, own_row, PLAN)
+        box = mailbox + own_row * HEAD + whole
+        mail = tl.load(box, volatile=True)
+        while tl.min((mail != 0).to(tl.int32), 0) == 0:
+            mail = tl.load(box, volatile=True)
+        tl.store(box, 0)
+        pooled = mail.to(tl.float32, bitcast=True)
+        finish(pooled, gain_and_turn, weights.eps, target, location, HEAD, PAGE_SIZE, PAGE_BYTES)
+    elif PLAN == RING:
+        tl.store(target.out + own_row * HEAD + whole, 0.0, own_row < group_count)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "write_count",
+        "group_count",
+        "teams",
+        "state_rows",
+        "tokens",
+        "positions",
+        "cache_pages",
+    ]
+)
+def _compress_kernel(
+    write_count: tl.tensor,
+    group_count: tl.tensor,
+    teams: tl.tensor,
+    kv_score: tl.tensor,
+    state: tl.tensor,
+    groups: tl.tensor,
+    writes: tl.tensor,
+    ring_size: tl.tensor,
+    state_rows: tl.tensor,
+    tokens: tl.tensor,
+    positions: tl.tensor,
+    ape: tl.tensor,
+    norm_weight: tl.tensor,
+    freqs: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    out_loc: tl.tensor,
+    cache_pages: tl.tensor,
+    mailbox: tl.tensor,
+    PLAN: tl.constexpr,
+    RATIO: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_BYTES: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    layout = Layout(groups, writes, ring_size, state_rows, tokens, positions)
+    weights = Weights(ape, norm_weight, freqs, eps)
+    target = Target(out, out_loc, cache_pages)
+    # Our own plans may be the work of the kernel just before.
+    await_previous(CHAINED and PLAN == RING)
+    LATE: tl.constexpr = CHAINED and PLAN != RING
+    if program < write_count:
+        keep_token(kv_score, state, layout, program, PLAN, HEAD * (4 if RATIO == 4 else 2), LATE)
+    elif RATIO == 4:
+        row = program - write_count
+        _whole_group(
+            kv_score, state, layout, weights, target, row,
+            PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES, LATE,
+        )  # fmt: skip
+    else:
+        _share_of_groups(
+            kv_score, state, layout, weights, target, mailbox, program - write_count, teams,
+            group_count, PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES, MEMBERS, LATE,
+        )  # fmt: skip
+    # Programs with no work leave without waiting, but this kernel must outlast the previous.
+    if program == 0:
+        await_previous(LATE)
+
+
+def launch_compress(
+    groups: torch.Tensor,
+    writes: torch.Tensor,
+    kv_score: torch.Tensor,
+    state: torch.Tensor,
+    ape: torch.Tensor,
+    norm_weight: torch.Tensor,
+    freqs_cis: torch.Tensor,
+    eps: float,
+    *,
+    layout: int,
+    disjoint: bool,
+    out: torch.Tensor,
+    ring_size: int = 0,
+    out_loc: torch.Tensor | None = None,
+    page_size: int = 0,
+    mailbox: torch.Tensor | None = None,
+) -> None:
+    """Launch once if the step's reads and writes of the state are disjoint, otherwise twice."""
+    ratio, head, rows, device = len(ape), len(norm_weight), len(groups), kv_score.device
+    options: dict[str, int] = dict(chained(device))
+    # Wide programs finish sooner; narrow ones move more bytes once they fill the GPU.
+    if ratio == 4:
+        options["num_warps"] = head // 128 if rows <= 1024 else 1
+        teams, members, mailbox = rows, 1, None
+    else:
+        options |= (
+            {"num_warps": 4, "maxnreg": 128} if rows <= 32 else {"num_warps": 2, "maxnreg": 255}
+        )
+        members = head // MEMBER_CHANNELS
+        resident = programs_per_row(members, device, 2**16, MEMBERS_PER_PROCESSOR)
+        # The interpreter runs one program at a time, so there only the last may wait.
+        teams = rows if INTERPRETED else max(min(rows, resident), -(-rows // members))
+        if mailbox is None or len(mailbox) < rows * head:
+            mailbox = torch.zeros(rows * head, dtype=torch.int32, device=device)
+    operands = (
+        rows,
+        teams,
+        kv_score,
+        state,
+        groups,
+        writes,
+        ring_size,
+        len(state),
+        len(kv_score),
+        len(freqs_cis),
+        ape,
+        norm_weight,
+        torch.view_as_real(freqs_cis),
+        float(eps),
+        out,
+        out_loc,
+        len(out),
+        mailbox,
+        layout,
+        ratio,
+        head,
+        2 * freqs_cis.shape[1],
+        page_size,
+        out.shape[1],
+        members,
+    )
+    pooling, keeping = teams * members, len(writes)
+    launches = [(keeping, pooling)] if disjoint else [(0, pooling), (keeping, 0)]
+    for write_count, programs in launches:
+        if write_count + programs:
+            grid = (write_count + programs,)
+            launch(_compress_kernel, grid, device, write_count, *operands, **options)

@@ -1,0 +1,219 @@
+"""Plan one step of compress attention: which groups close, and which tokens enter the ring."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from nsa_plugin.kernels.common.checks import INDEX, check_int, check_tensor
+from nsa_plugin.kernels.common.launch import launch
+
+BLOCK = tl.constexpr(256)
+
+
+@dataclass(frozen=True, eq=False)
+class CompressPlan:
+    """One step's work. Every layer with this ratio and ring can use the same plan.
+
+    Both tensors are int32 rows of [token, request, position, tokens taken from state,
+    state_base]. A row with position -1 is padding.
+    """
+
+    compress: torch.Tensor
+    """One row per output row: the token that closes the group."""
+    write: torch.Tensor
+    """One row per token to store in the ring."""
+    ratio: int
+    overlap: bool
+    ring_size: int
+    num_tokens: int = 0
+    """The rows that `kv_score` must have."""
+    disjoint: bool = False
+    """No slot is both read and written in this step, so one launch can do both."""
+
+
+@triton.jit
+def _store_rows(
+    plan: tl.tensor, row: tl.tensor, mask: tl.tensor, columns: tl.tuple, zero: tl.tensor
+) -> None:
+    for column in tl.static_range(5):
+        tl.store(plan + row.to(tl.int64) * 5 + column, columns[column] + zero, mask)
+
+
+@triton.jit(do_not_specialize=["batch_size", "num_tokens", "compress_rows", "write_rows"])
+def _plan_kernel(
+    seq_lens: tl.tensor,
+    extend_lens: tl.tensor,
+    state_bases: tl.tensor,
+    compress: tl.tensor,
+    write: tl.tensor,
+    batch_size: tl.tensor,
+    num_tokens: tl.tensor,
+    compress_rows: tl.tensor,
+    write_rows: tl.tensor,
+    ring_size: tl.tensor,
+    RATIO: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> None:
+    """Program b writes request b's rows; one more program pads both plans."""
+    request = tl.program_id(0)
+    lane = tl.arange(0, BLOCK)
+    zero = tl.zeros_like(lane)
+    tokens_through = tl.zeros((), tl.int64)
+    first_group, first_write, length, new, base = 0, 0, 0, 0, 0
+    start = 0
+    while start <= request:
+        other = start + lane
+        seen = (other <= request) & (other < batch_size)
+        lengths = tl.load(seq_lens + other, seen, other=0).to(tl.int64)
+        news = tl.minimum(tl.maximum(tl.load(extend_lens + other, seen, other=0), 0), 2**31 - 1)
+        bases = tl.load(state_bases + other, seen, other=0).to(tl.int64)
+        fits = tokens_through + tl.cumsum(news.to(tl.int64), 0) <= num_tokens
+        tokens_through += tl.sum(news.to(tl.int64), 0)
+        sound = fits & (news <= lengths) & (lengths < 2**31) & (bases >= 0) & (bases < 2**31)
+        lengths = tl.where(sound, lengths, 0).to(tl.int32)
+        news = tl.where(sound, news, 0).to(tl.int32)
+        groups = lengths // RATIO - (lengths - news) // RATIO
+        first_group += tl.sum(tl.where(other < request, groups, 0), 0)
+        first_write += tl.sum(tl.where(other < request, tl.minimum(news, ring_size), 0), 0)
+        length += tl.sum(tl.where(other == request, lengths, 0), 0)
+        new += tl.sum(tl.where(other == request, news, 0), 0)
+        base += tl.sum(tl.where(other == request, bases.to(tl.int32), 0), 0)
+        start += BLOCK
+
+    if request < batch_size:
+        prefix = length - new
+        token_at_zero = tokens_through.to(tl.int32) - length
+        count = length // RATIO - prefix // RATIO
+        start = 0
+        while start < count:
+            position = (prefix // RATIO + start + lane + 1) * RATIO - 1
+            from_state = tl.maximum(WINDOW - (position - prefix + 1), 0)
+            row = (token_at_zero + position, request, position, from_state, base)
+            _store_rows(compress, first_group + start + lane, start + lane < count, row, zero)
+            start += BLOCK
+        count = tl.minimum(new, ring_size)
+        start = 0
+        while start < count:
+            position = length - count + start + lane
+            entry = (token_at_zero + position, request, position, 0, base)
+            _store_rows(write, first_write + start + lane, start + lane < count, entry, zero)
+            start += BLOCK
+    else:
+        while (first_group < compress_rows) | (first_write < write_rows):
+            group, kept = first_group + lane, first_write + lane
+            _store_rows(compress, group, group < compress_rows, (0, 0, -1, 0, 0), zero)
+            _store_rows(write, kept, kept < write_rows, (0, 0, -1, 0, 0), zero)
+            first_group += BLOCK
+            first_write += BLOCK
+
+
+def window_size(ratio: int, overlap: bool) -> int:
+    """Return how many tokens one row pools."""
+    if (ratio, overlap) not in ((4, True), (128, False)):
+        raise ValueError(
+            f"ratio must be 4 with overlap or 128 without, got ratio={ratio}, overlap={overlap}"
+        )
+    return ratio * (1 + overlap)
+
+
+def plan_compress(
+    seq_lens: torch.Tensor,
+    extend_lens: torch.Tensor | int,
+    state_bases: torch.Tensor,
+    ratio: int = 4,
+    overlap: bool | None = None,
+    ring_size: int | None = None,
+    *,
+    num_tokens: int | None = None,
+    draft_tokens: int = 1,
+) -> CompressPlan:
+    """Plan a step for `compress_attention`.
+
+    With `num_tokens`, or an integer `extend_lens`, nothing is read back to the host, so the call
+    can be captured in a graph. The plan is then padded, and a request with impossible lengths,
+    a negative base or tokens past `num_tokens` is left out. Otherwise the lengths are read, the
+    plan is exact, and such a request is an error.
+
+    Args:
+        seq_lens: [batch_size] int32 or int64 lengths, the new tokens included.
+        extend_lens: [batch_size] counts of new tokens, or one count for every request.
+        state_bases: [batch_size] first state row of each request's ring.
+        ratio: 4 or 128.
+        overlap: True at ratio 4 and False at ratio 128, which is the default.
+        ring_size: Slots in a ring. The default is the least that `draft_tokens` allows.
+        num_tokens: An upper bound on the sum of `extend_lens`.
+        draft_tokens: The tokens of a speculative step, all but the first of which may be rolled
+            back. The ring must hold a window, and a window plus `draft_tokens` - 2.
+    """
+    overlap = ratio == 4 if overlap is None else overlap
+    window = window_size(ratio, overlap)
+    check_int("draft_tokens", draft_tokens, 1)
+    least = window + max(draft_tokens - 2, 0)
+    ring_size = least if ring_size is None else ring_size
+    check_int("ring_size", ring_size, 1)
+    if ring_size < least:
+        raise ValueError(
+            f"ring_size is {ring_size}, but ratio {ratio} with draft_tokens={draft_tokens} "
+            f"needs at least {least}"
+        )
+    check_tensor("seq_lens", seq_lens, [None], INDEX)
+    batch_size, device = len(seq_lens), seq_lens.device
+    check_tensor("state_bases", state_bases, [batch_size], INDEX, device)
+    longest = num_tokens
+    if isinstance(extend_lens, int):
+        check_int("extend_lens", extend_lens, 0)
+        longest = extend_lens
+        num_tokens = batch_size * longest if num_tokens is None else num_tokens
+        extend_lens = torch.full_like(seq_lens, longest)
+    check_tensor("extend_lens", extend_lens, [batch_size], INDEX, device)
+
+    if num_tokens is None or longest is None:
+        steps = _read_steps(seq_lens, extend_lens, state_bases)
+        num_tokens = sum(new for _, new in steps)
+        longest = max((new for _, new in steps), default=0)
+        compress_rows = sum(length // ratio - (length - new) // ratio for length, new in steps)
+        write_rows = sum(min(new, ring_size) for _, new in steps)
+    else:
+        compress_rows = min(
+            num_tokens, num_tokens // ratio + batch_size, batch_size * -(-longest // ratio)
+        )
+        write_rows = min(num_tokens, batch_size * ring_size)
+    check_int("num_tokens", num_tokens, 0)
+
+    compress = torch.empty(compress_rows, 5, dtype=torch.int32, device=device)
+    write = torch.empty(write_rows, 5, dtype=torch.int32, device=device)
+    launch(
+        _plan_kernel,
+        (batch_size + 1,),
+        device,
+        seq_lens,
+        extend_lens,
+        state_bases,
+        compress,
+        write,
+        batch_size,
+        num_tokens,
+        compress_rows,
+        write_rows,
+        ring_size,
+        ratio,
+        window,
+    )
+    disjoint = longest <= ring_size - window + 1
+    return CompressPlan(compress, write, ratio, overlap, ring_size, num_tokens, disjoint)
+
+
+def _read_steps(
+    seq_lens: torch.Tensor, extend_lens: torch.Tensor, state_bases: torch.Tensor
+) -> list[tuple[int, int]]:
+    """Return each request's (length, new tokens), checked on the host."""
+    if seq_lens.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError("num_tokens is required while a CUDA graph is being captured")
+    steps = list(zip(seq_lens.tolist(), extend_lens.tolist(), strict=True))
+    for request, ((length, new), base) in enumerate(zip(steps, state_bases.tolist(), strict=True)):
+        check_int(f"seq_lens[{request}]", length, 0)
+        check_int(f"extend_lens[{request}]", new, 0, length)
+        check_int(f"state_bases[{request}]", base, 0)
+    return steps

@@ -1,0 +1,1 @@
+"""Building and copying the metadata of a CUDA graph replay."""

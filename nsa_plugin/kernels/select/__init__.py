@@ -1,0 +1,1 @@
+"""Turning selected tokens and pages into places in the KV cache."""

@@ -1,0 +1,80 @@
+"""What a model family provides. The runtime and the flags know families by this alone."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar
+
+from nsa_plugin.serving.features import Feature, Report
+from nsa_plugin.serving.hooks import warn_once
+from nsa_plugin.serving.protocols import HfConfig, ModelRunner, ResolvedFlags
+from nsa_plugin.settings import Settings
+
+if TYPE_CHECKING:
+    from nsa_plugin.serving.graphs import GraphWatcher
+
+
+class Adapter(ABC):
+    """Takes over one family's backends in one worker, and reports what it took.
+
+    Every SGLang process imports the adapters, so they import their backends only when used.
+    """
+
+    models: ClassVar[str]
+    """The family's models, as operators call them."""
+    backend_names: ClassVar[tuple[str, ...]]
+    """Stock's names for the family's backend."""
+    features: ClassVar[tuple[Feature, ...]]
+    draft_factories: ClassVar[Mapping[str, str]] = {}
+    """By role, the methods that build the draft's backends without asking the registry."""
+
+    def __init__(self, settings: Settings, watcher: GraphWatcher | None, selected: bool) -> None:
+        """Unless it is `selected`, an adapter only lets `watcher` audit stock."""
+        self.settings, self.watcher, self.selected = settings, watcher, selected
+        self.backends: dict[str, object] = {}
+        """By role, every backend that was served, taken over or not."""
+        self._declined: dict[str, str] = {}
+
+    @staticmethod
+    @abstractmethod
+    def recognises(config: HfConfig) -> bool:
+        """Whether the model is of this family."""
+
+    @staticmethod
+    @abstractmethod
+    def check_flags(flags: ResolvedFlags, settings: Settings) -> None:
+        """Raise `ValueError` for flags that the plugin cannot serve this family with."""
+
+    @abstractmethod
+    def serve(self, backend: object, runner: ModelRunner, role: str) -> None:
+        """Turn a new stock backend into ours, and have it watched if the verifier is on.
+
+        Replacing the class of a finished object keeps us clear of stock's constructors, whose
+        arguments change by release, and keeps its `isinstance` checks true.
+        """
+
+    @abstractmethod
+    def reports(self) -> list[Report]:
+        """Say what runs and what is left to stock. This is asked once graphs are captured."""
+
+    @abstractmethod
+    def is_verified(self) -> bool:
+        """Whether the verifier has anything to check."""
+
+    def token_table_bytes(self) -> int:
+        return 0
+
+    def decline(self, feature: str, reason: str) -> None:
+        """Leave something to stock that would have been ours, and warn of it."""
+        self._declined[feature] = reason
+        warn_once(f"left to stock, and not verified: {feature} ({reason})")
+
+    def declined(self) -> list[Report]:
+        return [Report.left(feature, reason) for feature, reason in self._declined.items()]
+
+    def can_run(self, feature: Feature) -> bool:
+        """Whether a feature that is on by default has its seams. If not, it is declined."""
+        if obstacle := feature.obstacle():
+            self.decline(feature.name, obstacle)
+        return not obstacle

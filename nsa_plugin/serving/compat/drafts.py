@@ -1,0 +1,24 @@
+"""How a release builds the draft model's backends."""
+
+from __future__ import annotations
+
+import inspect
+
+from nsa_plugin.serving.protocols import DraftFactory, ModelRunner
+
+FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory"
+
+
+def draft_factory(runner: ModelRunner, steps: int) -> DraftFactory:
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    if "server_args" in inspect.signature(DraftBackendFactory).parameters:
+        return DraftBackendFactory(runner.server_args, runner, 1, steps)
+    return DraftBackendFactory(runner, 1, steps)
+
+
+def backend_in(created: object) -> object:
+    """Return the backend from a draft factory's result, which may be (name, backend)."""
+    if isinstance(created, tuple):
+        _name, created = created
+    return created

@@ -1,0 +1,92 @@
+"""How a release's backend for DeepSeek-V3.2 and GLM lays out its metadata."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from nsa_plugin.serving.dsa.protocols import Backend
+
+if TYPE_CHECKING:
+    from nsa_plugin.kernels.metadata.schedules import TopkLimits
+
+FIELD_NAMES = {
+    "cache_seqlens": "cache_seqlens_int32",
+    "cu_seqlens_k": "cu_seqlens_k",
+    "seqlens_expanded": "dsa_seqlens_expanded",
+    "sparse_seqlens": "dsa_cache_seqlens_int32",
+    "sparse_cu_seqlens_k": "dsa_cu_seqlens_k",
+    "page_table": "real_page_table",
+    "token_table": "page_table_1",
+    "indexer_schedule": "paged_mqa_schedule_metadata",
+    "topk_plan": "topk_v2_plan",
+}
+"""`Metadata`'s fields as `DSAMetadata` names them."""
+
+OWN_CHAIN = "dsa_draft_attends_to_own_chain"
+"""The model option under which each draft step is a token longer than the last (1.0.1)."""
+
+_RETUNED_THRESHOLD, _RETUNED_ROWS = 98304, 45
+"""The one limit of the top-k planner on which releases differ, and its lower value."""
+
+
+def topk_limits(backend: Backend) -> TopkLimits:
+    """Return the top-k planner's limits, asking it about the one on which releases differ."""
+    from nsa_plugin.kernels.metadata.schedules import TOPK_LIMITS
+
+    lengths = backend.req_to_token.new_full((_RETUNED_ROWS + 1,), _RETUNED_THRESHOLD + 1)
+    plan = backend._build_topk_v2_plan(lengths)
+    if plan is None or int(plan[0, 0]) == _RETUNED_THRESHOLD:
+        return TOPK_LIMITS
+    return tuple((dict(TOPK_LIMITS) | {_RETUNED_THRESHOLD: _RETUNED_ROWS}).items())
+
+
+@functools.cache
+def uses_topk_plan(rows: int, device: torch.device) -> bool:
+    """Later planners neither write nor read the plan of a small or very large batch."""
+    from sglang.kernels.ops.attention.dsv4 import topk
+
+    if device.type != "cuda" or not hasattr(topk, "topk_v2_plan_is_written"):
+        return True
+    return topk.topk_v2_plan_is_written(torch.ones(rows, dtype=torch.int32, device=device))
+
+
+def page_size(backend: Backend) -> int:
+    return getattr(backend, "physical_page_size", None) or backend.real_page_size
+
+
+def length_offset(backend: Backend) -> int:
+    """Return the tokens that a draft step adds to every length under `OWN_CHAIN`."""
+    return getattr(backend, "draft_decode_len", 0)
+
+
+def foreign_layout(backend: Backend) -> str | None:
+    """Name the feature, if any, under which a DSA backend's metadata is not what we build."""
+    runner_ids = getattr(backend, "runner_ids", None)
+    features = {
+        "ROCm": torch.version.hip is not None,
+        "pooled index keys": getattr(backend, "dsa_index_kpool", 1) > 1,
+        "decode context parallelism": (
+            max(getattr(backend, "dcp_size", 1), getattr(backend, "attn_dcp_size", 1)) > 1
+            or getattr(backend, "dsa_shards_index_k", False)
+        ),
+        "a sharded KV cache": getattr(backend, "_kv_shard_pool", None) is not None,
+        "translated KV page ids": runner_ids is not None and runner_ids.reads_are_translated,
+    }
+    return next((name for name, present in features.items() if present), None)
+
+
+@contextlib.contextmanager
+def without_tables(backend: Backend) -> Iterator[None]:
+    """Show stock a context of no tokens, so that the tables which it allocates are empty."""
+    empty = {"req_to_token": backend.req_to_token[:, :0], "max_kv_len": 0}
+    saved = {name: getattr(backend, name) for name in empty if name in vars(backend)}
+    vars(backend).update({name: empty[name] for name in saved})
+    try:
+        yield
+    finally:
+        vars(backend).update(saved)

@@ -1,0 +1,35 @@
+"""How a release resolves the operator's flags, and where it keeps the result."""
+
+from __future__ import annotations
+
+import pkgutil
+
+from nsa_plugin.serving.protocols import HfConfig, ResolvedFlags, ServerArgs
+
+
+def resolver() -> str:
+    """Return the method that turns the operator's flags into the server's configuration."""
+    path = "sglang.srt.server_args.ServerArgs"
+    deferred = hasattr(pkgutil.resolve_name(path), "resolve_once")
+    return f"{path}.{'resolve_once' if deferred else '__post_init__'}"
+
+
+def hf_config(server_args: ServerArgs) -> HfConfig:
+    if hasattr(server_args, "get_model_config"):
+        return server_args.get_model_config().hf_config
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+
+    return model_config_of(server_args).hf_config
+
+
+def resolved(server_args: ServerArgs) -> ResolvedFlags:
+    from sglang.srt.arg_groups.overrides import resolved_view
+
+    return resolved_view(server_args)
+
+
+def uses_glue_graph() -> bool:
+    from sglang.srt.environ import envs
+
+    switch = getattr(envs, "SGLANG_ENABLE_METADATA_GLUE_GRAPH", None)
+    return switch is not None and switch.get()

@@ -1,0 +1,81 @@
+"""Tie the verifier to SGLang's graphs. Nothing here is installed unless it is switched on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from nsa_plugin.serving.features import Feature, members
+from nsa_plugin.serving.hooks import around
+from nsa_plugin.verify.replays import Check, ReplayVerifier
+
+_RUNNERS = "sglang.srt.model_executor.runner_backend"
+_GRAPH_BACKENDS = (
+    f"{_RUNNERS}.full_cuda_graph_backend.FullCudaGraphBackend",
+    f"{_RUNNERS}.breakable_cuda_graph_backend.BreakableCudaGraphBackend",
+    f"{_RUNNERS}.tc_piecewise_cuda_graph_backend.TcPiecewiseCudaGraphBackend",
+)
+VERIFIER = Feature(
+    "the verifier",
+    tuple(seam for owner in _GRAPH_BACKENDS for seam in members(owner, "capture_one", "replay")),
+)
+
+
+class _Recorded(NamedTuple):
+    kind: str
+    check: Check
+
+
+class GraphWatcher:
+    """Follows captures and replays, and keeps the inputs of the kernels that run inside them."""
+
+    def __init__(self, verifier: ReplayVerifier) -> None:
+        VERIFIER.require("NSA_PLUGIN_VERIFY")
+        self.verifier = verifier
+        self._recording: list[_Recorded] = []
+        self._recorded: dict[Hashable, list[_Recorded]] = {}
+        self._copies: dict[Hashable, torch.Tensor] = {}
+        for backend in _GRAPH_BACKENDS:
+            # Backends get no call after a capture or a replay, so the graphs' owners are wrapped.
+            around(f"{backend}.capture_one", self._capture)
+            around(f"{backend}.replay", self._replay)
+
+    def has_recordings(self) -> bool:
+        return any(self._recorded.values())
+
+    def record(
+        self, owner: Hashable, kind: str, check: Callable[..., None], *inputs: torch.Tensor
+    ) -> None:
+        """While a graph is captured, make it copy `inputs`, for `check(*copies)` after replays."""
+        if not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        copies = []
+        for index, tensor in enumerate(inputs):
+            # The largest graph is captured first, and the smaller ones reuse its memory.
+            key = (owner, index, tensor.dtype)
+            if key not in self._copies or self._copies[key].numel() < tensor.numel():
+                self._copies[key] = tensor.new_empty(tensor.numel())
+            copies.append(self._copies[key][: tensor.numel()].view(tensor.shape).copy_(tensor))
+        self._recording.append(_Recorded(kind, partial(check, *copies)))
+
+    def _capture(
+        self, capture: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object
+    ) -> object:
+        self._recording = self._recorded[id(graphs), key] = []
+        try:
+            return capture(graphs, key, *args, **kwargs)
+        finally:
+            self._recording = []
+
+    def _replay(
+        self, replay: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object
+    ) -> object:
+        result = replay(graphs, key, *args, **kwargs)
+        recorded = self._recorded.get((id(graphs), key))
+        if recorded and self.verifier.is_due(id(graphs)):
+            self.verifier.expect(id(graphs), recorded[0].kind, [each.check for each in recorded])
+        self.verifier.after_replay()
+        return result

@@ -1,0 +1,1 @@
+"""DeepSeek-V4, which stock serves with its "dsv4" backend."""

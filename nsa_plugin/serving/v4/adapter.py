@@ -1,0 +1,95 @@
+"""Whether we take DeepSeek-V4's compressor, given this SGLang, this model and these flags."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from nsa_plugin.serving.adapter import Adapter
+from nsa_plugin.serving.compat import release
+from nsa_plugin.serving.compat import v4 as compat
+from nsa_plugin.serving.features import Feature, Report, members
+from nsa_plugin.serving.protocols import HfConfig, ModelRunner, ResolvedFlags
+from nsa_plugin.settings import Settings
+
+if TYPE_CHECKING:
+    from nsa_plugin.serving.graphs import GraphWatcher
+    from nsa_plugin.serving.v4.backend import PluginV4Backend
+
+BACKEND = "sglang.srt.layers.attention.deepseek_v4_backend.DeepseekV4AttnBackend"
+COMPRESSOR = Feature(
+    "fused compressor",
+    members(
+        BACKEND,
+        "forward_unified",
+        "forward_core_compressor",
+        "forward_indexer_compressor",
+        "_forward_compress_all_in_one",
+        "_get_paged_compress_metadata",
+    ),
+)
+RATIOS = {4, 128}
+_LACKING = "our compressor lacks it"
+
+
+class V4Adapter(Adapter):
+    models = "DeepSeek-V4"
+    backend_names = ("dsv4",)
+    features = (COMPRESSOR,)
+
+    def __init__(self, settings: Settings, watcher: GraphWatcher | None, selected: bool) -> None:
+        super().__init__(settings, watcher, selected)
+        self._target: PluginV4Backend | None = None
+        self._ratios: set[int] = set()
+
+    @staticmethod
+    def recognises(config: HfConfig) -> bool:
+        from sglang.srt.configs.model_config import is_deepseek_v4
+
+        return is_deepseek_v4(config)
+
+    @staticmethod
+    def check_flags(flags: ResolvedFlags, settings: Settings) -> None:
+        _require_draft_depth(flags.speculative_num_draft_tokens)
+
+    def serve(self, backend: Any, runner: ModelRunner, role: str) -> None:
+        if not self.selected or not self.can_run(COMPRESSOR):
+            return
+        from nsa_plugin.serving.v4.backend import PluginV4Backend
+
+        if type(backend) is not PluginV4Backend.__base__:
+            self.decline(f"the {role} backend", f"it is a {type(backend).__name__}")
+            return
+        _require_draft_depth(backend.speculative_num_draft_tokens)
+        backend.__class__ = PluginV4Backend
+        backend.setup(self.watcher)
+        if role == "target":
+            self._target = self._target or backend
+            self._ratios = set(getattr(runner.model_config.hf_config, "compress_ratios", ())) - {0}
+
+    def reports(self) -> list[Report]:
+        reports = self._compressor_reports(self._target) if self._target else []
+        reports.append(Report.left("attention and its metadata", "we have no kernels for V4's"))
+        return reports + self.declined()
+
+    def is_verified(self) -> bool:
+        return self.watcher is not None and self.watcher.has_recordings()
+
+    def _compressor_reports(self, target: PluginV4Backend) -> list[Report]:
+        from nsa_plugin.serving.v4.backend import LONGEST_PREFILL
+
+        reports = [Report.left(variant, _LACKING) for variant in target.uncovered]
+        reports += [Report.left(f"ratio {n}", _LACKING) for n in sorted(self._ratios - RATIOS)]
+        # A cache format shows itself in the first step, which graph capture has run by now.
+        if self._ratios & RATIOS and (target.has_compressed or not target.uncovered):
+            long_steps = f"ratio-128 steps above {LONGEST_PREFILL:,} tokens"
+            reports += [Report.running(COMPRESSOR.name), Report.left(long_steps, "it is faster")]
+        return reports
+
+
+def _require_draft_depth(draft_tokens: int | None) -> None:
+    limit = compat.draft_limit()
+    if draft_tokens and draft_tokens > limit.tokens:
+        raise ValueError(
+            f"--speculative-num-draft-tokens is {draft_tokens}, but nsa_plugin serves DeepSeek-V4 "
+            f"on SGLang {release.SGLANG} with at most {limit.tokens}: {limit.reason}"
+        )

@@ -1,0 +1,108 @@
+"""The backend for DeepSeek-V4: stock's, with our compressor under its plans and paged state."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
+
+from nsa_plugin.kernels.compress import compress_into_cache
+from nsa_plugin.serving.compat import v4 as compat
+from nsa_plugin.serving.hooks import warn_once
+from nsa_plugin.serving.protocols import ForwardBatch
+from nsa_plugin.verify.in_graph import check_compress
+from nsa_plugin.verify.report import Place
+
+if TYPE_CHECKING:
+    from nsa_plugin.serving.graphs import GraphWatcher
+
+MAILBOX_ROWS = 2048
+"""4 MiB. A step with more rows in its plan gets a fresh mailbox, which costs a launch."""
+ONLINE = "online ratio-128 compression"
+LONGEST_PREFILL = 8192
+"""At ratio 128, past this many tokens the input is out of L2, and stock's wider reads win."""
+
+
+class _Step(NamedTuple):
+    batch: ForwardBatch
+    layer_id: int
+
+
+class PluginV4Backend(DeepseekV4AttnBackend):
+    def setup(self, watcher: GraphWatcher | None) -> None:
+        """Stands in for a constructor: the object is stock's, with its class replaced."""
+        self._watcher = watcher
+        self._online = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
+        self._mailbox = torch.zeros(MAILBOX_ROWS * 512, dtype=torch.int32, device=self.device)
+        self.has_compressed = False
+        self.uncovered: list[str] = []
+        """The variants in use that our compressor lacks, as far as they are known by now."""
+        if fp4 := compat.foreign_store({"use_fp4_indexer": self.enable_deepseek_v4_fp4_indexer}):
+            self.uncovered.append(fp4)
+        if self._online:
+            self.uncovered.append(ONLINE)
+
+    def forward_unified(
+        self, x: torch.Tensor, forward_batch: ForwardBatch, layer_id: int, compressor: object
+    ) -> None:
+        """Note the batch and the layer, which stock does not pass on to the compressor."""
+        self._step = _Step(forward_batch, layer_id)
+        try:
+            super().forward_unified(x, forward_batch, layer_id, compressor)
+        finally:
+            del self._step
+
+    forward_core_compressor = forward_indexer_compressor = forward_unified
+
+    def _forward_compress_all_in_one(self, **call: Any) -> None:
+        ratio = call["compress_ratio"]
+        foreign = ONLINE if self._online and ratio == 128 else compat.foreign_store(call)
+        if foreign and foreign not in self.uncovered:
+            self.uncovered.append(foreign)
+            warn_once(f"left to stock: {foreign}, which our compressor lacks")
+        if foreign or (ratio == 128 and len(call["kv_score_input"]) > LONGEST_PREFILL):
+            return super()._forward_compress_all_in_one(**call)
+
+        batch, layer_id = self._step
+        self.has_compressed = True
+        plan = self._get_paged_compress_metadata(ratio)
+        groups, writes = (plan.plan_d, None) if plan.is_decode else (plan.plan_c, plan.plan_w)
+        kv_score, out_loc, cache = call["kv_score_input"], call["out_loc"], call["kv_cache"]
+        state = call["kv_score_buffer"].view(-1, kv_score.shape[1])
+        norm, page_size = call["norm"], call["page_size"]
+        weights = (call["ape"], norm.weight, call["freqs_cis_cache"])
+        # The adapter has seen to it that a verify step fits in the ring beside the window it reads.
+        disjoint = plan.is_decode or batch.forward_mode.is_target_verify()
+        compress_into_cache(
+            kv_score,
+            state,
+            groups,
+            writes,
+            *weights,
+            out_loc,
+            cache,
+            ratio=ratio,
+            page_size=page_size,
+            eps=norm.variance_epsilon,
+            disjoint=disjoint,
+            mailbox=self._mailbox,
+        )
+        if self._watcher and disjoint:
+            kind = "target_verify" if batch.forward_mode.is_target_verify() else "decode"
+            name = f"layer {layer_id} {'indexer' if call['is_indexer'] else 'attention'}"
+            check = partial(
+                check_compress,
+                Place(kind, batch.batch_size),
+                name,
+                state,
+                cache,
+                page_size,
+                (*weights, norm.variance_epsilon),
+            )
+            inputs = [kv_score, out_loc, groups]
+            if writes is not None:
+                inputs.append(writes)
+            self._watcher.record((id(self), name), kind, check, *inputs)

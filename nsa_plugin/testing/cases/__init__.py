@@ -1,0 +1,1 @@
+"""The conformance cases. Each module lists its own in `CASES`."""

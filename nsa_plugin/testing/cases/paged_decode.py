@@ -1,0 +1,56 @@
+"""Cases for attention over each head's selected pages."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from nsa_plugin.reference.attention import sparse_attention
+from nsa_plugin.reference.select import selected_pages
+from nsa_plugin.testing.arena import Arena, expect_close
+from nsa_plugin.testing.cases.case import Case
+from nsa_plugin.testing.cases.select import SELECTIONS, Selection
+
+
+def attention_inputs(
+    selection: Selection, arena: Arena, group: int, width: int | None = None
+) -> tuple[torch.Tensor, ...]:
+    """Return `SparsePagedDecode`'s arguments, with NaN wherever it must not look."""
+    table, seq_lens, indices, offsets = selection.inputs(arena, width)
+    heads, size = len(selection.chosen), selection.page_size
+    caches = torch.full((2, table.numel(), size, heads, 128), torch.nan, dtype=torch.bfloat16)
+    for head, (request, length) in itertools.product(range(heads), enumerate(selection.lengths)):
+        own, ids = list(selection.chosen[head][request]), table[request].tolist()
+        for page in selected_pages(own, length, size, selection.block_size or size):
+            live = min(size, length - page * size)
+            caches[:, ids[page], :live, head] = arena.normal(2, live, 128)
+    query = arena.input("query", arena.normal(len(table), heads * group, 128).bfloat16())
+    return query, *arena.input("caches", caches), table, seq_lens, indices, offsets
+
+
+def _attend(selection: Selection, kernel: Callable, arena: Arena, group: int = 4) -> None:
+    inputs = attention_inputs(selection, arena, group)
+    query, table = inputs[0], inputs[3]
+    decode = kernel(
+        len(query),
+        query.shape[1],
+        len(selection.chosen),
+        128,
+        table.shape[1],
+        selection.page_size,
+        selection.block_size,
+        device=arena.device,
+    )
+    out = arena.output("out", *query.shape, dtype=query.dtype)
+    expected = sparse_attention(*inputs, block_size=selection.block_size)
+    decode(*inputs, out=out)
+    expect_close("out", out, expected, 1e-2)
+
+
+CASES = [
+    Case("SparsePagedDecode", name, partial(_attend, selection))
+    for name, selection in SELECTIONS.items()
+]

@@ -1,0 +1,81 @@
+"""Cases for the softmaxes. Errors are relative: 1e-5 is more than a wide row's mean probability."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from nsa_plugin.testing.arena import Arena, CheckFailure, expect_equal, expect_within
+from nsa_plugin.testing.cases.case import Case
+
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-8 + 1e-5, torch.float16: 2**-11 + 1e-5}
+
+
+def expect_softmax(name: str, actual: torch.Tensor, logits: torch.Tensor) -> None:
+    """Compare with float64. `name` is "softmax" or "log_softmax"."""
+    if actual.dtype != logits.dtype:
+        raise CheckFailure(f"{name} is {actual.dtype}, expected {logits.dtype}")
+    expected = getattr(torch, name)(logits.double(), -1)
+    limits = torch.finfo(logits.dtype)
+    # Below these, a probability underflows, and a log-probability is lost in its sum's rounding.
+    least = limits.tiny * (limits.eps if logits.dtype == torch.float16 else 1)
+    floor = least * (logits > -torch.inf) if name == "softmax" else 5e-7
+    expect_within(name, actual, expected, TOLERANCE[logits.dtype] * expected.abs() + floor)
+
+
+@dataclass(frozen=True)
+class Logits:
+    width: int
+    rows: int = 2
+    dtype: torch.dtype = torch.float32
+    padding: int = 0
+    offset: float = 0
+    masked: int = 0
+    """Leading entries of -inf. With any, every third entry is -inf too."""
+    inplace: bool = False
+
+    def run(self, op: str, kernel: Callable, arena: Arena) -> None:
+        values = (arena.normal(self.rows, self.width + self.padding) * 3 + self.offset).to(
+            self.dtype
+        )
+        values[:, self.width :] = torch.nan
+        if self.masked:
+            values[:, : self.masked] = values[:, : self.width : 3] = -torch.inf
+        original = values.to(arena.device)
+        if self.inplace:
+            padded = arena.output("x", *values.shape, dtype=self.dtype).copy_(values)
+            kernel(padded[:, : self.width], inplace=True)
+            expect_equal("the padding", padded[:, self.width :], original[:, self.width :])
+            results = padded[:, : self.width]
+        else:
+            results = kernel(arena.input("x", values)[:, : self.width])
+        named = {op: results}
+        if op == "softmax_and_logsoftmax":
+            named = dict(zip(("softmax", "log_softmax"), results, strict=True))
+        for name, result in named.items():
+            if not self.inplace and not result.is_contiguous():
+                raise CheckFailure(f"{name} is not contiguous")
+            expect_softmax(name, result, original[:, : self.width])
+
+
+_LOGITS = {
+    **{f"width {width}": Logits(width) for width in (1, 127, 16_383, 16_384, 16_385)},
+    **{f"width {width}": Logits(width, rows=1) for width in (129_280, 262_144)},
+    "a padded stride": Logits(5000, rows=3, padding=7),
+    "logits near 1,000": Logits(9000, offset=1000),
+    "logits near -1,000": Logits(9000, offset=-1000),
+    "-inf masks": Logits(20_000, masked=9000),
+    "bfloat16": Logits(9000, dtype=torch.bfloat16),
+    "float16": Logits(9000, dtype=torch.float16),
+    "no rows": Logits(100, rows=0),
+    "in place": Logits(9000, rows=3, padding=5, inplace=True),
+}
+CASES = [
+    Case(op, name, partial(logits.run, op))
+    for op in ("softmax", "log_softmax", "softmax_and_logsoftmax")
+    for name, logits in _LOGITS.items()
+    if not (logits.inplace and op == "softmax_and_logsoftmax")
+]

@@ -1,0 +1,84 @@
+"""Every op, once. The package's exports, `nsa-plugin check` and the tests all read this list.
+
+It holds names only, because every SGLang process imports it.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nsa_plugin.testing.cases.case import Case
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    module: str
+    """Where it is defined, under `nsa_plugin.kernels`."""
+    cases_module: str
+    """Where its cases are, under `nsa_plugin.testing.cases`."""
+    device_kernels: tuple[str, ...]
+    """What it launches, for the compile test and the sanitizer."""
+    exported: bool = True
+    stock: str | None = None
+    """The function of `nsa_plugin.testing.standin` that does the same by SGLang's kernels."""
+    needs_flashinfer: bool = False
+    """And so a GPU."""
+
+    def kernel(self) -> Callable:
+        return pkgutil.resolve_name(f"nsa_plugin.kernels.{self.module}:{self.name}")
+
+    def stock_kernel(self) -> Callable:
+        return pkgutil.resolve_name(f"nsa_plugin.testing.standin:{self.stock}")
+
+    def cases(self) -> list[Case]:
+        cases = import_module(f"nsa_plugin.testing.cases.{self.cases_module}").CASES
+        return [case for case in cases if case.op == self.name]
+
+
+_SOFTMAX_KERNELS = ("_reduce_kernel", "_write_kernel")
+_OPS = (
+    Op(
+        "build_metadata",
+        "metadata.build",
+        "metadata",
+        ("_build_kernel",),
+        stock="stock_build_metadata",
+    ),
+    Op("copy_metadata", "metadata.copy", "metadata", ("_copy_kernel",)),
+    Op("compress_attention", "compress.ops", "compress", ("_plan_kernel", "_compress_kernel")),
+    Op(
+        "compress_into_cache",
+        "compress.ops",
+        "compress",
+        ("_compress_kernel",),
+        exported=False,
+        stock="stock_compress_into_cache",
+    ),
+    Op("gather_kv_pages", "select.pages", "select", ("_gather_kernel",)),
+    Op("gather_kv_slots", "select.slots", "select", ("_slots_kernel",)),
+    Op(
+        "SparsePagedDecode",
+        "attention.paged_decode",
+        "paged_decode",
+        ("_fold_kernel", "_merge_kernel"),
+        needs_flashinfer=True,
+    ),
+    Op("softmax", "softmax", "softmax", _SOFTMAX_KERNELS),
+    Op("log_softmax", "softmax", "softmax", _SOFTMAX_KERNELS),
+    Op("softmax_and_logsoftmax", "softmax", "softmax", _SOFTMAX_KERNELS),
+)
+OPS = {op.name: op for op in _OPS}
+
+
+def all_cases() -> list[Case]:
+    return [case for op in OPS.values() for case in op.cases()]
+
+
+def device_kernels() -> list[str]:
+    return sorted({name for op in OPS.values() for name in op.device_kernels})

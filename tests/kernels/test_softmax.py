@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from nsa_plugin import log_softmax, softmax, softmax_and_logsoftmax
+from nsa_plugin.testing.cases.softmax import expect_softmax
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_three_agree_bit_for_bit_in_place_or_not_and_in_any_batch(dtype, arena):
+    x = arena.input("x", arena.normal(3, 16_384) * 5, dtype)
+    probs, logprobs = softmax_and_logsoftmax(x)
+    expect_softmax("softmax", probs, x)
+    expect_softmax("log_softmax", logprobs, x)
+    for function, both in ((softmax, probs), (log_softmax, logprobs)):
+        own = x.clone()
+        assert function(own, inplace=True) is own
+        assert torch.equal(own, both)
+        assert torch.equal(function(x), both)
+        assert torch.equal(function(x[1:2]), both[1:2])
+
+
+def test_logits_of_plus_and_minus_1000_in_one_row(arena):
+    x = arena.input("x", [[1000.0, -1000.0, 1000.0] + [-1000.0] * 9000])
+    probs, logprobs = softmax_and_logsoftmax(x)
+    assert probs[0, :4].tolist() == [0.5, 0, 0.5, 0]
+    assert logprobs[0, :2].tolist() == pytest.approx([-0.69314718, -2000.69314718], rel=1e-6)
+
+
+def test_nan_and_empty_rows_behave_as_in_torch_and_stay_in_their_row(arena):
+    x = arena.normal(4, 5000)
+    x[0], x[1, 4500], x[2, 7] = -torch.inf, torch.nan, torch.inf
+    probs = softmax(arena.input("x", x))
+    assert probs.isnan().all(1).tolist() == [True, True, True, False]
+    expect_softmax("softmax", probs, x.to(arena.device))
+
+
+def test_broadcast_rows_can_be_read_but_not_overwritten(arena):
+    x = arena.input("x", arena.normal(1, 100)).expand(3, -1)
+    expect_softmax("softmax", softmax(x), x)
+    with pytest.raises(ValueError, match="x has overlapping rows"):
+        softmax(x, inplace=True)
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x[0], lambda x: x.T, lambda x: x.double(), list])
+def test_bad_input_is_named(spoil, arena):
+    with pytest.raises(ValueError, match=r"^x must"):
+        softmax(spoil(arena.input("x", arena.normal(3, 4))))
+
+
+@pytest.mark.gpu
+def test_rows_past_32_bits_under_a_graph(captured):
+    x = torch.zeros(16_700, 129_280, dtype=torch.bfloat16, device="cuda")
+    graph = captured(lambda: log_softmax(x, inplace=True))
+    last = x[-2:].normal_().clone()
+    graph.replay()
+    expect_softmax("log_softmax", x[-2:], last)
