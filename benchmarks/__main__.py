@@ -11,7 +11,7 @@ import torch
 from benchmarks.charts import draw
 from benchmarks.timing import copy_bandwidth
 
-NAMES = ("metadata", "compress", "gather", "softmax", "serving")
+NAMES = ("attention", "indexer", "metadata", "compress", "gather", "softmax", "serving")
 
 
 def main():

@@ -27,6 +27,26 @@ def gpu_us(call, calls=20, repeats=15):
     return round(statistics.median(times) * 1000 / calls, 2)
 
 
+def cold_us(calls, repeats=7):
+    """Time `calls` in one CUDA graph after flushing the L2 cache. Each should read other data."""
+    calls[0]()
+    graph, flush = torch.cuda.CUDAGraph(), torch.empty(2**26, device="cuda")
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    times = []
+    for _ in range(repeats):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        flush.zero_()
+        flush.sum()  # reading leaves no dirty lines to write back
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return round(statistics.median(times) * 1000 / len(calls), 2)
+
+
 def host_us(*rivals, calls=10, repeats=101):
     """Time each rival on the host, in turns, in bursts too short to fill the launch queue."""
     times = [[] for _ in rivals]

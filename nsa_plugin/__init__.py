@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 from nsa_plugin.testing.registry import OPS
 
 if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__all__`
+    from nsa_plugin.kernels.attention.masked import masked_attention as masked_attention
     from nsa_plugin.kernels.attention.paged_decode import SparsePagedDecode as SparsePagedDecode
+    from nsa_plugin.kernels.attention.sparse_mla import sparse_mla_attention as sparse_mla_attention
+    from nsa_plugin.kernels.attention.store import store_fp8_kv as store_fp8_kv
     from nsa_plugin.kernels.compress import compress_attention as compress_attention
     from nsa_plugin.kernels.compress.plan import CompressPlan as CompressPlan
     from nsa_plugin.kernels.compress.plan import plan_compress as plan_compress
@@ -17,6 +20,7 @@ if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__al
     from nsa_plugin.kernels.metadata.copy import copy_metadata as copy_metadata
     from nsa_plugin.kernels.select.pages import gather_kv_pages as gather_kv_pages
     from nsa_plugin.kernels.select.slots import gather_kv_slots as gather_kv_slots
+    from nsa_plugin.kernels.select.topk import select_topk as select_topk
     from nsa_plugin.kernels.softmax import log_softmax as log_softmax
     from nsa_plugin.kernels.softmax import softmax as softmax
     from nsa_plugin.kernels.softmax import softmax_and_logsoftmax as softmax_and_logsoftmax

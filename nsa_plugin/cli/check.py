@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import nsa_plugin.kernels  # noqa: F401 (picks the interpreter, before SGLang imports Triton)
 from nsa_plugin.testing.registry import OPS
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 
 from nsa_plugin.reference.select import selected_pages
@@ -34,3 +36,71 @@ def sparse_attention(
                 values = value_cache[:, :, head][where].double().masked_fill(hidden[:, None], 0)
                 result[request, head] = scores.masked_fill(hidden, -torch.inf).softmax(-1) @ values
     return result.flatten(1, 2)
+
+
+def sparse_mla_attention(
+    q_nope: torch.Tensor,
+    q_rope: torch.Tensor,
+    kv_cache: torch.Tensor,
+    slots: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    queries = torch.cat([q_nope, q_rope], -1).double()
+    result = torch.zeros_like(queries[..., :512])
+    for row, own in enumerate(slots.long()):
+        keys = read_kv(kv_cache, own[(own >= 0) & (own < len(kv_cache))])
+        result[row] = (queries[row] @ keys.T * scale).softmax(-1) @ keys[:, :512]
+    return result
+
+
+def masked_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    indices: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    scale: float,
+    *,
+    rows: list[int] | None = None,
+) -> torch.Tensor:
+    """With `rows`, the result has those queries alone."""
+    visible: dict[int, range] = {}
+    bounds = itertools.pairwise(zip(cu_seqlens_q.tolist(), cu_seqlens_k.tolist(), strict=True))
+    for (first_query, first_key), (end_query, end_key) in bounds:
+        for row in range(first_query, end_query):
+            visible[row] = range(first_key, end_key - (end_query - 1 - row))
+    rows = list(range(len(q))) if rows is None else rows
+    result = q.new_zeros(len(rows), *v.shape[1:], dtype=torch.float64)
+    for place, row in enumerate(rows):
+        own, seen = indices[row].long(), visible.get(row, range(0))
+        chosen = own[(own >= seen.start) & (own < seen.stop)].unique()
+        scores = torch.einsum("hd,khd->hk", q[row].double(), k[chosen].double()) * scale
+        result[place] = torch.einsum("hk,khd->hd", scores.softmax(-1), v[chosen].double())
+    return result
+
+
+def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    """Return the [len(slots), 576] values that slots of a bf16 or FP8 cache stand for."""
+    if kv_cache.dtype == torch.bfloat16:
+        return kv_cache[slots].double()
+    codes, scales, rotary = kv_cache.view(torch.uint8)[slots].split([512, 16, 128], 1)
+    latent = codes.view(torch.float8_e4m3fn).double()
+    latent *= scales.view(torch.float32).repeat_interleave(128, 1)
+    return torch.cat([latent, rotary.view(torch.bfloat16).double()], 1)
+
+
+def as_fp8_rows(k_nope: torch.Tensor, k_rope: torch.Tensor) -> torch.Tensor:
+    """Return tokens as the [tokens, 656] bytes of an FP8 cache."""
+    groups = k_nope.float().unflatten(1, (4, 128))
+    scales = groups.abs().amax(2, keepdim=True) / 448
+    codes = (groups / scales.where(scales != 0, 1)).to(torch.float8_e4m3fn)
+    parts = (codes.flatten(1), scales.flatten(1), k_rope.contiguous())
+    return torch.cat([part.view(torch.uint8) for part in parts], 1)
+
+
+def store_fp8_kv(
+    k_nope: torch.Tensor, k_rope: torch.Tensor, kv_cache: torch.Tensor, slots: torch.Tensor
+) -> None:
+    kept = (slots >= 0) & (slots < len(kv_cache))
+    kv_cache.view(torch.uint8)[slots[kept].long()] = as_fp8_rows(k_nope, k_rope)[kept]

@@ -40,9 +40,46 @@ def gather_kv_pages(
 
 
 def gather_kv_slots(
-    page_table: torch.Tensor, token_indices: torch.Tensor, page_size: int = 64
+    page_table: torch.Tensor,
+    token_indices: torch.Tensor,
+    page_size: int = 64,
+    *,
+    table_rows: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    known = (token_indices >= 0) & (token_indices < page_table.shape[1] * page_size)
-    tokens = token_indices.long() * known
-    slots = page_table.gather(1, tokens // page_size) * page_size + tokens % page_size
-    return torch.where(known, slots, -1).int()
+    (tables, pages), tokens = page_table.shape, token_indices.long()
+    # A last row and column of -1 stand for whatever the table lacks.
+    padded = torch.nn.functional.pad(page_table, (0, 1, 0, 1), value=-1)
+    rows = torch.arange(tables, device=tokens.device) if table_rows is None else table_rows.long()
+    page = padded[rows.clamp(-1, tables)[:, None], (tokens // page_size).clamp(-1, pages)]
+    slots = page.long() * page_size + tokens % page_size
+    slots = slots.where((page >= 0) & (slots < 2**31), -1).int()
+    return slots if out is None else out.copy_(slots)
+
+
+def select_topk(
+    scores: torch.Tensor,
+    lengths: torch.Tensor,
+    k: int,
+    *,
+    starts: torch.Tensor | None = None,
+    page_table: torch.Tensor | None = None,
+    page_size: int = 64,
+    table_rows: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    usual_length: int | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    picked = lengths.new_full((len(scores), k), -1)
+    firsts = [0] * len(scores) if starts is None else starts.clamp(min=0).tolist()
+    for row, (first, length) in enumerate(zip(firsts, lengths.clamp(min=0).tolist(), strict=True)):
+        # An ascending stable sort puts NaN last, and keeps equal scores in order of position.
+        window = scores[row, first : first + length].cpu()
+        best = (0 - window).sort(stable=True).indices[:k].sort().values
+        picked[row, : len(best)] = best
+    if page_table is not None:
+        picked = gather_kv_slots(page_table, picked, page_size, table_rows=table_rows)
+    elif offsets is not None:
+        moved = picked.long() + offsets[:, None]
+        picked = moved.where((picked >= 0) & (moved >= 0) & (moved < 2**31), -1).int()
+    return picked if out is None else out.copy_(picked)

@@ -34,6 +34,15 @@ class Arena:
         tensor = block[GUARD_BYTES : GUARD_BYTES + size].view(dtype).view(shape)
         return tensor.fill_(torch.nan) if dtype.is_floating_point else tensor
 
+    def output_rows(
+        self, name: str, *shape: int, spare: int, dtype: torch.dtype = torch.bfloat16
+    ) -> torch.Tensor:
+        """Return an output with `spare` values after each row, which must stay as they are."""
+        whole = self.output(name, *shape[:-1], shape[-1] + spare, dtype=dtype)
+        gaps = whole[..., shape[-1] :].view(torch.uint8)
+        self._inputs.append((f"between the rows of {name}", gaps, gaps.clone()))
+        return whole[..., : shape[-1]]
+
     def input(self, name: str, values: object, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Return a fenced copy of `values`, which the kernel must leave as it is."""
         source = torch.as_tensor(values, dtype=dtype)

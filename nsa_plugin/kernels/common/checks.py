@@ -8,6 +8,7 @@ import torch
 
 INT32 = (torch.int32,)
 INDEX = (torch.int32, torch.int64)
+BF16 = (torch.bfloat16,)
 FLOAT = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -47,7 +48,48 @@ def check_tensor(
         raise ValueError(f"{name} must be contiguous{where}, got strides {tensor.stride()}")
 
 
+def check_scale(name: str, value: object) -> None:
+    if not isinstance(value, int | float) or not 1e-20 <= value <= 1e6:
+        raise ValueError(f"{name} must be a number from 1e-20 to 1e6, got {value!r}")
+
+
+def check_aligned(name: str, tensor: torch.Tensor, boundary: int) -> None:
+    """Every run along the last axis must start at a multiple of `boundary` bytes."""
+    steps = zip(tensor.shape[:-1], tensor.stride(), strict=False)
+    strides = [stride * tensor.itemsize for size, stride in steps if size > 1]
+    if tensor.numel() and any(offset % boundary for offset in (tensor.data_ptr(), *strides)):
+        raise ValueError(
+            f"{name} must have rows aligned to {boundary} bytes, got strides {tensor.stride()} "
+            f"and storage offset {tensor.storage_offset()}"
+        )
+
+
 def check_writable(name: str, rows: torch.Tensor) -> None:
-    """Refuse a 2-D output whose rows share memory, such as an expanded tensor."""
-    if rows.shape[0] > 1 and rows.stride(0) < rows.shape[1]:
-        raise ValueError(f"{name} has overlapping rows: strides {rows.stride()}")
+    """Refuse an output whose rows share memory, such as an expanded tensor."""
+    if rows.is_contiguous():
+        return
+    reach = 1
+    for stride, size in sorted(zip(rows.stride(), rows.shape, strict=True)):
+        if size > 1 and stride < reach:
+            raise ValueError(f"{name} has overlapping rows: strides {rows.stride()}")
+        reach += (size - 1) * stride
+
+
+def check_apart(name: str, output: torch.Tensor, **inputs: torch.Tensor | None) -> None:
+    """Refuse an output that lies within an input's stretch of memory, even between its rows."""
+    storage = output.untyped_storage().data_ptr()
+    for other, tensor in inputs.items():
+        if tensor is not None and tensor.untyped_storage().data_ptr() == storage:
+            own, theirs = _stretch(output), _stretch(tensor)
+            if max(own.start, theirs.start) < min(own.stop, theirs.stop):
+                raise ValueError(f"{name} shares memory with {other}")
+
+
+def is_same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and one.is_set_to(other)
+
+
+def _stretch(tensor: torch.Tensor) -> range:
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    size = (last + 1) * tensor.itemsize if tensor.numel() else 0
+    return range(tensor.data_ptr(), tensor.data_ptr() + size)

@@ -4,7 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor
+from nsa_plugin.kernels.common.checks import (
+    INDEX,
+    INT32,
+    check_apart,
+    check_int,
+    check_tensor,
+    is_same_view,
+)
 from nsa_plugin.kernels.common.launch import launch
 
 BLOCK = tl.constexpr(512)
@@ -33,8 +40,9 @@ def _slots_kernel(
     token = tl.load(token_indices + row * index_stride + column, column < k, other=-1)
     known = (token >= 0) & (token // PAGE_SIZE < table_width)
     known &= (table_row >= 0) & (table_row < table_count)
-    page = tl.load(page_table + table_row * table_stride + token // PAGE_SIZE, known)
-    slot = tl.where(known, page * PAGE_SIZE + token % PAGE_SIZE, -1)
+    page = tl.load(page_table + table_row * table_stride + token // PAGE_SIZE, known, -1)
+    slot = page.to(tl.int64) * PAGE_SIZE + token % PAGE_SIZE
+    slot = tl.where(known & (slot >= 0) & (slot <= 0x7FFFFFFF), slot, -1)
     tl.store(out + row * k + column, slot, column < k)
 
 
@@ -49,11 +57,12 @@ def gather_kv_slots(
     """Return the [rows, k] int32 KV slots of `token_indices`, for any k.
 
     Args:
-        page_table: [rows, pages] int32.
+        page_table: [rows, pages] int32. A negative page, or a slot past int32, gives -1.
         token_indices: [rows, k] int32 or int64. Negative ones and those past the table give -1.
         page_size: Tokens in a page.
-        table_rows: [rows]: the row of `page_table` that each row uses, if not its own.
-        out: Where to write.
+        table_rows: [rows]: the row of `page_table` that each row uses, if not its own. A row that
+            the table lacks gives -1.
+        out: Where to write. It may be `token_indices` itself.
     """
     check_tensor("page_table", page_table, [None, None], INT32, strided=True)
     device = page_table.device
@@ -66,6 +75,9 @@ def gather_kv_slots(
     if out is None:
         out = page_table.new_empty(rows, k)
     check_tensor("out", out, [rows, k], INT32, device)
+    check_apart("out", out, page_table=page_table, table_rows=table_rows)
+    if not is_same_view(out, token_indices):
+        check_apart("out", out, token_indices=token_indices)
     launch(
         _slots_kernel,
         (rows * triton.cdiv(k, BLOCK.value),),

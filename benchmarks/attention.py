@@ -1,0 +1,124 @@
+"""Sparse attention beside stock's kernels: time, and error against float64.
+
+Selections are uniformly random, and in no order.
+"""
+
+from functools import partial
+
+import torch
+from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
+
+from benchmarks import stock_attention
+from benchmarks.timing import cold_us
+from nsa_plugin import masked_attention, sparse_mla_attention, store_fp8_kv
+from nsa_plugin.reference import attention as reference
+
+TOP_K, SCALE = 2048, 0.135
+DECODE = [(16, n) for n in (1, 4, 6, 32, 64, 128, 256)] + [(8, n) for n in (1, 6, 48, 192)]
+PREFILL = [(16, 8192, total) for total in (8192, 16384, 32768, 131072)]
+PREFILL += [(8, 8192, 8192), (8, 8192, 131072)]
+HEAD_WIDTHS = {16: (128, 128), 8: (192, 256)}
+"""A key's channels without RoPE, and a value's, on a rank of V3.2 and of GLM."""
+
+
+def normal(*shape, deviation=1.0):
+    return torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(0, deviation)
+
+
+def caches(slots):
+    bf16 = normal(slots, 576)
+    fp8 = torch.empty(slots, 656, device="cuda", dtype=torch.float8_e4m3fn)
+    store_fp8_kv(bf16[:, :512], bf16[:, 512:], fp8, torch.arange(slots, device="cuda"))
+    return {"bf16": bf16, "fp8": fp8}
+
+
+def error(actual, expected):
+    return round(float((actual.reshape(expected.shape) - expected).norm() / expected.norm()), 5)
+
+
+def decode(kind, cache, heads, rows):
+    q_nope = normal(heads, rows, 512, deviation=0.5).transpose(0, 1)
+    q_rope = normal(rows, heads, 192, deviation=0.5)[..., 128:]
+    picks = torch.randint(len(cache), (20, rows, TOP_K), device="cuda", dtype=torch.int32)
+    lengths = torch.full((rows,), TOP_K, device="cuda", dtype=torch.int32)
+    kernels = stock_attention.rivals("decode", q_nope, q_rope, cache, lengths, SCALE)
+    kernels["plugin"] = partial(sparse_mla_attention, q_nope, q_rope, cache, scale=SCALE)
+    expected = reference.sparse_mla_attention(q_nope[:4], q_rope[:4], cache, picks[0, :4], SCALE)
+    return {
+        "kv": kind,
+        "heads": heads,
+        "rows": rows,
+        "default": stock_attention.DEFAULTS["decode", kind],
+        "us": {name: cold_us([partial(run, p) for p in picks]) for name, run in kernels.items()},
+        "error": {name: error(run(picks[0])[:4], expected) for name, run in kernels.items()},
+    }
+
+
+class Chunk:
+    """The last `new` of a request's `total` tokens, in both forms of attention."""
+
+    def __init__(self, heads, new, total):
+        self.plain, self.value = HEAD_WIDTHS.get(heads, HEAD_WIDTHS[16])
+        self.caches, self.total = caches(total), total
+        self.up = normal(heads, self.plain + self.value, 512, deviation=512**-0.5)
+        self.q = normal(new, heads, self.plain + 64)
+        self.q_rope, self.q_nope = self.q[..., self.plain :], self.absorb()
+        seen = torch.arange(total - new, total, device="cuda", dtype=torch.int32) + 1
+        future = torch.arange(total, device="cuda") >= seen[:, None]
+        noise, picks = torch.rand(new, total, device="cuda").masked_fill_(future, -1).topk(TOP_K)
+        self.picks, self.lengths = picks.masked_fill(noise < 0, -1).int(), seen.clamp(max=TOP_K)
+        self.bounds = [seen.new_tensor([0, count]) for count in (new, total)]
+        self.sampled = list(range(new - 1, 0, -(new // 8)))
+
+    def absorb(self):
+        return (self.q[..., : self.plain].transpose(0, 1) @ self.up[:, : self.plain]).transpose(
+            0, 1
+        )
+
+    def expand(self):
+        """As the model does for the multi-head form."""
+        latent, rope = self.caches["bf16"].split([512, 64], 1)
+        both = (latent @ self.up.flatten(0, 1).T).view(self.total, len(self.up), -1)
+        plain, v = both.split([self.plain, self.value], 2)
+        k = plain.new_empty(self.total, *self.q.shape[1:])
+        if self.plain == 128:
+            forward_mha.concat_and_cast_mha_k_triton(k, plain, rope[:, None])
+        else:
+            k[..., : self.plain], k[..., self.plain :] = plain, rope[:, None]
+        return k, v
+
+    def masked(self):
+        return masked_attention(self.q, *self.expand(), self.picks, *self.bounds, SCALE)
+
+    def masked_error(self):
+        inputs = (self.q, *self.expand(), self.picks, *self.bounds, SCALE)
+        expected = reference.masked_attention(*inputs, rows=self.sampled)
+        return error(self.masked()[self.sampled], expected)
+
+    def measure(self, kind):
+        queries, cache, rows = (self.q_nope, self.q_rope), self.caches[kind], self.sampled
+        kernels = stock_attention.rivals("prefill", *queries, cache, self.lengths, SCALE)
+        kernels["gathered"] = partial(sparse_mla_attention, *queries, cache, scale=SCALE)
+        sampled = (self.q_nope[rows], self.q_rope[rows], cache, self.picks[rows])
+        expected = reference.sparse_mla_attention(*sampled, SCALE)
+        times = {name: cold_us([partial(run, self.picks)], 5) for name, run in kernels.items()}
+        errors = {name: error(run(self.picks)[rows], expected) for name, run in kernels.items()}
+        return {
+            "kv": kind,
+            "heads": len(self.up),
+            "new": len(self.q),
+            "total": self.total,
+            "default": stock_attention.DEFAULTS["prefill", kind],
+            "us": times | {"masked": cold_us([self.masked], 5)},
+            "error": errors | {"masked": self.masked_error()},
+        }
+
+
+def run():
+    pools = caches(2**21)
+    return {
+        "decode": [decode(kind, pools[kind], *shape) for kind in pools for shape in DECODE],
+        "prefill": [
+            c.measure(kind) for c in (Chunk(*shape) for shape in PREFILL) for kind in pools
+        ],
+    }

@@ -1,0 +1,145 @@
+"""Prefill attention in multi-head form: every pair is computed, and unselected ones are masked."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from pathlib import Path
+
+import torch
+
+from nsa_plugin.kernels.attention import portable
+from nsa_plugin.kernels.common import cuda
+from nsa_plugin.kernels.common.checks import (
+    BF16,
+    INT32,
+    check_aligned,
+    check_apart,
+    check_int,
+    check_scale,
+    check_tensor,
+    check_writable,
+)
+
+SOURCE = Path(__file__).with_suffix(".cu")
+KEYS_PER_TILE = {(192, 128): 128, (256, 256): 64}
+"""By the widths of a head's key and value: DeepSeek-V3.2's, and GLM's."""
+MOST_QUERIES, MOST_REQUESTS = 2**22, 2**14
+"""The grid numbers query tiles and requests together, in 16 bits."""
+_QUERIES_PER_TILE, _SPAN, _STAGES, _BARRIER_BYTES = 128, 128, 2, 128
+_HEADS_TOGETHER = 4
+"""So few that their keys and values stay in the L2 cache from one query tile to the next."""
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        ("tensors", ctypes.c_void_p * 5),
+        ("strides", ctypes.c_int64 * 3),
+        ("sizes", ctypes.c_int32 * 6),
+        ("scale", ctypes.c_float),
+    )
+
+
+def masked_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    indices: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    scale: float,
+    *,
+    max_seqlen_k: int | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Return softmax(scale * q . k) v, over the keys that each query selected.
+
+    q: [new, heads, d], k: [total, heads, d] and v: [total, heads, dv], in bf16 and packed by
+        request, with (d, dv) of (192, 128) or (256, 256). Tokens and heads may be strided.
+    indices: [new, top_k] int32, rows of `k`. Entries that are negative, in another request or in
+        the query's future are skipped, and a repeated one counts once. A query with none left
+        gives zeros.
+    cu_seqlens_q, cu_seqlens_k: [requests + 1] int32, ascending from 0. A request's queries are its
+        last tokens. Queries after the last request give zeros.
+    max_seqlen_k: at least the longest request, by default `total`. The mask is a temporary of
+        new * max_seqlen_k bits.
+    out: [new, heads, dv] bf16.
+
+    A request's values must be finite, unselected ones too. Other requests' need not be.
+    """
+    _check_heads(q, k, v)
+    (new, heads, _), device = q.shape, q.device
+    check_tensor("indices", indices, (new, None), INT32, device, strided=True)
+    check_tensor("cu_seqlens_q", cu_seqlens_q, (None,), INT32, device)
+    check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INT32, device)
+    check_int("the length of cu_seqlens_q", len(cu_seqlens_q), 1, MOST_REQUESTS + 1)
+    check_scale("scale", scale)
+    if max_seqlen_k is not None:
+        check_int("max_seqlen_k", max_seqlen_k, 0)
+    shape = (new, heads, v.shape[2])
+    if out is None:
+        out = q.new_empty(shape)
+    else:
+        check_tensor("out", out, shape, BF16, device, strided=True)
+        check_aligned("out", out, 4)
+        check_writable("out", out)
+        check_apart("out", out, q=q, k=k, v=v, indices=indices)
+
+    longest = len(k) if max_seqlen_k is None else min(max_seqlen_k, len(k))
+    if not out.numel() or not longest:
+        return out.zero_()
+    run = _run_on_hopper if cuda.is_hopper(device) else portable.masked
+    run(q, k, v, indices, cu_seqlens_q, cu_seqlens_k, scale, longest, out)
+    return out
+
+
+def constants_for(key_width: int, value_width: int) -> dict[str, int]:
+    keys = KEYS_PER_TILE[key_width, value_width]
+    return {"KEY_WIDTH": key_width, "VALUE_WIDTH": value_width, "KEYS": keys}
+
+
+def _check_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    check_tensor("q", q, (None, None, None), BF16, strided=True)
+    check_tensor("k", k, (None, *q.shape[1:]), BF16, q.device, strided=True)
+    check_tensor("v", v, (*k.shape[:2], None), BF16, q.device, strided=True)
+    if (widths := (q.shape[2], v.shape[2])) not in KEYS_PER_TILE:
+        known = " or ".join(map(str, KEYS_PER_TILE))
+        raise ValueError(f"q and v must have heads of {known} channels, got {widths}")
+    check_int("the length of q", len(q), 0, MOST_QUERIES)
+    check_int("the length of k", len(k), 0, 2**30)
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_aligned(name, tensor, 16)
+
+
+def _run_on_hopper(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    indices: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    scale: float,
+    longest: int,
+    out: torch.Tensor,
+) -> None:
+    (new, heads, key_width), value_width = q.shape, v.shape[2]
+    requests, spans = len(cu_seqlens_q) - 1, math.ceil(longest / _SPAN)
+    mask = indices.new_empty(new, spans * _SPAN // 32)
+    arguments = _Arguments(
+        tuple(tensor.data_ptr() for tensor in (indices, cu_seqlens_q, cu_seqlens_k, mask, out)),
+        (indices.stride(0), *out.stride()[:2]),
+        (requests, new, len(k), indices.shape[1], heads, spans),
+        scale * math.log2(math.e),
+    )
+    constants = constants_for(key_width, value_width)
+    keys, together = constants["KEYS"], min(heads, _HEADS_TOGETHER)
+    maps = [cuda.tile_map(q, _QUERIES_PER_TILE), cuda.tile_map(k, keys), cuda.tile_map(v, keys)]
+    values = _QUERIES_PER_TILE * key_width + _STAGES * keys * (key_width + value_width)
+    build_mask = cuda.load_kernel(SOURCE, "mask_kernel", q.device, **constants)
+    build_mask.launch((new, 1, 1), 128, [arguments])
+    cuda.load_kernel(SOURCE, "masked_kernel", q.device, **constants).launch(
+        (together, new // _QUERIES_PER_TILE + requests + 1, math.ceil(heads / together)),
+        3 * 128,
+        [*maps, arguments],
+        shared_bytes=values * q.itemsize + _BARRIER_BYTES,
+    )

@@ -1,0 +1,216 @@
+"""Sparse and masked attention in plain Triton, for the interpreter and GPUs other than Hopper.
+
+These compute in float32 and are not tuned. The server never picks them for speed.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from nsa_plugin.kernels.attention import layout
+from nsa_plugin.kernels.common.launch import INTERPRETED, launch
+from nsa_plugin.kernels.common.rounding import narrow, widen_e4m3
+
+_BLOCK = 512 if INTERPRETED else 16
+"""Tokens at a time. The interpreter pays by the operation, and a GPU by the register."""
+
+
+@triton.jit
+def _fold(
+    scores: tl.tensor, values: tl.tensor, highest: tl.tensor, total: tl.tensor, sums: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the running softmax."""
+    raised = tl.maximum(highest, tl.max(scores, 1))
+    weights, correction = tl.exp(scores - raised[:, None]), tl.exp(highest - raised)
+    sums = sums * correction[:, None] + tl.dot(weights, values, input_precision="ieee")
+    return raised, total * correction + tl.sum(weights, 1), sums
+
+
+@triton.jit
+def _normalised(sums: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return narrow(sums / tl.where(total == 0, 1, total)[:, None], tl.bfloat16)
+
+
+@triton.jit
+def _portable_sparse_kernel(
+    q_nope: tl.tensor,
+    q_rope: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    nope_strides: tl.tuple,
+    rope_strides: tl.tuple,
+    out_strides: tl.tuple,
+    slots_stride: int,
+    cache_slots: int,
+    selected: int,
+    heads: int,
+    scale: float,
+    FP8: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * 16 + tl.arange(0, 16)).to(tl.int64)[:, None]
+    latent, rotary = tl.arange(0, 512)[None, :], tl.arange(0, 64)[None, :]
+    nope = tl.load(
+        q_nope + row * nope_strides[0] + head * nope_strides[1] + latent, head < heads, 0
+    )
+    rope = tl.load(
+        q_rope + row * rope_strides[0] + head * rope_strides[1] + rotary, head < heads, 0
+    )
+    highest, total = tl.full([16], -1e30, tl.float32), tl.zeros([16], tl.float32)
+    sums = tl.zeros([16, 512], tl.float32)
+    start = 0
+    while start < selected:
+        entry = start + tl.arange(0, BLOCK)
+        slot = tl.load(slots + row * slots_stride + entry, entry < selected, -1).to(tl.int64)
+        valid = (slot >= 0) & (slot < cache_slots)
+        if FP8:
+            token = cache + slot[:, None] * 656
+            scales = (token + 512).to(tl.pointer_type(tl.float32)) + latent // 128
+            values = widen_e4m3(tl.load(token + latent, valid[:, None], 0))
+            values *= tl.load(scales, valid[:, None], 0)
+            tail = (token + 528).to(tl.pointer_type(tl.bfloat16))
+        else:
+            token = cache + slot[:, None] * 576
+            values = tl.load(token + latent, valid[:, None], 0).to(tl.float32)
+            tail = token + 512
+        rotated = tl.load(tail + rotary, valid[:, None], 0).to(tl.float32)
+        scores = tl.dot(nope.to(tl.float32), tl.trans(values), input_precision="ieee")
+        scores += tl.dot(rope.to(tl.float32), tl.trans(rotated), input_precision="ieee")
+        scores = tl.where(valid[None, :], scores * scale, float("-inf"))
+        highest, total, sums = _fold(scores, values, highest, total, sums)
+        start += BLOCK
+    to = out + row * out_strides[0] + head * out_strides[1] + latent
+    tl.store(to, _normalised(sums, total), head < heads)
+
+
+def sparse_mla(
+    q_nope: torch.Tensor,
+    q_rope: torch.Tensor,
+    kv_cache: torch.Tensor,
+    slots: torch.Tensor,
+    scale: float,
+    out: torch.Tensor,
+) -> None:
+    (rows, heads, _), fp8 = out.shape, kv_cache.dtype in layout.FP8
+    launch(
+        _portable_sparse_kernel,
+        (rows, triton.cdiv(heads, 16)),
+        out.device,
+        q_nope=q_nope,
+        q_rope=q_rope,
+        cache=kv_cache.view(torch.uint8) if fp8 else kv_cache,
+        slots=slots,
+        out=out,
+        nope_strides=q_nope.stride(),
+        rope_strides=q_rope.stride(),
+        out_strides=out.stride(),
+        slots_stride=slots.stride(0),
+        cache_slots=len(kv_cache),
+        selected=slots.shape[1],
+        heads=heads,
+        scale=float(scale),
+        FP8=fp8,
+        BLOCK=_BLOCK,
+    )
+
+
+@triton.jit
+def _load_head(
+    tensor: tl.tensor, strides: tl.tuple, token: tl.tensor, valid: tl.tensor, width: int
+) -> tl.tensor:
+    channel = tl.arange(0, 256)[None, :]
+    at = tensor + token[:, None] * strides[0] + tl.program_id(1).to(tl.int64) * strides[1] + channel
+    return tl.load(at, valid[:, None] & (channel < width), 0).to(tl.float32)
+
+
+@triton.jit
+def _portable_masked_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    chosen: tl.tensor,
+    query_bounds: tl.tensor,
+    key_bounds: tl.tensor,
+    out: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    out_strides: tl.tuple,
+    longest: int,
+    key_width: int,
+    value_width: int,
+    scale: float,
+    BLOCK: tl.constexpr,
+) -> None:
+    request = tl.program_id(2)
+    first_row = tl.load(query_bounds + request) + tl.program_id(0) * BLOCK
+    end_row = tl.load(query_bounds + request + 1)
+    if first_row >= end_row:
+        return
+    first_key = tl.load(key_bounds + request)
+    length = tl.load(key_bounds + request + 1) - first_key
+    row = first_row + tl.arange(0, BLOCK)
+    position, is_query = length - (end_row - row), row < end_row
+    queries = _load_head(q, q_strides, row, is_query, key_width)
+    highest, total = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
+    sums = tl.zeros([BLOCK, 256], tl.float32)
+    start, stop = 0, tl.minimum(tl.minimum(length, longest), tl.max(position, 0) + 1)
+    while start < stop:
+        key = start + tl.arange(0, BLOCK)
+        seen = is_query[:, None] & (key < stop)[None, :] & (key[None, :] <= position[:, None])
+        attends = tl.load(chosen + row[:, None] * (longest + 1) + key[None, :], seen, 0) != 0
+        keys = _load_head(k, k_strides, first_key + key, key < stop, key_width)
+        values = _load_head(v, v_strides, first_key + key, key < stop, value_width)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.where(attends, scores, float("-inf"))
+        highest, total, sums = _fold(scores, values, highest, total, sums)
+        start += BLOCK
+    channel, head = tl.arange(0, 256)[None, :], tl.program_id(1).to(tl.int64)
+    to = out + row[:, None] * out_strides[0] + head * out_strides[1] + channel
+    tl.store(to, _normalised(sums, total), is_query[:, None] & (channel < value_width))
+
+
+def masked(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    indices: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    scale: float,
+    longest: int,
+    out: torch.Tensor,
+) -> None:
+    """Here the mask takes a byte for each pair, and has a last column for skipped entries."""
+    (new, heads, key_width), requests = q.shape, len(cu_seqlens_q) - 1
+    query_bounds = cu_seqlens_q.long().clamp(0, new)
+    key_bounds = cu_seqlens_k.long().clamp(0, len(k))
+    owner = torch.searchsorted(query_bounds[1:], torch.arange(new, device=q.device), right=True)
+    position = indices - key_bounds[owner, None]
+    position.masked_fill_((position < 0) | (position > longest), longest)
+    chosen = q.new_zeros(new, longest + 1, dtype=torch.uint8).scatter_(1, position, 1)
+    launch(
+        _portable_masked_kernel,
+        (triton.cdiv(new, _BLOCK), heads, requests),
+        out.device,
+        q=q,
+        k=k,
+        v=v,
+        chosen=chosen,
+        query_bounds=query_bounds,
+        key_bounds=key_bounds,
+        out=out.zero_(),
+        q_strides=q.stride(),
+        k_strides=k.stride(),
+        v_strides=v.stride(),
+        out_strides=out.stride(),
+        longest=longest,
+        key_width=key_width,
+        value_width=v.shape[2],
+        scale=float(scale),
+        BLOCK=_BLOCK,
+    )

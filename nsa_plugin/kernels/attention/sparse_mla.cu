@@ -1,0 +1,352 @@
+// Absorbed attention over selected cache slots, for the few heads that one rank has.
+//
+// Macros: FP8 (the cache's layout) and HEADS (8 or 16, a block's share).
+//
+// A block serves one query row, and takes its selection 32 tokens at a time. Tokens are the
+// matrices' rows and heads their columns, so few heads waste no tensor-core work. Each of the four
+// warps owns 128 latent channels, which share one FP8 scale, and 16 rotary channels. So scales
+// multiply scores and probabilities, never keys. The blocks of a cluster share a row's tiles, and
+// merge their sums through each other's shared memory.
+#include "hopper.cuh"
+
+constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 32, LATENT = 512, MOST_STAGES = 4;
+constexpr int OCTETS = HEADS / 8;  // a product has eight columns
+constexpr int STEPS = LATENT / WARPS / 16;
+constexpr int ROW_BYTES = FP8 ? 656 : 1152, SCALES_AT = 512, ROPE_AT = FP8 ? 528 : 1024;
+constexpr int WARP_BYTES = FP8 ? 128 : 256;
+constexpr int PITCH = FP8 ? 656 : 1168;  // an odd multiple of 16 bytes meets no bank twice
+constexpr int SUMS_PITCH = LATENT + 4;
+
+// A head's reference score follows its maximum only once that is SLACK ahead, in powers of two.
+// Probabilities in fp16 are lifted as far as that leaves room for, away from its subnormals.
+constexpr float SLACK = 4, LIFT = FP8 ? 11 : 0;
+
+struct Arguments {
+  const u16* q_nope;
+  const u16* q_rope;
+  const u8* cache;
+  const int* slots;
+  u16* out;
+  i64 nope_row, nope_head, rope_row, rope_head, slots_row, out_row, out_head;  // strides
+  int cache_slots, selected, heads, splits, stages;
+  float scale;  // times log2(e)
+};
+
+struct Exchange {
+  float4 scores[WARPS][HEADS][9];  // by lane / 4, whose tokens are eight apart; one of padding
+  u16 probabilities[HEADS][TILE + 8];
+  float corrections[HEADS];
+  float2 reference_and_total[HEADS];
+  Barrier landed[MOST_STAGES];
+  int tiles[WARPS];
+};
+
+// What a skipped entry reads, so that no stale NaN meets its probability of zero.
+__device__ __align__(16) u8 ZEROS[ROW_BYTES];
+
+extern __shared__ __align__(128) u8 stages[];
+
+// Brings this block's tiles into the stages. Warp w fetches tokens 8w to 8w + 7 of each.
+struct Fetcher {
+  const Arguments& a;
+  const int* slots;
+  int split;
+  u32 skipped = 0;  // by stage, for this thread's token
+
+  DEVICE int slot_at(int tile, int token) const {
+    i64 entry = (i64)(tile * a.splits + split) * TILE + token;
+    return entry < a.selected ? slots[entry] : -1;
+  }
+  DEVICE int own_slot(int tile) const { return slot_at(tile, threadIdx.x / 4); }
+  DEVICE bool is_valid(int slot) const { return (u32)slot < (u32)a.cache_slots; }
+  DEVICE int all_tiles() const { return ((a.selected - 1) / TILE + a.splits - split) / a.splits; }
+
+  // One past the last tile with a valid entry, among those that this warp looks at.
+  DEVICE int used_tiles() const {
+    int used = 0, all = all_tiles();
+    _Pragma("unroll 16") for (int tile = warp(); tile < all; tile += WARPS)
+      if (is_valid(slot_at(tile, lane()))) used = tile + 1;
+    return __reduce_max_sync(ALL_LANES, used);
+  }
+
+  DEVICE void fetch(int slot, int stage, Barrier& landed) {
+    bool valid = is_valid(slot);
+    skipped = (skipped & ~(1u << stage)) | (u32)!valid << stage;
+    if (lane() == 0) landed.arrive_expecting(8 * ROW_BYTES);
+    if (lane() % 4 == 0)
+      copy_bytes(offset_of(stages) + (stage * TILE + threadIdx.x / 4) * PITCH,
+                 valid ? a.cache + (i64)slot * ROW_BYTES : ZEROS, ROW_BYTES, landed);
+    __syncwarp();
+  }
+};
+
+// This warp's channels of the block's queries, as the second operand of a product.
+struct Queries {
+  u32 latent[OCTETS][STEPS][2], rope[OCTETS][2];
+  float unit[OCTETS][2];  // FP8: what a score is multiplied by, for this thread's two columns
+
+  DEVICE void load(const Arguments& a, i64 row, int first_head) {
+    UNROLL for (int o = 0; o < OCTETS; ++o) {
+      int head = min(first_head + 8 * o + lane() / 4, a.heads - 1), pair = lane() % 4;
+      auto nope = (const u32*)(a.q_nope + row * a.nope_row + head * a.nope_head) + 64 * warp();
+      auto rotary = (const u32*)(a.q_rope + row * a.rope_row + head * a.rope_head) + 8 * warp();
+      UNROLL for (int half = 0; half < 2; ++half) {
+        rope[o][half] = rotary[pair + 4 * half];
+        // A thread gets four neighbouring FP8 channels of a key, so it takes the same of a query.
+        UNROLL for (int step = 0; step < STEPS; ++step)
+          latent[o][step][half] = nope[8 * step + (FP8 ? 2 * pair + half : pair + 4 * half)];
+      }
+    }
+  }
+
+  // FP8 keys widen to fp16, so queries must too. A power of two brings each head into its range.
+  DEVICE void narrow_to_fp16() {
+    UNROLL for (int o = 0; o < OCTETS; ++o) {
+      float largest = 0;
+      UNROLL for (auto& step : latent[o]) UNROLL for (u32 pair : step)
+        largest = fmaxf(largest, fmaxf(fabsf(low_bf16(pair)), fabsf(high_bf16(pair))));
+      int excess = max(__float_as_int(lanes_max<4>(largest)) >> 23, 15) - 127 - 13;
+      float factor = power_of_two(-excess);
+      UNROLL for (auto& step : latent[o]) UNROLL for (u32& pair : step)
+        pair = pack_fp16(low_bf16(pair) * factor, high_bf16(pair) * factor);
+      UNROLL for (int column = 0; column < 2; ++column)
+        unit[o][column] =
+            power_of_two(__shfl_sync(ALL_LANES, excess, 4 * (2 * (lane() % 4) + column)));
+    }
+  }
+};
+
+DEVICE float scale_of(const u8* tile, int token) {
+  return ((const float*)(tile + token * PITCH + SCALES_AT))[warp()];
+}
+
+// Write this warp's part of the tile's scores. A skipped token's is minus infinity.
+DEVICE void score(const Queries& q, const u8* tile, bool skipped, Exchange& exchange) {
+  u32 base = offset_of(tile), by_halves = base + lane() % 16 * PITCH + lane() / 16 * 16;
+  float sums[2][OCTETS][4] = {};
+  UNROLL for (int step = 0; step < STEPS; ++step) {
+    u32 bytes[4], keys[4];
+    if (FP8) load_matrices(bytes, base + lane() * PITCH + warp() * WARP_BYTES + 16 * step);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      if (FP8) {
+        widen_fp8(bytes[2 * half], keys[0], keys[2]);
+        widen_fp8(bytes[2 * half + 1], keys[1], keys[3]);
+      } else {
+        load_matrices(keys, by_halves + 16 * half * PITCH + warp() * WARP_BYTES + 32 * step);
+      }
+      UNROLL for (int o = 0; o < OCTETS; ++o)
+        (FP8 ? product_fp16 : product_bf16)(
+            sums[half][o], keys, q.latent[o][step][0], q.latent[o][step][1]);
+    }
+  }
+  UNROLL for (int half = 0; half < 2; ++half) {
+    u32 keys[4];
+    load_matrices(keys, by_halves + 16 * half * PITCH + ROPE_AT + 32 * warp());
+    UNROLL for (int o = 0; o < OCTETS; ++o) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        int eight = 2 * half + i / 2;
+        if (FP8) sums[half][o][i] *= scale_of(tile, 8 * eight + lane() / 4) * q.unit[o][i % 2];
+        if (skipped && eight == warp()) sums[half][o][i] = minus_infinity();
+      }
+      product_bf16(sums[half][o], keys, q.rope[o][0], q.rope[o][1]);
+    }
+  }
+  UNROLL for (int o = 0; o < OCTETS; ++o) UNROLL for (int c = 0; c < 2; ++c)
+    exchange.scores[warp()][8 * o + 2 * (lane() % 4) + c][lane() / 4] =
+        make_float4(sums[0][o][c], sums[0][o][c + 2], sums[1][o][c], sums[1][o][c + 2]);
+}
+
+// The running softmax. Eight threads serve each head, with four of a tile's tokens each.
+struct Softmax {
+  float reference = -1e30f, total = 0;
+
+  DEVICE static bool has_work() { return threadIdx.x < 8 * HEADS; }
+
+  DEVICE void advance(float scale, Exchange& exchange) {
+    int head = threadIdx.x / 8, token = threadIdx.x % 8;
+    float scores[4] = {};
+    UNROLL for (int w = 0; w < WARPS; ++w) {
+      float4 part = exchange.scores[w][head][token];
+      scores[0] += part.x, scores[1] += part.y, scores[2] += part.z, scores[3] += part.w;
+    }
+    float best = scale * lanes_max<8>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])));
+    float correction = 1;
+    if (best > reference + SLACK) correction = fast_exp2(reference - best), reference = best;
+    total *= correction;
+    if (token == 0) exchange.corrections[head] = correction;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      // Rounded apart from the subtraction, so that the best score gives exactly 2^LIFT.
+      float exact = fast_exp2(__fmul_rn(scores[i], scale) - reference + LIFT);
+      u16 rounded = FP8 ? pack_fp16(exact, 0) : pack_bf16(exact, 0);
+      exchange.probabilities[head][token + 8 * i] = rounded;
+      total += FP8 ? widen_fp16(rounded) : low_bf16(rounded);  // so the rounding cancels
+    }
+  }
+
+  DEVICE void finish(Exchange& exchange) {
+    float whole = lanes_sum<8>(total);
+    if (threadIdx.x % 8 == 0)
+      exchange.reference_and_total[threadIdx.x / 8] = make_float2(reference, whole);
+  }
+};
+
+// This warp's channels of the weighted sum of values, channels by heads.
+struct Values {
+  float sums[STEPS][OCTETS][4] = {};
+  u32 tile[STEPS][FP8 ? 1 : 2][4];
+  // FP8: the tokens' scales as fp16, in units of 2^exponent, which follows the largest so far.
+  u32 scales[4];
+  int exponent = -125;
+  float shrink = 1;
+
+  // Take the tile into registers, so that its stage can be refilled during the softmax.
+  DEVICE void load(const u8* from) {
+    u32 base = offset_of(from) + warp() * WARP_BYTES;
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      if constexpr (FP8) {
+        load_transposed(tile[step][0], base + lane() * PITCH + 16 * step);
+      } else {
+        UNROLL for (int half = 0; half < 2; ++half) {
+          int token = 16 * half + lane() / 16 * 8 + lane() % 8;
+          load_transposed(tile[step][FP8 ? 0 : half],
+                          base + token * PITCH + 32 * step + lane() / 8 % 2 * 16);
+        }
+      }
+    }
+    if (FP8) load_scales(from);
+  }
+
+  DEVICE void load_scales(const u8* from) {
+    int bits = __reduce_max_sync(ALL_LANES, __float_as_int(fabsf(scale_of(from, lane()))));
+    int raised = min(max(exponent, (bits >> 23) - 126), 126);
+    shrink = power_of_two(max(exponent - raised, -127));
+    exponent = raised;
+    float inverse = power_of_two(-exponent);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      int token = 8 * i + 2 * (lane() % 4);
+      scales[i] = pack_fp16(scale_of(from, token) * inverse, scale_of(from, token + 1) * inverse);
+    }
+  }
+
+  DEVICE void add(const Exchange& exchange) {
+    u32 weights[OCTETS][4];
+    UNROLL for (int o = 0; o < OCTETS; ++o) {
+      load_matrices(weights[o],
+                    offset_of(&exchange.probabilities[8 * o + lane() % 8][lane() / 8 * 8]));
+      if (FP8) UNROLL for (int i = 0; i < 4; ++i)
+        weights[o][i] = multiply_fp16(weights[o][i], scales[i]);
+      const float* own = exchange.corrections + 8 * o + 2 * (lane() % 4);
+      float factors[2] = {own[0] * shrink, own[1] * shrink};
+      if (__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1))
+        UNROLL for (auto& step : sums) UNROLL for (int i = 0; i < 4; ++i)
+          step[o][i] *= factors[i % 2];
+    }
+    UNROLL for (int half = 0; half < 2; ++half) UNROLL for (int step = 0; step < STEPS; ++step) {
+      u32 widened[4];
+      // Transposing moved pairs of channels. Regroup each word by channel: even, then odd.
+      if (FP8) UNROLL for (int i = 0; i < 2; ++i)
+        widen_fp8(__byte_perm(tile[step][0][2 * half + i], 0, 0x3120),
+                  widened[2 * i], widened[2 * i + 1]);
+      UNROLL for (int o = 0; o < OCTETS; ++o) {
+        u32 first = weights[o][2 * half], second = weights[o][2 * half + 1];
+        if (FP8) product_fp16(sums[step][o], widened, first, second);
+        else product_bf16(sums[step][o], tile[step][FP8 ? 0 : half], first, second);
+      }
+    }
+  }
+
+  DEVICE void store(float* to) const {
+    float unit = FP8 ? power_of_two(exponent) : 1;
+    UNROLL for (int step = 0; step < STEPS; ++step) UNROLL for (int o = 0; o < OCTETS; ++o)
+      UNROLL for (int i = 0; i < 4; ++i) {
+        int head = 8 * o + 2 * (lane() % 4) + i % 2;
+        int within = FP8 ? lane() / 4 * 2 + i / 2 : lane() / 4 + i / 2 * 8;
+        to[head * SUMS_PITCH + 128 * warp() + 16 * step + within] = sums[step][o][i] * unit;
+      }
+  }
+};
+
+// Each block of the cluster merges and writes an equal share of the channels.
+template <int SPLITS>
+DEVICE void merge(const Arguments& a, const Exchange& exchange, i64 row, int first_head, int split) {
+  constexpr int QUADS = LATENT / 4 / SPLITS;
+  SPLITS > 1 ? cluster_sync() : __syncthreads();
+  UNROLL for (int first = 0; first < HEADS * QUADS; first += THREADS) {
+    int item = first + threadIdx.x;
+    int head = min(item / QUADS, HEADS - 1), channel = 4 * (split * QUADS + item % QUADS);
+    auto own_sums = (const float4*)((const float*)stages + head * SUMS_PITCH + channel);
+    auto own_state = &exchange.reference_and_total[head];
+    float4 parts[SPLITS];
+    float2 states[SPLITS];
+    float highest = minus_infinity();
+    UNROLL for (int s = 0; s < SPLITS; ++s) {
+      states[s] = SPLITS > 1 ? *in_block(own_state, s) : *own_state;
+      parts[s] = SPLITS > 1 ? *in_block(own_sums, s) : *own_sums;
+      highest = fmaxf(highest, states[s].x);
+    }
+    float total = 0, x = 0, y = 0, z = 0, w = 0;
+    UNROLL for (int s = 0; s < SPLITS; ++s) {
+      float weight = fast_exp2(states[s].x - highest);
+      total += weight * states[s].y;
+      x += weight * parts[s].x, y += weight * parts[s].y;
+      z += weight * parts[s].z, w += weight * parts[s].w;
+    }
+    float inverse = total == 0 ? 0 : __fdividef(1, total);
+    if (item < HEADS * QUADS && first_head + head < a.heads)
+      *(uint2*)(a.out + row * a.out_row + (first_head + head) * a.out_head + channel) =
+          make_uint2(pack_bf16(x * inverse, y * inverse), pack_bf16(z * inverse, w * inverse));
+  }
+  if (SPLITS > 1) cluster_leave();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, FP8 || HEADS == 8 ? 3 : 2)
+sparse_mla_kernel(const __grid_constant__ Arguments a) {
+  __shared__ __align__(16) Exchange exchange;
+  int split = blockIdx.x % a.splits, first_head = blockIdx.y * HEADS;
+  i64 row = blockIdx.x / a.splits;
+  if (threadIdx.x < MOST_STAGES) exchange.landed[threadIdx.x].init(WARPS);
+  publish_writes();
+  __syncthreads();
+  await_previous();
+
+  // The first tiles are fetched before we know where the selection ends.
+  Fetcher fetcher{a, a.slots + row * a.slots_row, split};
+  int early = min(a.stages, fetcher.all_tiles()), first_slots[MOST_STAGES];
+  UNROLL for (int s = 0; s < MOST_STAGES; ++s) first_slots[s] = fetcher.own_slot(s);
+  Queries queries;
+  queries.load(a, row, first_head);
+  UNROLL for (int s = 0; s < MOST_STAGES; ++s)
+    if (s < early) fetcher.fetch(first_slots[s], s, exchange.landed[s]);
+  int used = fetcher.used_tiles();
+  if (lane() == 0) exchange.tiles[warp()] = used;
+  if (FP8) queries.narrow_to_fp16();
+  __syncthreads();
+  int tiles = early;
+  UNROLL for (int seen : exchange.tiles) tiles = max(tiles, seen);
+
+  Softmax softmax;
+  Values values;
+  for (int tile = 0, stage = 0, round = 0; tile < tiles; ++tile) {
+    int next_slot = fetcher.own_slot(tile + a.stages);
+    const u8* tokens = stages + stage * TILE * PITCH;
+    exchange.landed[stage].wait(round);
+    score(queries, tokens, fetcher.skipped >> stage & 1, exchange);
+    values.load(tokens);
+    __syncthreads();
+    if (Softmax::has_work()) softmax.advance(a.scale, exchange);
+    if (tile + a.stages < tiles) fetcher.fetch(next_slot, stage, exchange.landed[stage]);
+    __syncthreads();
+    values.add(exchange);
+    if (++stage == a.stages) stage = 0, ++round;
+  }
+
+  values.store((float*)stages);
+  if (Softmax::has_work()) softmax.finish(exchange);
+  switch (a.splits) {
+    case 1: return merge<1>(a, exchange, row, first_head, split);
+    case 2: return merge<2>(a, exchange, row, first_head, split);
+    case 4: return merge<4>(a, exchange, row, first_head, split);
+    case 8: return merge<8>(a, exchange, row, first_head, split);
+    default: return merge<16>(a, exchange, row, first_head, split);
+  }
+}

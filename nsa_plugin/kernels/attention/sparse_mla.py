@@ -1,0 +1,133 @@
+"""Absorbed attention over each row's selected cache slots."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from nsa_plugin.kernels.attention import layout, portable
+from nsa_plugin.kernels.common import cuda
+from nsa_plugin.kernels.common.checks import (
+    BF16,
+    INT32,
+    check_aligned,
+    check_apart,
+    check_scale,
+    check_tensor,
+    check_writable,
+)
+
+SOURCE = Path(__file__).with_suffix(".cu")
+SPLITS = (1, 2, 4, 8, 16)
+_THREADS, _TILE = 128, 32
+_BF16_PITCH = 1168
+
+
+class Plan(NamedTuple):
+    heads: int
+    """A block's share, 8 or 16."""
+    splits: int
+    """The blocks that share a row's selection. This alone changes the result's bits."""
+    stages: int
+    """Tiles in flight, up to 4. They also hold the sums at the end, which takes two FP8 tiles."""
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        ("tensors", ctypes.c_void_p * 5),
+        ("strides", ctypes.c_int64 * 7),
+        ("sizes", ctypes.c_int32 * 5),
+        ("scale", ctypes.c_float),
+    )
+
+
+def sparse_mla_attention(
+    q_nope: torch.Tensor,
+    q_rope: torch.Tensor,
+    kv_cache: torch.Tensor,
+    slots: torch.Tensor,
+    scale: float,
+    *,
+    splits: int | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Return softmax(scale * q . key) over each row's slots, applied to their latent channels.
+
+    q_nope: [rows, heads, 512] bf16, and q_rope: [rows, heads, 64]. Rows and heads may be strided.
+    kv_cache: [slots, 576] bf16, or [slots, 656] uint8 or float8 in SGLang's FP8 layout.
+    slots: [rows, k] int32. Entries that are negative or past the cache are skipped, wherever they
+        stand, and a repeated one counts each time. A row with none left gives zeros.
+    splits: how many blocks share a row: 1, 2, 4, 8 or 16. By default it follows the batch. Given,
+        it makes a row's bits independent of the other rows.
+    out: [rows, heads, 512] bf16.
+
+    Nothing else is allocated, and no slot that a row does not select is read for it.
+    """
+    check_tensor("q_nope", q_nope, (None, None, layout.LATENT), BF16, strided=True)
+    (rows, heads, _), device = q_nope.shape, q_nope.device
+    check_tensor("q_rope", q_rope, (rows, heads, layout.ROPE), BF16, device, strided=True)
+    check_aligned("q_nope", q_nope, 4)
+    check_aligned("q_rope", q_rope, 4)
+    layout.check_cache(kv_cache, device)
+    check_tensor("slots", slots, (rows, None), INT32, device, strided=True)
+    check_scale("scale", scale)
+    if splits not in (None, *SPLITS):
+        raise ValueError(f"splits must be one of {SPLITS}, got {splits!r}")
+    if out is None:
+        out = q_nope.new_empty(q_nope.shape)
+    else:
+        check_tensor("out", out, q_nope.shape, BF16, device, strided=True)
+        check_aligned("out", out, 8)
+        check_writable("out", out)
+        check_apart("out", out, q_nope=q_nope, q_rope=q_rope, kv_cache=kv_cache, slots=slots)
+
+    if not out.numel():
+        return out
+    if cuda.is_hopper(device):
+        plan = choose_plan(rows, heads, kv_cache.dtype in layout.FP8, device)
+        plan = plan._replace(splits=int(splits or plan.splits))
+        run_plan(plan, q_nope, q_rope, kv_cache, slots, scale, out)
+    else:
+        portable.sparse_mla(q_nope, q_rope, kv_cache, slots, scale, out)
+    return out
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_plan(rows: int, heads: int, fp8: bool, device: torch.device) -> Plan:
+    """Split rows until the GPU is full."""
+    own_heads = 8 if heads <= 8 else 16
+    blocks = rows * math.ceil(heads / own_heads)
+    room = torch.cuda.get_device_properties(device).multi_processor_count * (3 if fp8 else 2)
+    splits = max((count for count in SPLITS if blocks * count <= room), default=1)
+    return Plan(own_heads, splits, 2)
+
+
+def run_plan(
+    plan: Plan,
+    q_nope: torch.Tensor,
+    q_rope: torch.Tensor,
+    kv_cache: torch.Tensor,
+    slots: torch.Tensor,
+    scale: float,
+    out: torch.Tensor,
+) -> None:
+    """Launch the Hopper kernel, on arguments that have been checked."""
+    (rows, heads, _), fp8 = out.shape, kv_cache.dtype in layout.FP8
+    arguments = _Arguments(
+        tuple(tensor.data_ptr() for tensor in (q_nope, q_rope, kv_cache, slots, out)),
+        (*q_nope.stride()[:2], *q_rope.stride()[:2], slots.stride(0), *out.stride()[:2]),
+        (len(kv_cache), slots.shape[1], heads, plan.splits, plan.stages),
+        scale * math.log2(math.e),
+    )
+    cuda.load_kernel(SOURCE, "sparse_mla_kernel", out.device, FP8=fp8, HEADS=plan.heads).launch(
+        (rows * plan.splits, math.ceil(heads / plan.heads), 1),
+        _THREADS,
+        [arguments],
+        shared_bytes=plan.stages * _TILE * (layout.FP8_ROW_BYTES if fp8 else _BF16_PITCH),
+        cluster=plan.splits,
+    )

@@ -1,0 +1,152 @@
+"""CUDA C++ kernels for Hopper: compiled by NVRTC on first use, and launched through the driver."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+
+from nsa_plugin.kernels.common.launch import INTERPRETED
+
+_ATTRIBUTE = driver.CUlaunchAttributeID
+_PROPERTY = driver.CUfunction_attribute
+_SHARED_BYTES_LIMIT = 227 * 1024
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return (
+        device.type == "cuda"
+        and not INTERPRETED
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(device) == (9, 0)
+    )
+
+
+@functools.cache
+def compile_for_hopper(source: Path, **constants: int) -> bytes:
+    """Return the cubin of a file, with `constants` as macros. This needs no GPU."""
+    options = ["-arch=sm_90a", "-std=c++17", f"-I{source.parent}", f"-I{Path(__file__).parent}"]
+    options += [f"-D{name}={int(value)}" for name, value in constants.items()]
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], [])
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if status:
+            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"NVRTC cannot compile {source.name}:\n{log.decode()}")
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+class CudaKernel:
+    """One kernel on one device. It must call `await_previous`, since every launch is chained."""
+
+    def __init__(self, cubin: bytes, name: str, device: torch.device) -> None:
+        self._device = device
+        with torch.cuda.device(device):
+            _bind_context(device)
+            self._module = _checked(driver.cuModuleLoadData(cubin))
+        self._function = _checked(driver.cuModuleGetFunction(self._module, name.encode()))
+        static = _checked(
+            driver.cuFuncGetAttribute(_PROPERTY.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function)
+        )
+        for attribute, value in (
+            (
+                _PROPERTY.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                _SHARED_BYTES_LIMIT - static,
+            ),
+            (_PROPERTY.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
+        ):
+            _checked(driver.cuFuncSetAttribute(self._function, attribute, value))
+
+    def launch(
+        self,
+        grid: tuple[int, int, int],
+        threads: int,
+        arguments: Sequence[ctypes.Structure | driver.CUtensorMap],
+        *,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+    ) -> None:
+        """Run on the current stream. `cluster` blocks in a row share their shared memory."""
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
+        config.hStream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
+        config.attrs = attributes = _launch_attributes(cluster)
+        config.numAttrs = len(attributes)
+        addresses = (ctypes.c_void_p * len(arguments))(*map(_address_of, arguments))
+        with torch.cuda.device(self._device):
+            _bind_context(self._device)
+            _checked(
+                driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(addresses), 0)
+            )
+
+
+@functools.cache
+def load_kernel(source: Path, name: str, device: torch.device, **constants: int) -> CudaKernel:
+    return CudaKernel(compile_for_hopper(source, **constants), name, device)
+
+
+def tile_map(tensor: torch.Tensor, tokens: int) -> driver.CUtensorMap:
+    """Describe a bf16 [tokens, heads, width] tensor to the copy engine.
+
+    A copy then brings `tokens` rows of 64 channels of one head, swizzled for the tensor cores.
+    """
+    _bind_context(tensor.device)
+    return _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            3,
+            tensor.data_ptr(),
+            [driver.cuuint64_t(size) for size in reversed(tensor.shape)],
+            [driver.cuuint64_t(tensor.stride(axis) * tensor.itemsize) for axis in (1, 0)],
+            [driver.cuuint32_t(size) for size in (64, 1, tokens)],
+            [driver.cuuint32_t(1)] * 3,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+def _bind_context(device: torch.device) -> None:
+    """A thread has no context until torch first calls CUDA's runtime from it."""
+    if not int(_checked(driver.cuCtxGetCurrent())):
+        torch.cuda.set_device(device)
+
+
+@functools.cache
+def _launch_attributes(cluster: int) -> list[driver.CUlaunchAttribute]:
+    chained, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    chained.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    chained.value.programmaticStreamSerializationAllowed = 1
+    clustered.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    shape = clustered.value.clusterDim
+    shape.x, shape.y, shape.z = cluster, 1, 1
+    return [chained, clustered] if cluster > 1 else [chained]
+
+
+def _address_of(argument: ctypes.Structure | driver.CUtensorMap) -> int:
+    is_struct = isinstance(argument, ctypes.Structure)
+    return ctypes.addressof(argument) if is_struct else argument.getPtr()
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    status, *values = reply
+    if status:
+        raise RuntimeError(f"CUDA reported {status.name}")
+    return values[0] if values else None

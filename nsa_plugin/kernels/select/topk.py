@@ -1,0 +1,134 @@
+"""Exact top-k of index scores, the same on every run, with the translation to slots fused."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from nsa_plugin.kernels.common import cuda
+from nsa_plugin.kernels.common.checks import (
+    INT32,
+    check_apart,
+    check_int,
+    check_tensor,
+    check_writable,
+)
+from nsa_plugin.kernels.select import portable
+from nsa_plugin.kernels.select.portable import Rows
+
+SOURCE = Path(__file__).with_suffix(".cu")
+MOST_K, WIDEST = 8192, 2**30
+THREADS = (256, 1024)
+_BLOCKS = (1, 2, 4, 8)
+_KEPT = 32
+"""The scores that a thread keeps in registers. It reads further ones again in every pass."""
+
+
+class Plan(NamedTuple):
+    """It changes the time, never the result."""
+
+    threads: int
+    blocks: int
+    """That may share a row."""
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        ("tensors", ctypes.c_void_p * 7),
+        ("strides", ctypes.c_int64 * 3),
+        ("sizes", ctypes.c_int32 * 6),
+    )
+
+
+def select_topk(
+    scores: torch.Tensor,
+    lengths: torch.Tensor,
+    k: int,
+    *,
+    starts: torch.Tensor | None = None,
+    page_table: torch.Tensor | None = None,
+    page_size: int = 64,
+    table_rows: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    usual_length: int | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Return the positions of each row's k highest scores, ascending, then -1.
+
+    scores: [rows, width] float32, with any row stride.
+    lengths, starts: [rows] int32. A row looks at `lengths` columns from `starts`, or from 0, and at
+        nothing else. Both are clamped to the width. Positions count from the start.
+    page_table: [rows, pages] int32. Positions then become KV slots, in the same order, or -1 where
+        the table has no such page or the slot is not a non-negative int32. With `table_rows`,
+        [rows] int32, the table may have any number of rows, and each row names its own.
+    offsets: [rows] int32, added to the positions, in place of a page table.
+    usual_length: the length to tune for, if the host knows it. It never changes the result.
+    out: [rows, k] int32.
+
+    Ties go to the lower position, -0 equals 0, and NaN ranks below -inf. A row of at most k gets
+    all its positions.
+    """
+    check_tensor("scores", scores, (None, None), (torch.float32,), strided=True)
+    (count, width), device = scores.shape, scores.device
+    check_int("the width of scores", width, 0, WIDEST)
+    check_int("k", k, 0, MOST_K)
+    check_int("page_size", page_size, 1)
+    check_int("usual_length", usual_length or 0, 0)
+    check_tensor("lengths", lengths, (count,), INT32, device)
+    for name, tensor in (("starts", starts), ("offsets", offsets), ("table_rows", table_rows)):
+        if tensor is not None:
+            check_tensor(name, tensor, (count,), INT32, device)
+    if page_table is not None:
+        shape = (count if table_rows is None else None, None)
+        check_tensor("page_table", page_table, shape, INT32, device, strided=True)
+        if offsets is not None:
+            raise ValueError("offsets and page_table cannot both be given")
+    elif table_rows is not None:
+        raise ValueError("table_rows needs a page_table")
+    rows = Rows(scores, lengths, starts, offsets, page_table, table_rows)
+    if out is None:
+        out = lengths.new_empty(count, k)
+    else:
+        check_tensor("out", out, (count, k), INT32, device, strided=True)
+        check_writable("out", out)
+        check_apart("out", out, **rows._asdict())
+
+    if not out.numel():
+        return out
+    if cuda.is_hopper(device):
+        run_plan(choose_plan(count, usual_length, device), rows, page_size, out)
+    else:
+        portable.topk(rows, page_size, out)
+    return out
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_plan(rows: int, usual_length: int | None, device: torch.device) -> Plan:
+    """Few rows spread over the GPU. Many get the least that holds one in registers."""
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    if rows <= processors or usual_length is None:
+        return Plan(1024, max((n for n in _BLOCKS if n * rows <= processors), default=1))
+    if usual_length <= 256 * _KEPT:
+        return Plan(256, 1)
+    return Plan(1024, next((n for n in _BLOCKS if usual_length <= n * 1024 * _KEPT), _BLOCKS[-1]))
+
+
+def run_plan(plan: Plan, rows: Rows, page_size: int, out: torch.Tensor) -> None:
+    """Launch the Hopper kernel, on arguments that have been checked."""
+    table = rows.page_table
+    if table is not None and not table.numel():  # its address is null, which means "no table"
+        out.fill_(-1)
+        return
+    tables, pages, table_stride = (0, 0, 0) if table is None else (*table.shape, table.stride(0))
+    arguments = _Arguments(
+        tuple(None if tensor is None else tensor.data_ptr() for tensor in (*rows, out)),
+        (rows.scores.stride(0), table_stride, out.stride(0)),
+        (rows.scores.shape[1], out.shape[1], tables, pages, page_size, plan.blocks),
+    )
+    cuda.load_kernel(SOURCE, "topk_kernel", out.device, THREADS=plan.threads).launch(
+        (len(out) * plan.blocks, 1, 1), plan.threads, [arguments], cluster=plan.blocks
+    )
