@@ -13,13 +13,18 @@ from nsa_plugin.testing.tiny_model import write_tiny_model
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory, worker_id):
-    """Return a function that gives an architecture's checkpoint, written once for all workers."""
+    """Return a function that gives a checkpoint, written once for all workers.
+
+    It takes an architecture, or for one rank's few heads, a name such as "v32:16".
+    """
     root = tmp_path_factory.getbasetemp()
     root = root if worker_id == "master" else root.parent
 
-    def get(arch):
-        with filelock.FileLock(root / f"{arch}.lock"):
-            return root / arch if (root / arch).exists() else write_tiny_model(root / arch, arch)
+    def get(name):
+        arch, _, heads = name.partition(":")
+        path = root / f"{arch}{heads}"
+        with filelock.FileLock(f"{path}.lock"):
+            return path if path.exists() else write_tiny_model(path, arch, heads=int(heads or 0))
 
     return get
 

@@ -40,7 +40,8 @@ def start(arena, watcher, monkeypatch, tmp_path):
 
     def start(steps=0, sizes=(4,), *, selected=True, verify=True, share=True, edit=None, **flags):
         monkeypatch.setattr(runtime(), "adapters", {})
-        monkeypatch.setattr(runtime(), "settings", Settings(int(verify), share, False, tmp_path))
+        settings = Settings(int(verify), share, False, tmp_path, frozenset(flags.pop("fast", ())))
+        monkeypatch.setattr(runtime(), "settings", settings)
         monkeypatch.setattr(runtime(), "watcher", watcher if verify else None)
         monkeypatch.setenv("NSA_PLUGIN_VERIFY", str(verify))
         arena.random.manual_seed(0)

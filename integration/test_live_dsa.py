@@ -163,5 +163,5 @@ def test_the_demo_serves():
     result = subprocess.run(command, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0, result.stderr[-4000:]
-    assert "nsa_plugin active" in result.stdout
+    assert re.search("nsa_plugin active.*decode attention.*Left to stock", result.stdout)
     assert re.search(r"Verified (\d+) of \1 replays: \d+ draft, \d+ target_verify", result.stdout)

@@ -1,6 +1,8 @@
 """From the operator's flags to a resolved configuration, through SGLang's own plugin loader."""
 
 import argparse
+import dataclasses
+import importlib
 import json
 import os
 import pickle
@@ -174,3 +176,49 @@ def test_the_fused_softmax_reaches_the_draft_sampler_and_nothing_else(arena):
     expect_softmax("softmax", eagle_worker_v2.renorm_draft_probs(logits, None, False), logits)
     torch.softmax(logits, dim=-1)
     assert mode.calls == 1
+
+
+def test_deterministic_inference_is_accepted_for_the_plugin_alone(resolve):
+    from sglang.srt.arg_groups.overrides import resolved_view
+
+    flag = "--enable-deterministic-inference"
+    for arch in ("v32", "glm"):
+        ours = resolve(f"--attention-backend nsa_plugin {flag}", CONFIGS[arch])
+        assert not resolved_view(ours).disable_radix_cache
+    with pytest.raises(ValueError, match="supported for deterministic inference"):
+        resolve(f"--attention-backend dsa {flag}")
+
+
+@pytest.mark.parametrize(
+    ("arch", "flags", "softmax", "cause"),
+    [
+        ("v4", "", "0", "DeepSeek-V4"),
+        ("v32", "", "1", "NSA_PLUGIN_FUSED_SOFTMAX"),
+        ("v32", f"{eagle(2)} --speculative-draft-attention-backend fa3", "0", "draft model"),
+    ],
+)
+def test_what_would_vary_is_refused_by_name(arch, flags, softmax, cause, resolve):
+    os.environ["NSA_PLUGIN_FUSED_SOFTMAX"] = softmax
+    with pytest.raises(ValueError, match=f"cannot honour .*{cause}"):
+        resolve(
+            f"--attention-backend nsa_plugin --enable-deterministic-inference {flags}",
+            CONFIGS[arch],
+        )
+
+
+def test_a_copy_of_the_arguments_keeps_the_plugin_or_says_how_to(resolve, caplog):
+    hooks.warn_once.cache_clear()
+    ours = resolve("--attention-backend nsa_plugin")
+    if dataclasses.is_dataclass(ours):
+        twin = dataclasses.replace(ours)
+    else:
+        twin = importlib.import_module("msgspec.structs").replace(ours)
+    getattr(twin, "resolve_once", tuple)()
+    assert getattr(twin, SELECTED, False) or 'attention_backend="nsa_plugin" again' in caplog.text
+
+
+def test_adaptive_speculation_that_outgrows_v4s_state_is_refused_at_the_flags(resolve, tmp_path):
+    (tmp_path / "steps.json").write_text(json.dumps({"1": {"candidate_steps": [1, 3, 11]}}))
+    flags = f"{eagle(3)} --speculative-adaptive --speculative-adaptive-config {tmp_path}/steps.json"
+    with pytest.raises(ValueError, match="--speculative-adaptive may draft 12 tokens"):
+        resolve(f"--attention-backend nsa_plugin {flags}", CONFIGS["v4"])

@@ -1,4 +1,4 @@
-"""A long run under memory pressure, with every replay verified."""
+"""A long run under memory pressure, with the verifier on."""
 
 import random
 import time
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from integration.traffic import (
+    FAST,
     VERIFY,
     accepting,
     assert_every_replay_verified,
@@ -37,11 +38,16 @@ def wave(server, seed):
     )
 
 
-def test_soak(serve):
+@pytest.mark.parametrize(
+    ("model", "env"),
+    [("v32", VERIFY), ("v32:16", FAST | {"NSA_PLUGIN_VERIFY": "20"})],
+    ids=["exact", "fast"],
+)
+def test_soak(model, env, serve):
     flags = f"{FP8} {eagle(3)} --context-length {LIMIT} --max-total-tokens 6144"
     # The scheduler then admits by prompt length alone, so the running requests outgrow the cache.
     overbook = {"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "1"}
-    server = serve("nsa_plugin", flags, **overbook, **accepting(2), **VERIFY)
+    server = serve("nsa_plugin", flags, model, **overbook, **accepting(2), **env)
     assert_served_by_plugin(server)
     compiled = len(server.state()["probe"]["compiles"])
     events, memory = Counter(), []
@@ -55,7 +61,12 @@ def test_soak(serve):
     print("Triton compiles after start-up:", probe["compiles"][compiled:])
     print(dict(events), "MiB allocated after each wave:", [round(mib, 1) for mib in memory])
     assert probe["replays"] >= REPLAYS
-    assert_every_replay_verified(server, ["draft", "target_verify", "draft_extend"])
+    if env is VERIFY:
+        assert_every_replay_verified(server, ["draft", "target_verify", "draft_extend"])
+    else:
+        status = server.state()["nsa_plugin"]
+        assert sum(status["verified"].values()) >= REPLAYS // 20
+        assert min(status["batches"][f"attention {name}"] for name in ("masked", "gathered")) > 0
     assert min(events[name] for name in ("aborted", "at_limit", "retractions")) > 0
     assert [name for name in probe["compiles"][compiled:] if "nsa_plugin" in name] == []
     assert max(memory[1:]) - min(memory[1:]) < 4

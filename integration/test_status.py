@@ -9,7 +9,7 @@ from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.managers.scheduler import Scheduler
 
 from nsa_plugin import Mode
-from nsa_plugin.serving.dsa import adapter
+from nsa_plugin.serving.dsa import adapter, seams
 from nsa_plugin.serving.features import Feature
 from nsa_plugin.serving.runtime import runtime
 
@@ -38,7 +38,7 @@ def active():
 
 def break_a_seam(monkeypatch, name):
     feature = getattr(adapter, name)
-    gone = f"{adapter.BACKEND}.gone"
+    gone = f"{seams.BACKEND}.gone"
     monkeypatch.setattr(adapter, name, Feature(feature.name, (*feature.seams, gone)))
 
 

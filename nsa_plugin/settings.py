@@ -9,6 +9,7 @@ from pathlib import Path
 
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
+FAST_PARTS = ("prefill", "decode", "indexer")
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Settings:
     share_steps: bool
     fused_softmax: bool
     dump_dir: Path
+    fast: frozenset[str] = frozenset()
+    """Which of `FAST_PARTS` may round differently from stock."""
+    stop_on_mismatch: bool = True
 
     @classmethod
     def from_env(cls) -> Settings:
@@ -26,6 +30,8 @@ class Settings:
             share_steps=_flag("NSA_PLUGIN_SHARE_STEPS", True),
             fused_softmax=_flag("NSA_PLUGIN_FUSED_SOFTMAX", False),
             dump_dir=Path(os.environ.get("NSA_PLUGIN_DUMP_DIR") or tempfile.gettempdir()),
+            fast=_fast_parts(),
+            stop_on_mismatch=_stop_on_mismatch(),
         )
 
 
@@ -34,6 +40,22 @@ def verify_every() -> int:
     if text.isascii() and text.isdigit():
         return int(text)
     return int(_flag("NSA_PLUGIN_VERIFY", False, ", or N to check every Nth replay"))
+
+
+def _fast_parts() -> frozenset[str]:
+    parts = frozenset(map(str.strip, os.environ.get("NSA_PLUGIN_FAST", "").lower().split(",")))
+    if parts.issubset(FAST_PARTS):
+        return parts
+    everything = _flag("NSA_PLUGIN_FAST", False, f", or a list from {','.join(FAST_PARTS)}")
+    return frozenset(FAST_PARTS if everything else ())
+
+
+def _stop_on_mismatch() -> bool:
+    text = os.environ.get("NSA_PLUGIN_ON_MISMATCH", "")
+    action = text.strip().lower() or "stop"
+    if action not in ("stop", "warn"):
+        raise ValueError(f"NSA_PLUGIN_ON_MISMATCH={text!r} is not understood: use stop or warn")
+    return action == "stop"
 
 
 def _flag(name: str, default: bool, hint: str = "") -> bool:

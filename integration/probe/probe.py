@@ -1,7 +1,8 @@
 """A second SGLang plugin, loaded by the live tests into stock and plugin servers alike.
 
 It counts graph replays and compiles by itself, and takes the run-to-run variation out of top-k.
-PROBE_FAULT plants a fault: "page" corrupts one page-table entry, "bias" mislays V4's bias.
+PROBE_FAULT plants a fault: "page" corrupts one page-table entry, "bias" mislays V4's bias, and
+"selection" spoils one entry of each row that our attention kernels get.
 PROBE_BESIDE_STOCK also runs each V4 compressor call through stock, and compares the caches.
 """
 
@@ -15,6 +16,7 @@ from nsa_plugin.serving.hooks import around
 
 ATTENTION = "sglang.srt.layers.attention"
 V4_BACKEND = "nsa_plugin.serving.v4.backend.PluginV4Backend"
+FAST_BACKEND = "nsa_plugin.serving.dsa.fast_backend"
 FAULT = os.environ.get("PROBE_FAULT")
 COUNTS = {"replays": 0, "compiles": []}
 CACHE_BYTES = {}
@@ -37,8 +39,12 @@ def create(factory, runner):
         triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: COUNTS["compiles"].append(
             f"{fn.module}.{fn.name}"
         )
+        around("cuda.bindings.nvrtc.nvrtcCompileProgram", count_nvrtc)
         if FAULT == "bias":
             around("nsa_plugin.serving.v4.backend.compress_into_cache", with_checkpoint_bias)
+        if FAULT == "selection":
+            around(f"{FAST_BACKEND}.sparse_mla_attention", with_one_wrong_slot)
+            around(f"{FAST_BACKEND}.masked_attention", with_one_wrong_bit)
         if os.environ.get("PROBE_BESIDE_STOCK"):
             around(f"{V4_BACKEND}._forward_compress_all_in_one", beside_stock)
     return backend
@@ -50,6 +56,11 @@ def replay(backend, original, graph):
         table = backend.forward_metadata.real_page_table
         table[0, 1] = table[0, 0]
     original(graph)
+
+
+def count_nvrtc(original, *args):
+    COUNTS["compiles"].append("nsa_plugin, through NVRTC")
+    return original(*args)
 
 
 def report(original, *args):
@@ -85,6 +96,18 @@ def with_checkpoint_bias(original, kv_score, state, groups, writes, ape, *args, 
     from nsa_plugin.reference.compress import bias_as_stored
 
     original(kv_score, state, groups, writes, bias_as_stored(ape), *args, **kwargs)
+
+
+def with_one_wrong_slot(original, q_nope, q_rope, cache, slots, *args, **kwargs):
+    slots = slots.clone()
+    slots[:, 1] = slots[:, 0]
+    return original(q_nope, q_rope, cache, slots, *args, **kwargs)
+
+
+def with_one_wrong_bit(original, q, k, v, indices, *args, **kwargs):
+    indices = indices.clone()
+    indices[:, 0] = -1
+    return original(q, k, v, indices, *args, **kwargs)
 
 
 def beside_stock(original, self, **call):

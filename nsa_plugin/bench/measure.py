@@ -14,6 +14,9 @@ from nsa_plugin.bench import launcher, trace
 from nsa_plugin.bench.loads import Load
 from nsa_plugin.bench.models import Config
 from nsa_plugin.bench.timing import Client
+from nsa_plugin.serving.adapter import DETERMINISTIC
+from nsa_plugin.serving.dsa.seams import FAST_FEATURES
+from nsa_plugin.settings import Settings
 from nsa_plugin.testing.server import Server, eagle
 
 LAUNCHER = ("-m", launcher.__name__)
@@ -67,6 +70,8 @@ def measure(column: str, plan: Plan, model: Path, say: Callable[[str], None]) ->
     backend = "dsa" if column == "stock" else "nsa_plugin"
     env = _variables(column) | {"TMPDIR": str(model), "SGLANG_SIMULATE_ACC_LEN": "1"}
     flags, log = f"--attention-backend {backend}", model / f"{column}.log"
+    if column == "deterministic":
+        flags += f" {DETERMINISTIC}"
     say("starting SGLang. A first start compiles its kernels for some minutes")
     with Server(model, log, flags, env, LAUNCHER, base_flags=plan.flags()) as server:
         state = server.state()
@@ -93,14 +98,18 @@ def _variables(column: str) -> dict[str, str]:
     """The operator's NSA_PLUGIN_ variables apply to the plugin, and never to stock."""
     if column == "stock":
         return {name: "" for name in os.environ if name.startswith("NSA_PLUGIN_")}
-    return {}
+    if column == "plugin":
+        return {"NSA_PLUGIN_FAST": "0"}
+    return {} if Settings.from_env().fast else {"NSA_PLUGIN_FAST": "1"}
 
 
 def _confirm(column: str, state: dict[str, Any]) -> list[str]:
-    """Return the plugin's active features, which stock must lack and the plugin must have."""
+    """Return the plugin's active features, which must be those that the column stands for."""
     features = state.get("nsa_plugin", {}).get("features", [])
     active = [report["feature"] for report in features if report["active"]]
-    if bool(active) == (column == "stock"):
+    is_fast = any(feature.name in active for feature in FAST_FEATURES)
+    expected = (column != "stock", column not in ("stock", "plugin"))
+    if (bool(active), is_fast) != expected:
         left = "; ".join(f"{r['feature']} ({r['reason']})" for r in features if not r["active"])
         raise ChildProcessError(
             f"the {column} server's status does not match its name. Active: "

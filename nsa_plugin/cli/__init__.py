@@ -39,8 +39,14 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         metavar="N",
         help="of EAGLE, 0 for plain decoding; default: 3",
     )
-    columns = ("stock", "plugin")
-    bench.add_argument("--columns", nargs="+", choices=columns, default=columns, help="the servers")
+    columns = ("stock", "plugin", "fast", "deterministic")
+    bench.add_argument(
+        "--columns",
+        nargs="+",
+        choices=columns,
+        default=columns[:3],
+        help="the servers; default: the first three",
+    )
     bench.add_argument("--kernels", action="store_true", help="list one layer's kernels by time")
     bench.add_argument("--json", action="store_true", help="print the report as JSON")
 
@@ -64,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     tiny = command("tiny-model", "Write a small random checkpoint that SGLang can serve.")
     tiny.add_argument("directory", type=Path, metavar="DIR", help="a new or empty directory")
     tiny.add_argument("--arch", choices=tuple(CONFIGS), default="v32", help="default: v32")
+    tiny.add_argument("--heads", type=_count, help="of attention; default: 64")
     tiny.add_argument("--seed", type=int, default=0)
 
     check = command("check", "Run every kernel against its reference on this machine.")

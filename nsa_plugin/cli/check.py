@@ -9,13 +9,13 @@ import pkgutil
 import platform
 import sys
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
 
 import nsa_plugin.kernels  # noqa: F401 (picks the interpreter, before SGLang imports Triton)
 from nsa_plugin.testing.registry import OPS
+from nsa_plugin.verify.origin import installed
 
 
 class Subject(NamedTuple):
@@ -61,9 +61,8 @@ def _load_candidate(text: str) -> Subject:
 
 
 def _describe_machine() -> dict[str, Any]:
-    versions: dict[str, str | None] = {"python": platform.python_version()}
-    for name in ("nsa-plugin", "torch", "triton", "sglang", "flashinfer-python"):
-        versions[name] = next((found.version for found in metadata.distributions(name=name)), None)
+    packages = installed("nsa-plugin", "torch", "triton", "sglang", "flashinfer-python")
+    versions = {"python": platform.python_version(), **packages}
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     report: dict[str, Any] = {"versions": versions, "gpu": gpu, "device": "cuda" if gpu else "cpu"}
     report |= {"sglang_sees_plugin": None, "problems": [], "not_run": []}

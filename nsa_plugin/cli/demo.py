@@ -44,10 +44,12 @@ def _summarise(replays: int, verified: Mapping[str, int]) -> int:
 
 def _serve(scratch: Path) -> int:
     print(f"Starting SGLang on {torch.cuda.get_device_name()}: a tiny random DeepSeek-V3.2,")
-    print("EAGLE and the verifier. A first start compiles kernels for some minutes.", flush=True)
-    model = write_tiny_model(scratch / "model")
+    print("with the fast kernels, EAGLE and the verifier.")
+    print("A first start compiles kernels for some minutes.", flush=True)
+    model = write_tiny_model(scratch / "model", heads=16)
     flags = f"--attention-backend nsa_plugin {FP8} {eagle(STEPS)}"
-    with Server(model, scratch / "server.log", flags, {"NSA_PLUGIN_VERIFY": "1"}) as server:
+    env = {"NSA_PLUGIN_FAST": "1", "NSA_PLUGIN_VERIFY": "1"}
+    with Server(model, scratch / "server.log", flags, env) as server:
         prompts = ["Sparse attention", "Every replay is", "A longer prompt. " * 300]
         sampling = {"temperature": 0, "max_new_tokens": 32, "ignore_eos": True}
         replies = server.request("/generate", {"text": prompts, "sampling_params": sampling})

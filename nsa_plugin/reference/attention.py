@@ -100,7 +100,12 @@ def as_fp8_rows(k_nope: torch.Tensor, k_rope: torch.Tensor) -> torch.Tensor:
 
 
 def store_fp8_kv(
-    k_nope: torch.Tensor, k_rope: torch.Tensor, kv_cache: torch.Tensor, slots: torch.Tensor
+    k_nope: torch.Tensor,
+    k_rope: torch.Tensor,
+    kv_cache: torch.Tensor,
+    slots: torch.Tensor,
+    *,
+    first_slot: int = 0,
 ) -> None:
-    kept = (slots >= 0) & (slots < len(kv_cache))
+    kept = (slots >= first_slot) & (slots < len(kv_cache))
     kv_cache.view(torch.uint8)[slots[kept].long()] = as_fp8_rows(k_nope, k_rope)[kept]

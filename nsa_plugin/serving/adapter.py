@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 from nsa_plugin.serving.features import Feature, Report
 from nsa_plugin.serving.hooks import warn_once
@@ -13,6 +13,12 @@ from nsa_plugin.settings import Settings
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.graphs import GraphWatcher
+
+DETERMINISTIC = "--enable-deterministic-inference"
+
+
+def refuse_determinism(cause: str) -> NoReturn:
+    raise ValueError(f"nsa_plugin cannot honour {DETERMINISTIC}: {cause}")
 
 
 class Adapter(ABC):
@@ -43,7 +49,7 @@ class Adapter(ABC):
 
     @staticmethod
     @abstractmethod
-    def check_flags(flags: ResolvedFlags, settings: Settings) -> None:
+    def check_flags(resolved: ResolvedFlags, settings: Settings) -> None:
         """Raise `ValueError` for flags that the plugin cannot serve this family with."""
 
     @abstractmethod

@@ -9,6 +9,12 @@ import torch
 
 class ServerArgs(Protocol):
     model_path: str
+    attention_backend: str | None
+    enable_metrics: bool
+    enable_lora: bool | None
+    lora_paths: object
+    enable_two_batch_overlap: bool
+    pp_size: int
     speculative_draft_attention_backend: str | None
 
 
@@ -17,6 +23,10 @@ class ResolvedFlags(Protocol):
 
     attention_backend: str
     speculative_num_draft_tokens: int | None
+    speculative_draft_attention_backend: str | None
+    speculative_adaptive: bool
+    speculative_adaptive_config: str | None
+    enable_deterministic_inference: bool
 
 
 class HfConfig(Protocol):
@@ -26,11 +36,14 @@ class HfConfig(Protocol):
 
 class ModelConfig(Protocol):
     hf_config: HfConfig
+    dtype: torch.dtype
+    v_head_dim: int
 
 
 class ModelRunner(Protocol):
     server_args: ServerArgs
     model_config: ModelConfig
+    model: torch.nn.Module
     is_draft_worker: bool
 
 
@@ -43,6 +56,7 @@ class DraftFactory(Protocol):
 
 class ForwardMode(Protocol):
     def is_target_verify(self) -> bool: ...
+    def is_extend_without_speculative(self) -> bool: ...
 
 
 class ForwardBatch(Protocol):
@@ -50,6 +64,9 @@ class ForwardBatch(Protocol):
     batch_size: int
     seq_lens: torch.Tensor
     req_pool_indices: torch.Tensor
+    out_cache_loc: torch.Tensor
+    seq_lens_cpu: torch.Tensor
+    extend_seq_lens_cpu: list[int]
 
 
 class StateReply(Protocol):

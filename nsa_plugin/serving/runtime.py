@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from nsa_plugin import counters
 from nsa_plugin.serving import graphs, sampling
 from nsa_plugin.serving.adapter import Adapter
 from nsa_plugin.serving.compat import drafts, flags, release
@@ -17,6 +18,7 @@ from nsa_plugin.serving.protocols import DraftFactory, ModelRunner, StateReply
 from nsa_plugin.serving.selection import is_selected
 from nsa_plugin.serving.status import announce, verifier_state
 from nsa_plugin.settings import Settings
+from nsa_plugin.verify import origin
 from nsa_plugin.verify.replays import ReplayVerifier
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
@@ -42,6 +44,7 @@ class Runtime:
         release.warn_if_unfamiliar()
         self.settings = settings
         self.adapters: dict[type[Adapter], Adapter] = {}
+        self._exports_metrics = False
         self.softmax: sampling.FusedSoftmax | None = None
         self.watcher = self._start_watcher() if settings.verify_every else None
         for family in FAMILIES:
@@ -61,6 +64,10 @@ class Runtime:
             role = "draft_prefill" if getattr(runner, "is_draft_worker", False) else "target"
         if family not in self.adapters:
             self.adapters[family] = family(self.settings, self.watcher, is_selected(runner))
+        if runner.server_args.enable_metrics and not self._exports_metrics:
+            self._exports_metrics = True
+            for tally in counters.TALLIES:
+                tally.export(origin.worker())
         adapter = self.adapters[family]
         adapter.serve(backend, runner, role)
         adapter.backends[role] = backend
@@ -90,10 +97,13 @@ class Runtime:
             "features": [dataclasses.asdict(report) for report in self.reports()],
             "verifier": self._verifier_state(),
             "token_table_bytes": sum(adapter.token_table_bytes() for adapter in adapters),
+            "batches": {" ".join(key): count for key, count in counters.BATCHES.counts.items()},
         }
         if self.watcher:
             status["replays"] = self.watcher.verifier.replays
             status["verified"] = dict(self.watcher.verifier.verified)
+            status["verified_calls"] = dict(self.watcher.verifier.verified_calls)
+            status["mismatches"] = self.watcher.verifier.mismatches
         if self.softmax:
             status["fused_softmax_calls"] = self.softmax.calls
         return status
@@ -104,7 +114,10 @@ class Runtime:
                 "NSA_PLUGIN_VERIFY cannot be combined with SGLANG_ENABLE_METADATA_GLUE_GRAPH: "
                 "that graph replays the refresh without running the code that checks it"
             )
-        verifier = ReplayVerifier(self.settings.verify_every, self.settings.dump_dir)
+        settings = self.settings
+        verifier = ReplayVerifier(
+            settings.verify_every, settings.dump_dir, settings.stop_on_mismatch
+        )
         return graphs.GraphWatcher(verifier)
 
     def _verifier_state(self) -> str:

@@ -19,6 +19,7 @@ SELECTED = "_nsa_plugin_selected"
 _TARGET_FLAGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 _DRAFT_FLAG = "speculative_draft_attention_backend"
 _STOCK_NAMES = {name for family in FAMILIES for name in family.backend_names}
+_selected_models: set[str] = set()
 
 
 def is_selected(runner: ModelRunner) -> bool:
@@ -29,6 +30,7 @@ def resolve_flags(resolve: Callable[[ServerArgs], None], server_args: ServerArgs
     """Give stock its own name for the backend, and refuse what the plugin cannot serve."""
     given = {flag: getattr(server_args, flag, None) for flag in (*_TARGET_FLAGS, _DRAFT_FLAG)}
     if NAME not in given.values():
+        _warn_if_copied(server_args)
         return resolve(server_args)
     release.require_supported()
     settings = Settings.from_env()
@@ -42,8 +44,23 @@ def resolve_flags(resolve: Callable[[ServerArgs], None], server_args: ServerArgs
     if given[_DRAFT_FLAG] == NAME:
         setattr(server_args, _DRAFT_FLAG, None)
     setattr(server_args, SELECTED, True)
-    resolve(server_args)
+    with flags.deterministic_backends(_STOCK_NAMES):  # each family then answers for itself
+        resolve(server_args)
+    _selected_models.add(server_args.model_path)
     _check_model(server_args, settings)
+
+
+def _warn_if_copied(server_args: ServerArgs) -> None:
+    """A copy of resolved arguments has stock's name for the backend, and has lost our mark."""
+    looks_copied = (
+        server_args.model_path in _selected_models and server_args.attention_backend in _STOCK_NAMES
+    )
+    if looks_copied and not getattr(server_args, SELECTED, False):
+        warn_once(
+            f"these ServerArgs select stock's {server_args.attention_backend}, but earlier ones "
+            f"for this model selected {NAME}. A copy loses that choice: to keep it, pass "
+            f'attention_backend="{NAME}" again'
+        )
 
 
 def _check_model(server_args: ServerArgs, settings: Settings) -> None:

@@ -29,6 +29,7 @@ def model_runner(
     *,
     fp8: bool = False,
     index_topk: int = 2048,
+    heads: int = 64,
     **server_args: object,
 ) -> Iterator[SimpleNamespace]:
     """Yield as much of a DeepSeek-V3.2 model runner as a DSA backend needs for its metadata."""
@@ -49,6 +50,7 @@ def model_runner(
         yield SimpleNamespace(
             server_args=resolved,
             device=str(req_to_token.device),
+            model=torch.nn.Module(),
             page_size=64,
             kv_cache_dtype=dtype,
             is_draft_worker=False,
@@ -69,7 +71,9 @@ def model_runner(
                 hf_config=config,
                 hf_text_config=config,
                 context_len=req_to_token.shape[1],
-                num_attention_heads=64,
+                num_attention_heads=heads,
+                dtype=torch.bfloat16,
+                v_head_dim=128,
                 qk_nope_head_dim=128,
                 qk_rope_head_dim=64,
                 kv_lora_rank=512,

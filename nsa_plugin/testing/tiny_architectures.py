@@ -129,6 +129,7 @@ def _experts() -> Shapes:
 
 def _latent_attention(config: dict[str, Any]) -> Shapes:
     rank, plain, value = config["q_lora_rank"], config["qk_nope_head_dim"], config["v_head_dim"]
+    heads = config["num_attention_heads"]
     indexer = _weights(
         wq_b=(config["index_n_heads"] * 128, rank),
         wk=(128, HIDDEN),
@@ -138,11 +139,11 @@ def _latent_attention(config: dict[str, Any]) -> Shapes:
     return _under("indexer", indexer | {"k_norm.bias": (128,)}) | _weights(
         q_a_proj=(rank, HIDDEN),
         q_a_layernorm=(rank,),
-        q_b_proj=(HEADS * (plain + 64), rank),
+        q_b_proj=(heads * (plain + 64), rank),
         kv_a_proj_with_mqa=(512 + 64, HIDDEN),
         kv_a_layernorm=(512,),
-        kv_b_proj=(HEADS * (plain + value), 512),
-        o_proj=(HIDDEN, HEADS * value),
+        kv_b_proj=(heads * (plain + value), 512),
+        o_proj=(HIDDEN, heads * value),
     )
 
 

@@ -46,10 +46,17 @@ def _tokenizer() -> dict[str, Any]:
     }
 
 
-def write_tiny_model(directory: Path, arch: str = "v32", seed: int = 0) -> Path:
+def write_tiny_model(
+    directory: Path, arch: str = "v32", seed: int = 0, heads: int | None = None
+) -> Path:
+    """`heads` replaces the 64 heads, to give V3.2 or GLM the few that one rank has."""
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise ValueError(f"{directory} exists and is not an empty directory")
     config = CONFIGS[arch]
+    if heads:
+        if "compress_ratios" in config:
+            raise ValueError("the tiny DeepSeek-V4's count of heads cannot be changed")
+        config = config | {"num_attention_heads": heads, "num_key_value_heads": heads}
     directory.mkdir(parents=True, exist_ok=True)
     tensors = {name: _tensor(name, shape, seed) for name, shape in tensor_shapes(config).items()}
     save_file(tensors, directory / "model.safetensors", {"format": "pt"})

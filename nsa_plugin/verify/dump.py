@@ -16,6 +16,21 @@ from nsa_plugin.verify.report import Evidence, VerificationError
 
 FORMAT = "nsa_plugin.dump"
 VERSION = 1
+MOST_DUMPS = 200
+"""In one directory, so that a server which fails and restarts for ever cannot fill a disk."""
+_NUMBER = (int, float)
+_REPORT_TYPES: dict[str, type | tuple[type, ...]] = {
+    "mode": str,
+    "batch_size": int,
+    "draft_step": (int, type(None)),
+    "field": str,
+    "row": int,
+    "column": int,
+    "expected": _NUMBER,
+    "actual": _NUMBER,
+    "count": int,
+    "note": str,
+}
 
 
 class DumpError(ValueError):
@@ -30,12 +45,19 @@ def save_dump(error: VerificationError, directory: Path) -> Path:
         "version": str(VERSION),
         "report": json.dumps(dataclasses.asdict(error)),
         "settings": json.dumps(error.evidence.settings),
+        "origin": json.dumps(error.origin),
     }
     directory.mkdir(parents=True, exist_ok=True)
+    if len(list(directory.glob("nsa-plugin-*.safetensors"))) >= MOST_DUMPS:
+        raise OSError(f"{directory} already holds {MOST_DUMPS} dumps")
     prefix = time.strftime("nsa-plugin-%Y%m%d-%H%M%S-")
     descriptor, name = tempfile.mkstemp(".safetensors", prefix, directory)
-    with os.fdopen(descriptor, "wb") as file:
-        file.write(safetensors.torch.save(tensors, header))
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(safetensors.torch.save(tensors, header))
+    except BaseException:
+        os.unlink(name)
+        raise
     return Path(name)
 
 
@@ -55,9 +77,13 @@ def load_dump(path: Path) -> VerificationError:
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         error = VerificationError(**json.loads(header["report"]))
-        error.evidence = Evidence(json.loads(header["settings"]), tensors)
+        error.evidence = Evidence({**json.loads(header["settings"])}, tensors)
+        error.origin = {**json.loads(header.get("origin", "{}"))}
     except safetensors.SafetensorError as cause:
         raise DumpError(f"{path} is truncated, or is not a safetensors file ({cause})") from cause
     except (KeyError, TypeError, json.JSONDecodeError) as cause:
         raise DumpError(f"{path} is a damaged dump: its header is incomplete ({cause})") from cause
+    for name, kind in _REPORT_TYPES.items():
+        if not isinstance(getattr(error, name), kind):
+            raise DumpError(f"{path} is a damaged dump: its {name} is {getattr(error, name)!r}")
     return error

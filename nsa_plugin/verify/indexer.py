@@ -44,9 +44,10 @@ def check_keys(
     keys: torch.Tensor,
     positions: torch.Tensor,
     slots: torch.Tensor,
+    first_slot: int = 0,
 ) -> None:
-    """Check `store_index_keys`, for tokens that have a slot to themselves."""
-    own = (slots >= 0) & (slots < len(cache) * 64) & ((slots[:, None] == slots).sum(1) == 1)
+    """Check `store_index_keys`, for the tokens whose slots are `first_slot` or later."""
+    own = (slots >= first_slot) & (slots < len(cache) * 64)
     expected = reference.index_keys(keys, *norm, positions, cos_sin).where(own[:, None], torch.nan)
     codes, scale = reference.read_index_keys(cache, slots * own)
     least = _least_scale(expected)

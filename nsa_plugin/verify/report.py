@@ -35,9 +35,12 @@ class VerificationError(RuntimeError):
     def __post_init__(self) -> None:
         self.evidence = Evidence()
         self.dump_path: Path | None = None
+        self.origin: dict[str, str] = {}
+        """The worker, its GPU and its versions."""
 
     def __str__(self) -> str:
         step = "none" if self.draft_step is None else self.draft_step
+        origin = ", ".join(f"{name} {value}" for name, value in self.origin.items())
         return (
             f"mode {self.mode}, batch size {self.batch_size}, draft step {step}: "
             f"{self.field}[row {self.row}, column {self.column}] "
@@ -45,10 +48,12 @@ class VerificationError(RuntimeError):
             f"{self.count} {'entry differs' if self.count == 1 else 'entries differ'}"
             + (f" ({self.note})" if self.note else "")
             + (f". Reproduce with: nsa-plugin replay {self.dump_path}" if self.dump_path else "")
+            + (f"\nFound on {origin}" if origin else "")
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, name) for name in self.__dataclass_fields__)
+        fields = tuple(getattr(self, name) for name in self.__dataclass_fields__)
+        return type(self), fields, {"dump_path": self.dump_path, "origin": self.origin}
 
 
 @dataclass

@@ -7,11 +7,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from nsa_plugin.kernels.common.checks import check_int
 from nsa_plugin.kernels.metadata.build import build_metadata
 from nsa_plugin.metadata import TABLES, Metadata, Mode
 from nsa_plugin.reference import metadata as reference
 from nsa_plugin.verify.metadata import SCHEDULES
-from nsa_plugin.verify.report import Place, VerificationError, first_difference
+from nsa_plugin.verify.report import Evidence, Place, VerificationError, first_difference
+
+_MOST_DRAFT_TOKENS, _MOST_ROWS, _MOST_TOKENS = 256, 2**16, 2**25
+"""Far above any server's. They keep a damaged header from costing hours, or all memory."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ def reproduce(recorded: VerificationError) -> Reproduction:
     """Rebuild the failed field. Schedules keep the library's values that the dump holds."""
     tensors, name = recorded.evidence.tensors, recorded.field
     expected, actual = tensors["expected"], tensors["actual"]
+    _check_sizes(recorded.evidence)
     if name not in SCHEDULES:
         expected = _rebuild(recorded, reference.build_metadata)
     place = Place(recorded.mode, recorded.batch_size, recorded.draft_step)
@@ -39,6 +44,16 @@ def reproduce(recorded: VerificationError) -> Reproduction:
     return Reproduction(error, torch.equal(_rebuild(recorded, build_metadata), expected))
 
 
+def _check_sizes(evidence: Evidence) -> None:
+    settings, tensors = evidence.settings, evidence.tensors
+    check_int("draft_tokens", settings["draft_tokens"], 0, _MOST_DRAFT_TOKENS)
+    check_int("page_size", settings["page_size"], 1, 2**16)
+    check_int("index_topk", settings["index_topk"], 1)
+    check_int("length_offset", settings["length_offset"], 0, _MOST_DRAFT_TOKENS)
+    rows = tensors["seq_lens"].numel() * settings["draft_tokens"]
+    check_int("the count of rows", rows, 0, _MOST_ROWS)
+
+
 def _rebuild(recorded: VerificationError, build: Callable[..., None]) -> torch.Tensor:
     tensors, settings, name = recorded.evidence.tensors, recorded.evidence.settings, recorded.field
     seq_lens, before = tensors["seq_lens"], tensors["expected"]
@@ -47,6 +62,7 @@ def _rebuild(recorded: VerificationError, build: Callable[..., None]) -> torch.T
         if not len(seq_lens):
             return before  # a row that no request owns
         every = settings["page_size"] if name == "page_table" else 1
+        check_int("the count of tokens", tensors["slots"].numel() * every, 0, _MOST_TOKENS)
         req_to_token = tensors["slots"].repeat_interleave(every, dim=1)
     out = Metadata.allocate(
         Mode(recorded.mode),

@@ -1,4 +1,7 @@
-"""Answers bench as SGLang would. FAKE_IDLE makes the plugin's status say that nothing runs."""
+"""Answers bench as SGLang would.
+
+Under FAKE_IDLE the plugin's status says that nothing runs, and under FAKE_SLOW nothing fast.
+"""
 
 import http.server
 import json
@@ -21,7 +24,9 @@ class Reply(http.server.BaseHTTPRequestHandler):
         state = {"memory_usage": memory}
         if IS_PLUGIN:
             report = {"feature": "metadata", "active": "FAKE_IDLE" not in os.environ, "reason": "x"}
-            state["nsa_plugin"] = {"features": [report]}
+            fast = {"feature": "decode attention", "reason": "x"}
+            fast["active"] = os.environ["NSA_PLUGIN_FAST"] != "0" and "FAKE_SLOW" not in os.environ
+            state["nsa_plugin"] = {"features": [report, fast]}
         self.send("HTTP/1.0 200 OK\r\n\r\n" + json.dumps({"internal_states": [state]}))
 
     def do_POST(self):

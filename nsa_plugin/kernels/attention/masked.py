@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from pathlib import Path
 
@@ -98,6 +99,17 @@ def constants_for(key_width: int, value_width: int) -> dict[str, int]:
     return {"KEY_WIDTH": key_width, "VALUE_WIDTH": value_width, "KEYS": keys}
 
 
+@functools.cache
+def load(
+    key_width: int, value_width: int, device: torch.device
+) -> tuple[cuda.CudaKernel, cuda.CudaKernel]:
+    """Return the kernel that builds the mask, and the one that attends."""
+    cubin = cuda.compile_for_hopper(SOURCE, **constants_for(key_width, value_width))
+    return cuda.CudaKernel(cubin, "mask_kernel", device), cuda.CudaKernel(
+        cubin, "masked_kernel", device
+    )
+
+
 def _check_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     check_tensor("q", q, (None, None, None), BF16, strided=True)
     check_tensor("k", k, (None, *q.shape[1:]), BF16, q.device, strided=True)
@@ -131,13 +143,12 @@ def _run_on_hopper(
         (requests, new, len(k), indices.shape[1], heads, spans),
         scale * math.log2(math.e),
     )
-    constants = constants_for(key_width, value_width)
-    keys, together = constants["KEYS"], min(heads, _HEADS_TOGETHER)
+    keys, together = KEYS_PER_TILE[key_width, value_width], min(heads, _HEADS_TOGETHER)
     maps = [cuda.tile_map(q, _QUERIES_PER_TILE), cuda.tile_map(k, keys), cuda.tile_map(v, keys)]
     values = _QUERIES_PER_TILE * key_width + _STAGES * keys * (key_width + value_width)
-    build_mask = cuda.load_kernel(SOURCE, "mask_kernel", q.device, **constants)
+    build_mask, attend = load(key_width, value_width, q.device)
     build_mask.launch((new, 1, 1), 128, [arguments])
-    cuda.load_kernel(SOURCE, "masked_kernel", q.device, **constants).launch(
+    attend.launch(
         (together, new // _QUERIES_PER_TILE + requests + 1, math.ceil(heads / together)),
         3 * 128,
         [*maps, arguments],

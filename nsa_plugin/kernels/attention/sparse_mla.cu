@@ -17,9 +17,8 @@ constexpr int WARP_BYTES = FP8 ? 128 : 256;
 constexpr int PITCH = FP8 ? 656 : 1168;  // an odd multiple of 16 bytes meets no bank twice
 constexpr int SUMS_PITCH = LATENT + 4;
 
-// A head's reference score follows its maximum only once that is SLACK ahead, in powers of two.
-// Probabilities in fp16 are lifted as far as that leaves room for, away from its subnormals.
-constexpr float SLACK = 4, LIFT = FP8 ? 11 : 0;
+// Probabilities in fp16 are lifted by this power of two, away from its subnormals.
+constexpr float LIFT = FP8 ? 15 : 0;
 
 struct Arguments {
   const u16* q_nope;
@@ -36,13 +35,10 @@ struct Exchange {
   float4 scores[WARPS][HEADS][9];  // by lane / 4, whose tokens are eight apart; one of padding
   u16 probabilities[HEADS][TILE + 8];
   float corrections[HEADS];
-  float2 reference_and_total[HEADS];
+  float2 highest_and_total[HEADS];
   Barrier landed[MOST_STAGES];
   int tiles[WARPS];
 };
-
-// What a skipped entry reads, so that no stale NaN meets its probability of zero.
-__device__ __align__(16) u8 ZEROS[ROW_BYTES];
 
 extern __shared__ __align__(128) u8 stages[];
 
@@ -70,13 +66,17 @@ struct Fetcher {
   }
 
   DEVICE void fetch(int slot, int stage, Barrier& landed) {
-    bool valid = is_valid(slot);
-    skipped = (skipped & ~(1u << stage)) | (u32)!valid << stage;
-    if (lane() == 0) landed.arrive_expecting(8 * ROW_BYTES);
-    if (lane() % 4 == 0)
-      copy_bytes(offset_of(stages) + (stage * TILE + threadIdx.x / 4) * PITCH,
-                 valid ? a.cache + (i64)slot * ROW_BYTES : ZEROS, ROW_BYTES, landed);
-    __syncwarp();
+    skipped = (skipped & ~(1u << stage)) | (u32)!is_valid(slot) << stage;
+    // Eight lanes copy a token. A skipped one gets zeros, so that no stale NaN meets its weight.
+    UNROLL for (int token = lane() / 8, half = 0; half < 2; ++half, token += 4) {
+      int own = __shfl_sync(ALL_LANES, slot, 4 * token), first = lane() % 8 * 16;
+      const u8* from = a.cache + (is_valid(own) ? (i64)own * ROW_BYTES + first : 0);
+      u32 to = offset_of(stages) + (stage * TILE + 8 * warp() + token) * PITCH + first;
+      UNROLL for (int at = 0; at < ROW_BYTES; at += 128)
+        if (at + 128 <= ROW_BYTES || at + first < ROW_BYTES)
+          copy_16_bytes(to + at, from + at, is_valid(own));
+    }
+    landed.arrive_after_copies();
   }
 };
 
@@ -158,7 +158,7 @@ DEVICE void score(const Queries& q, const u8* tile, bool skipped, Exchange& exch
 
 // The running softmax. Eight threads serve each head, with four of a tile's tokens each.
 struct Softmax {
-  float reference = -1e30f, total = 0;
+  float highest = -1e30f, total = 0;
 
   DEVICE static bool has_work() { return threadIdx.x < 8 * HEADS; }
 
@@ -170,13 +170,14 @@ struct Softmax {
       scores[0] += part.x, scores[1] += part.y, scores[2] += part.z, scores[3] += part.w;
     }
     float best = scale * lanes_max<8>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])));
-    float correction = 1;
-    if (best > reference + SLACK) correction = fast_exp2(reference - best), reference = best;
+    best = fmaxf(best, highest);
+    float correction = fast_exp2(highest - best);
+    highest = best;
     total *= correction;
     if (token == 0) exchange.corrections[head] = correction;
     UNROLL for (int i = 0; i < 4; ++i) {
       // Rounded apart from the subtraction, so that the best score gives exactly 2^LIFT.
-      float exact = fast_exp2(__fmul_rn(scores[i], scale) - reference + LIFT);
+      float exact = fast_exp2(__fmul_rn(scores[i], scale) - highest + LIFT);
       u16 rounded = FP8 ? pack_fp16(exact, 0) : pack_bf16(exact, 0);
       exchange.probabilities[head][token + 8 * i] = rounded;
       total += FP8 ? widen_fp16(rounded) : low_bf16(rounded);  // so the rounding cancels
@@ -186,7 +187,7 @@ struct Softmax {
   DEVICE void finish(Exchange& exchange) {
     float whole = lanes_sum<8>(total);
     if (threadIdx.x % 8 == 0)
-      exchange.reference_and_total[threadIdx.x / 8] = make_float2(reference, whole);
+      exchange.highest_and_total[threadIdx.x / 8] = make_float2(highest, whole);
   }
 };
 
@@ -270,12 +271,12 @@ struct Values {
 template <int SPLITS>
 DEVICE void merge(const Arguments& a, const Exchange& exchange, i64 row, int first_head, int split) {
   constexpr int QUADS = LATENT / 4 / SPLITS;
-  SPLITS > 1 ? cluster_sync() : __syncthreads();
+  SPLITS > 1 ? cluster_share() : __syncthreads();
   UNROLL for (int first = 0; first < HEADS * QUADS; first += THREADS) {
     int item = first + threadIdx.x;
     int head = min(item / QUADS, HEADS - 1), channel = 4 * (split * QUADS + item % QUADS);
     auto own_sums = (const float4*)((const float*)stages + head * SUMS_PITCH + channel);
-    auto own_state = &exchange.reference_and_total[head];
+    auto own_state = &exchange.highest_and_total[head];
     float4 parts[SPLITS];
     float2 states[SPLITS];
     float highest = minus_infinity();
@@ -304,8 +305,7 @@ sparse_mla_kernel(const __grid_constant__ Arguments a) {
   __shared__ __align__(16) Exchange exchange;
   int split = blockIdx.x % a.splits, first_head = blockIdx.y * HEADS;
   i64 row = blockIdx.x / a.splits;
-  if (threadIdx.x < MOST_STAGES) exchange.landed[threadIdx.x].init(WARPS);
-  publish_writes();
+  if (threadIdx.x < MOST_STAGES) exchange.landed[threadIdx.x].init(THREADS);
   __syncthreads();
   await_previous();
 

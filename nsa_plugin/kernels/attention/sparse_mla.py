@@ -97,12 +97,24 @@ def sparse_mla_attention(
     return out
 
 
+def head_shares(heads: int) -> tuple[int, ...]:
+    """The values that `Plan.heads` takes."""
+    return (8,) if heads <= 8 else (8, 16)
+
+
+@functools.cache
+def load(fp8: bool, heads: int, device: torch.device) -> cuda.CudaKernel:
+    cubin = cuda.compile_for_hopper(SOURCE, FP8=fp8, HEADS=heads)
+    return cuda.CudaKernel(cubin, "sparse_mla_kernel", device)
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_plan(rows: int, heads: int, fp8: bool, device: torch.device) -> Plan:
     """Split rows until the GPU is full."""
-    own_heads = 8 if heads <= 8 else 16
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    own_heads = 8 if heads <= 8 or rows * heads <= 48 else 16
     blocks = rows * math.ceil(heads / own_heads)
-    room = torch.cuda.get_device_properties(device).multi_processor_count * (3 if fp8 else 2)
+    room = processors * (2 if fp8 else 1)
     splits = max((count for count in SPLITS if blocks * count <= room), default=1)
     return Plan(own_heads, splits, 2)
 
@@ -124,7 +136,7 @@ def run_plan(
         (len(kv_cache), slots.shape[1], heads, plan.splits, plan.stages),
         scale * math.log2(math.e),
     )
-    cuda.load_kernel(SOURCE, "sparse_mla_kernel", out.device, FP8=fp8, HEADS=plan.heads).launch(
+    load(fp8, plan.heads, out.device).launch(
         (rows * plan.splits, math.ceil(heads / plan.heads), 1),
         _THREADS,
         [arguments],

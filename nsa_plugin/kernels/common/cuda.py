@@ -95,11 +95,6 @@ class CudaKernel:
             )
 
 
-@functools.cache
-def load_kernel(source: Path, name: str, device: torch.device, **constants: int) -> CudaKernel:
-    return CudaKernel(compile_for_hopper(source, **constants), name, device)
-
-
 def tile_map(tensor: torch.Tensor, tokens: int) -> driver.CUtensorMap:
     """Describe a bf16 [tokens, heads, width] tensor to the copy engine.
 

@@ -24,8 +24,6 @@ SOURCE = Path(__file__).with_suffix(".cu")
 MOST_K, WIDEST = 8192, 2**30
 THREADS = (256, 1024)
 _BLOCKS = (1, 2, 4, 8)
-_KEPT = 32
-"""The scores that a thread keeps in registers. It reads further ones again in every pass."""
 
 
 class Plan(NamedTuple):
@@ -106,15 +104,20 @@ def select_topk(
     return out
 
 
+@functools.cache
+def load(threads: int, device: torch.device) -> cuda.CudaKernel:
+    return cuda.CudaKernel(cuda.compile_for_hopper(SOURCE, THREADS=threads), "topk_kernel", device)
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_plan(rows: int, usual_length: int | None, device: torch.device) -> Plan:
-    """Few rows spread over the GPU. Many get the least that holds one in registers."""
+    """Few rows are spread over half the GPU: clusters cannot fill the whole of it."""
     processors = torch.cuda.get_device_properties(device).multi_processor_count
-    if rows <= processors or usual_length is None:
-        return Plan(1024, max((n for n in _BLOCKS if n * rows <= processors), default=1))
-    if usual_length <= 256 * _KEPT:
+    if rows <= processors:
+        return Plan(1024, max((n for n in _BLOCKS if 2 * n * rows <= processors), default=1))
+    if (usual_length or 0) <= 24 * 1024:
         return Plan(256, 1)
-    return Plan(1024, next((n for n in _BLOCKS if usual_length <= n * 1024 * _KEPT), _BLOCKS[-1]))
+    return Plan(1024, 1 if (usual_length or 0) <= 64 * 1024 else 2)
 
 
 def run_plan(plan: Plan, rows: Rows, page_size: int, out: torch.Tensor) -> None:
@@ -129,6 +132,6 @@ def run_plan(plan: Plan, rows: Rows, page_size: int, out: torch.Tensor) -> None:
         (rows.scores.stride(0), table_stride, out.stride(0)),
         (rows.scores.shape[1], out.shape[1], tables, pages, page_size, plan.blocks),
     )
-    cuda.load_kernel(SOURCE, "topk_kernel", out.device, THREADS=plan.threads).launch(
+    load(plan.threads, out.device).launch(
         (len(out) * plan.blocks, 1, 1), plan.threads, [arguments], cluster=plan.blocks
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 
-from nsa_plugin.serving.protocols import DraftFactory, ModelRunner
+from nsa_plugin.serving.protocols import DraftFactory, ModelRunner, ResolvedFlags
 
 FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory"
 
@@ -15,6 +15,12 @@ def draft_factory(runner: ModelRunner, steps: int) -> DraftFactory:
     if "server_args" in inspect.signature(DraftBackendFactory).parameters:
         return DraftBackendFactory(runner.server_args, runner, 1, steps)
     return DraftBackendFactory(runner, 1, steps)
+
+
+def most_adaptive_tokens(flags: ResolvedFlags) -> int:
+    from sglang.srt.speculative.adaptive_spec_params import resolve_candidate_steps_from_config
+
+    return max(resolve_candidate_steps_from_config(flags.speculative_adaptive_config)) + 1
 
 
 def backend_in(created: object) -> object:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from nsa_plugin.serving.dsa.protocols import Backend
+from nsa_plugin.serving.protocols import ModelConfig
 
 if TYPE_CHECKING:
     from nsa_plugin.kernels.metadata.schedules import TopkLimits
@@ -78,6 +79,21 @@ def foreign_layout(backend: Backend) -> str | None:
         "translated KV page ids": runner_ids is not None and runner_ids.reads_are_translated,
     }
     return next((name for name, present in features.items() if present), None)
+
+
+def shares_indices(model: ModelConfig) -> bool:
+    """Whether any layer, in any pipeline stage, reuses the selection of the one before it."""
+    from sglang.srt.configs.model_config import dsa_layer_skips_topk
+
+    config = model.hf_config
+    skips = (dsa_layer_skips_topk(config, layer) for layer in range(config.num_hidden_layers))
+    return getattr(config, "cli_factor", 1) not in (None, 1) or any(skips)
+
+
+def quantises_whole_batches(attention: torch.nn.Module) -> bool:
+    """Whether a layer absorbs its queries by an FP8 product with one scale for the batch."""
+    weight = getattr(attention, "w_kc", None)
+    return weight is not None and weight.itemsize == 1 and not attention.use_deep_gemm_bmm
 
 
 @contextlib.contextmanager

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import pkgutil
+from collections.abc import Collection, Iterator
 
 from nsa_plugin.serving.protocols import HfConfig, ResolvedFlags, ServerArgs
 
@@ -26,6 +28,34 @@ def resolved(server_args: ServerArgs) -> ResolvedFlags:
     from sglang.srt.arg_groups.overrides import resolved_view
 
     return resolved_view(server_args)
+
+
+def is_deterministic() -> bool:
+    from sglang.srt.runtime_context import get_exec
+
+    return get_exec().deterministic.enable_deterministic_inference
+
+
+@contextlib.contextmanager
+def deterministic_backends(names: Collection[str]) -> Iterator[None]:
+    """Have SGLang accept backends for deterministic inference, with the prefix cache on.
+
+    Only for now: afterwards it must go on refusing stock's backends of the same names.
+    """
+    from sglang.srt import server_args
+
+    lists = (
+        server_args.DETERMINISTIC_ATTENTION_BACKEND_CHOICES,
+        server_args.RADIX_SUPPORTED_DETERMINISTIC_ATTENTION_BACKEND,
+    )
+    for accepted in lists:
+        accepted.extend(names)
+    try:
+        yield
+    finally:
+        for accepted in lists:
+            for name in names:
+                accepted.remove(name)
 
 
 def uses_glue_graph() -> bool:

@@ -5,68 +5,35 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nsa_plugin.serving.adapter import Adapter
-from nsa_plugin.serving.compat import drafts
+from nsa_plugin.serving.adapter import DETERMINISTIC, Adapter, refuse_determinism
 from nsa_plugin.serving.compat import dsa as compat
+from nsa_plugin.serving.compat import flags
+from nsa_plugin.serving.dsa import seams
 from nsa_plugin.serving.dsa.protocols import steps_of
-from nsa_plugin.serving.features import Feature, Report, members
+from nsa_plugin.serving.dsa.seams import DRAFT_METADATA, REPLAY_METADATA, SLOT_GATHERING
+from nsa_plugin.serving.features import Report
 from nsa_plugin.serving.protocols import HfConfig, ModelRunner, ResolvedFlags
 from nsa_plugin.settings import Settings
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.dsa.backend import PluginBackend, PluginDraftBackend
+    from nsa_plugin.serving.dsa.fast import FastPath
     from nsa_plugin.serving.dsa.watch import MetadataWatcher
     from nsa_plugin.serving.graphs import GraphWatcher
-
-MODULE = "sglang.srt.layers.attention.dsa_backend"
-BACKEND = f"{MODULE}.DeepseekSparseAttnBackend"
-_DRAFT_FACTORIES = {
-    "draft": f"{drafts.FACTORY}._create_dsa_decode_backend",
-    "draft_extend": f"{drafts.FACTORY}._create_dsa_prefill_backend",
-}
-
-REPLAY_METADATA = Feature(
-    "fused replay metadata",
-    members(
-        BACKEND,
-        "init_cuda_graph_state",
-        "init_forward_metadata_out_graph",
-        "_build_paged_mqa_schedule_2d_ctx_lens",
-        "_refresh_paged_mqa_schedule_metadata",
-        "_build_topk_v2_plan",
-        "_compute_flashmla_metadata",
-    )
-    + members(
-        f"{MODULE}.DSAMetadata",
-        *compat.FIELD_NAMES.values(),
-        "flashmla_metadata",
-        "paged_mqa_ctx_lens_2d",
-    )
-    + members(MODULE, "DSAFlashMLAMetadata"),
-)
-DRAFT_METADATA = Feature(
-    "the draft's replay metadata",
-    (
-        *_DRAFT_FACTORIES.values(),
-        f"{MODULE}.DeepseekSparseAttnMultiStepBackend.init_forward_metadata_out_graph",
-    ),
-)
-SLOT_GATHERING = Feature(
-    "slots gathered through the page table",
-    members(BACKEND, "_get_fused_topk_page_table", "get_topk_transform_method"),
-)
 
 
 class DsaAdapter(Adapter):
     models = "DeepSeek-V3.2, GLM-5"
     backend_names = ("dsa", "nsa")
-    features = (REPLAY_METADATA, DRAFT_METADATA, SLOT_GATHERING)
-    draft_factories: ClassVar[Mapping[str, str]] = _DRAFT_FACTORIES
+    features = seams.FEATURES
+    draft_factories: ClassVar[Mapping[str, str]] = seams.DRAFT_FACTORIES
 
     def __init__(self, settings: Settings, watcher: GraphWatcher | None, selected: bool) -> None:
         super().__init__(settings, watcher, selected)
         self._target: PluginBackend | None = None
         self._draft: PluginDraftBackend | None = None
+        self._fast: dict[bool, FastPath] = {}
+        """By whether the model is the draft."""
         self._draft_backend_flag: str | None = None
         self._metadata_watchers: list[MetadataWatcher] = []
 
@@ -77,22 +44,39 @@ class DsaAdapter(Adapter):
         return is_deepseek_dsa(config)
 
     @staticmethod
-    def check_flags(flags: ResolvedFlags, settings: Settings) -> None:
-        """Whatever stock serves, we serve or leave to it."""
+    def check_flags(resolved: ResolvedFlags, settings: Settings) -> None:
+        """Whatever stock serves, we serve or leave to it. But we promise determinism ourselves."""
+        if not resolved.enable_deterministic_inference:
+            return
+        if settings.fused_softmax:
+            refuse_determinism(
+                "NSA_PLUGIN_FUSED_SOFTMAX splits a row's sum by the size of the batch"
+            )
+        draft = resolved.speculative_draft_attention_backend
+        if draft not in (None, *DsaAdapter.backend_names):
+            refuse_determinism(f"the draft model would run on {draft}")
 
     def serve(self, backend: Any, runner: ModelRunner, role: str) -> None:
+        deterministic = self.selected and flags.is_deterministic()
         if self.watcher:
             REPLAY_METADATA.require("NSA_PLUGIN_VERIFY")
+        if deterministic or (self.selected and self.settings.fast):
+            for feature in (REPLAY_METADATA, DRAFT_METADATA):
+                feature.require(DETERMINISTIC if deterministic else "NSA_PLUGIN_FAST")
         if not self.can_run(REPLAY_METADATA):
             return
         speculates = steps_of(backend)[0].speculative_num_draft_tokens
         if speculates and not self.can_run(DRAFT_METADATA) and role != "target":
             return
         if obstacle := self._obstacle(backend):
+            if deterministic:
+                refuse_determinism(f"the {role} backend is stock's ({obstacle})")
             self.decline(f"the {role} backend", obstacle)
             return
         if self.selected:
             self._take_over(backend, role)
+            if self.settings.fast or deterministic:
+                self._speed_up(backend, runner, deterministic)
             self._draft_backend_flag = runner.server_args.speculative_draft_attention_backend
         if self.watcher:
             from nsa_plugin.serving.dsa.watch import MetadataWatcher
@@ -102,14 +86,18 @@ class DsaAdapter(Adapter):
 
     def reports(self) -> list[Report]:
         reports = self._metadata_reports(self._target) if self._target else []
-        reports.append(Report.left("attention", "the plugin has no kernel for it"))
+        if fast := self._fast.get(False):
+            reports += fast.reports()
+        elif self._target:
+            reports.append(Report.left("attention and the indexer", "NSA_PLUGIN_FAST is off"))
         if self._draft_backend_flag not in (None, *self.backend_names):
             reason = f"on {self._draft_backend_flag}, as requested"
             reports.append(Report.left("the draft model", reason))
         return reports + self.declined()
 
     def is_verified(self) -> bool:
-        return any(watcher.has_graphs() for watcher in self._metadata_watchers)
+        is_fast = any(report.active for fast in self._fast.values() for report in fast.reports())
+        return is_fast or any(watcher.has_graphs() for watcher in self._metadata_watchers)
 
     def token_table_bytes(self) -> int:
         steps = [step for backend in self.backends.values() for step in steps_of(backend)]
@@ -138,6 +126,14 @@ class DsaAdapter(Adapter):
             self._draft = backend
         elif role == "target":
             self._target = self._target or backend
+
+    def _speed_up(self, backend: Any, runner: ModelRunner, deterministic: bool) -> None:
+        from nsa_plugin.serving.dsa.fast import FastPath
+
+        steps, is_draft = steps_of(backend), runner.is_draft_worker
+        if is_draft not in self._fast:
+            self._fast[is_draft] = FastPath(steps[0], runner, self.settings.fast, deterministic)
+        self._fast[is_draft].take_over(steps, self.watcher)
 
     def _metadata_reports(self, target: PluginBackend) -> list[Report]:
         reports = []

@@ -1,6 +1,6 @@
 """The backends for DeepSeek-V3.2 and GLM: stock's, with replay metadata from our kernels.
 
-Stock still lays out each graph's buffers, and runs prefill, eager batches and attention itself.
+Stock still lays out each graph's buffers, and builds the metadata of every other batch.
 """
 
 from __future__ import annotations
@@ -17,13 +17,15 @@ from sglang.srt.layers.attention.dsa_backend import (
     DeepseekSparseAttnMultiStepBackend,
     DSAFlashMLAMetadata,
 )
+from sglang.srt.model_executor.forward_batch_info import ForwardMode as StockMode
 
+from nsa_plugin.counters import BATCHES
 from nsa_plugin.kernels.metadata.copy import prepare_copy
 from nsa_plugin.kernels.select.slots import gather_kv_slots
 from nsa_plugin.metadata import Mode
 from nsa_plugin.serving.compat import dsa as compat
-from nsa_plugin.serving.dsa.buffers import MODES, as_metadata, graph_batch
-from nsa_plugin.serving.dsa.protocols import StockMetadata
+from nsa_plugin.serving.dsa.buffers import MODES, as_metadata, graph_batch, place_of
+from nsa_plugin.serving.dsa.protocols import AttentionLayer, StockMetadata
 from nsa_plugin.serving.dsa.refresh import Refresh, prepare_refresh
 from nsa_plugin.serving.protocols import ForwardBatch, ForwardMode
 from nsa_plugin.verify.in_graph import check_slots
@@ -108,6 +110,29 @@ class PluginBackend(DeepseekSparseAttnBackend):
                 graph = self._graphs[size] = _Graph(forward_mode, refresh, stock)
         self.forward_metadata, self.use_mha = graph.metadata, False
         graph.refresh(forward_batch.seq_lens, forward_batch.req_pool_indices)
+        if not in_capture:
+            self.count_batch("fused", forward_mode)
+
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
+        super().init_forward_metadata(forward_batch)
+        self.count_batch("stock", forward_batch.forward_mode)
+
+    def count_batch(self, metadata: str, mode: ForwardMode) -> None:
+        BATCHES.add("metadata", metadata)
+        for part, kernel in self.kernels_of(mode).items():
+            BATCHES.add(part, kernel)
+
+    def kernels_of(self, mode: ForwardMode) -> dict[str, str]:
+        """Say who does each part of the current batch's work, other than its metadata."""
+        return {"attention": "stock", "top-k": "stock"}
+
+    def place_of(self, batch: ForwardBatch) -> Place:
+        return place_of(batch, self.speculative_step_id if self.speculative_num_steps else None)
+
+    @staticmethod
+    def layer_and_batch(args: tuple, kwargs: dict) -> tuple[AttentionLayer, ForwardBatch]:
+        """Find them among the arguments of `forward_decode` or `forward_extend`."""
+        return (args[3], args[4]) if len(args) > 4 else (kwargs["layer"], kwargs["forward_batch"])
 
     def forward_decode(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self._attend(super().forward_decode, *args, **kwargs)
@@ -119,7 +144,7 @@ class PluginBackend(DeepseekSparseAttnBackend):
         """With unfused top-k, turn positions into slots here, and have stock take them as fused."""
         if not self.gathers_slots or kwargs.get("topk_indices") is None:
             return forward(*args, **kwargs)
-        layer, batch = args[3:5] if len(args) > 4 else (kwargs["layer"], kwargs["forward_batch"])
+        layer, batch = self.layer_and_batch(args, kwargs)
         metadata, mode = self.forward_metadata, MODES.get(batch.forward_mode)
         paged = self.get_topk_transform_method(batch.forward_mode) is TopkTransformMethod.PAGED
         if mode is None and (not paged or is_dsa_enable_prefill_cp()):
@@ -130,8 +155,7 @@ class PluginBackend(DeepseekSparseAttnBackend):
         positions = kwargs["topk_indices"][: len(table if owners is None else owners)]
         slots = gather_kv_slots(table, positions, metadata.page_size, table_rows=owners)
         if self._watcher and mode:
-            step = self.speculative_step_id if self.speculative_num_steps else None
-            place = Place(mode.value, batch.batch_size, step)
+            place = self.place_of(batch)
             check = partial(check_slots, place, layer.layer_id, table, metadata.page_size)
             self._watcher.record((id(self), layer.layer_id), mode.value, check, positions, slots)
         self.use_fused_topk = True
@@ -172,6 +196,8 @@ class PluginDraftBackend(DeepseekSparseAttnMultiStepBackend):
             refresh(forward_batch.seq_lens, forward_batch.req_pool_indices)
         for step, stock in zip(self.attn_backends, layouts, strict=False):
             step.forward_metadata, step.use_mha = stock, False
+        if not in_capture:
+            self.attn_backends[0].count_batch("fused", StockMode.DECODE)
 
     def _prepare(self, size: int) -> _DraftGraph:
         steps = self.attn_backends

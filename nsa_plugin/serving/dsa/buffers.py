@@ -12,6 +12,7 @@ from nsa_plugin.metadata import Metadata, Mode
 from nsa_plugin.serving.compat.dsa import FIELD_NAMES, uses_topk_plan
 from nsa_plugin.serving.dsa.protocols import Backend, StockMetadata
 from nsa_plugin.serving.protocols import ForwardBatch
+from nsa_plugin.verify.report import Place
 
 FORWARD_MODES = {
     Mode.DECODE: ForwardMode.DECODE,
@@ -80,3 +81,8 @@ def library_schedules(
         fresh["flashmla_metadata"] = both.flashmla_metadata
         fresh["flashmla_num_splits"] = both.num_splits
     return fresh
+
+
+def place_of(batch: ForwardBatch, draft_step: int | None = None) -> Place:
+    mode = MODES.get(batch.forward_mode)
+    return Place(mode.value if mode else "prefill", batch.batch_size, draft_step)

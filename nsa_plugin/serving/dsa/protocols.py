@@ -18,10 +18,18 @@ class StockMetadata(Protocol):
     """`DSAMetadata`. We also read the fields in `compat.dsa.FIELD_NAMES`."""
 
     page_size: int
+    max_seq_len_k: int
+    cu_seqlens_q: torch.Tensor
+    cu_seqlens_k: torch.Tensor
     real_page_table: torch.Tensor
     token_to_batch_idx: torch.Tensor | None
     paged_mqa_ctx_lens_2d: torch.Tensor | None
     flashmla_metadata: FlashMlaSchedule | None
+
+
+class AttentionLayer(Protocol):
+    layer_id: int
+    scaling: float
 
 
 class Refreshable(Protocol):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from nsa_plugin.serving.adapter import Adapter
-from nsa_plugin.serving.compat import release
+from nsa_plugin.serving.adapter import Adapter, refuse_determinism
+from nsa_plugin.serving.compat import drafts, release
 from nsa_plugin.serving.compat import v4 as compat
 from nsa_plugin.serving.features import Feature, Report, members
 from nsa_plugin.serving.protocols import HfConfig, ModelRunner, ResolvedFlags
@@ -48,8 +48,13 @@ class V4Adapter(Adapter):
         return is_deepseek_v4(config)
 
     @staticmethod
-    def check_flags(flags: ResolvedFlags, settings: Settings) -> None:
-        _require_draft_depth(flags.speculative_num_draft_tokens)
+    def check_flags(resolved: ResolvedFlags, settings: Settings) -> None:
+        if resolved.enable_deterministic_inference:
+            refuse_determinism("DeepSeek-V4's attention and top-k are stock's, and vary by run")
+        if resolved.speculative_adaptive:
+            most = drafts.most_adaptive_tokens(resolved)
+            _require_draft_depth(most, f"--speculative-adaptive may draft {most} tokens")
+        _require_draft_depth(resolved.speculative_num_draft_tokens)
 
     def serve(self, backend: Any, runner: ModelRunner, role: str) -> None:
         if not self.selected or not self.can_run(COMPRESSOR):
@@ -86,10 +91,11 @@ class V4Adapter(Adapter):
         return reports
 
 
-def _require_draft_depth(draft_tokens: int | None) -> None:
+def _require_draft_depth(draft_tokens: int | None, source: str = "") -> None:
     limit = compat.draft_limit()
     if draft_tokens and draft_tokens > limit.tokens:
+        source = source or f"--speculative-num-draft-tokens is {draft_tokens}"
         raise ValueError(
-            f"--speculative-num-draft-tokens is {draft_tokens}, but nsa_plugin serves DeepSeek-V4 "
+            f"{source}, but nsa_plugin serves DeepSeek-V4 "
             f"on SGLang {release.SGLANG} with at most {limit.tokens}: {limit.reason}"
         )

@@ -107,18 +107,20 @@ def _alone_or_not(kernel: Callable, arena: Arena, fp8: bool) -> None:
     expect_equal("the row among others", together[7:8], alone)
 
 
-def _store(kernel: Callable, arena: Arena, slots: list[int], dtype: torch.dtype) -> None:
+def _store(
+    kernel: Callable, arena: Arena, slots: list[int], dtype: torch.dtype, first: int
+) -> None:
     keys = arena.normal(len(slots), 640) * 10.0 ** (torch.arange(640) // 128 - 2)
     keys[1:2, 128:256] = 0
     keys = arena.input("keys", keys.bfloat16())
     k_nope, k_rope = keys[:, :512], keys[:, 576:]
-    where = arena.input("slots", torch.tensor(slots, dtype=dtype).repeat_interleave(2))[::2]
+    where = arena.input("slots", slots, dtype)
     cache = arena.output("kv_cache", 9, 656, dtype=torch.uint8)
     expected = cache.clone()
-    reference.store_fp8_kv(k_nope, k_rope, expected, where)
-    kernel(k_nope, k_rope, cache, where)
+    reference.store_fp8_kv(k_nope, k_rope, expected, where, first_slot=first)
+    kernel(k_nope, k_rope, cache, where, first_slot=first)
 
-    kept = (where >= 0) & (where < len(cache))
+    kept = (where >= first) & (where < len(cache))
     written = where[kept].long()
     scales = expected[written, 512:528].view(torch.float32)
     expect_within("scales", cache[written, 512:528].view(torch.float32), scales, scales * 1e-6)
@@ -162,11 +164,11 @@ CASES = [
     ),
     Case(_OP, "slots past 4 GiB", _far_slots),
     *(
-        Case("store_fp8_kv", name, partial(_store, slots=slots, dtype=dtype))
-        for name, slots, dtype in (
-            ("int32 slots", [3, 8, 0, -1, 9], torch.int32),
-            ("int64 slots", [5, 2, 2**32 + 1], torch.int64),
-            ("no tokens", [], torch.int64),
+        Case("store_fp8_kv", name, partial(_store, slots=slots, dtype=dtype, first=first))
+        for name, slots, dtype, first in (
+            ("int32 slots", [3, 8, 0, -1, 9], torch.int32, 0),
+            ("int64 slots", [5, 2, 2**32 + 3, 1], torch.int64, 2),
+            ("no tokens", [], torch.int64, 0),
         )
     ),
 ]

@@ -1,0 +1,52 @@
+"""Log-probabilities of given tokens: from transformers' model in float32, and from a server."""
+
+import inspect
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from integration.traffic import flush
+
+
+@torch.no_grad()
+def exact_logprobs(checkpoint, sequences, device):
+    """Return, for each sequence, the log-probability of every token but its first."""
+    config = AutoConfig.from_pretrained(checkpoint)
+    config.num_experts = config.n_routed_experts
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, config=config, dtype=torch.float32)
+    if getattr(config, "indexer_rope_interleave", False):
+        for layer in model.model.layers:
+            _pair_neighbours(layer.self_attn.indexer)
+    model, results = model.to(device), []
+    for sequence in sequences:
+        tokens = torch.tensor(sequence, device=device)
+        logprobs = model(tokens[None], use_cache=False).logits[0, :-1].log_softmax(1)
+        results.append(logprobs.gather(1, tokens[1:, None])[:, 0].cpu())
+    return results
+
+
+def _pair_neighbours(indexer):
+    """GLM's indexer rotates neighbouring channels, but transformers 5.12 pairs i with i + 32.
+
+    Reordering the channels of queries and keys alike gives GLM's scores.
+    """
+    if indexer is None or "emb_interleave(" in inspect.getsource(type(indexer)):
+        return
+    order = [*range(0, 64, 2), *range(1, 64, 2), *range(64, 128)]
+    for weight in (indexer.wq_b.weight, indexer.wk.weight, *indexer.k_norm.parameters()):
+        heads = weight.unflatten(0, (-1, 128))
+        heads.copy_(heads[:, order])
+
+
+def served_logprobs(server, prompts, new_tokens):
+    """Return each request's whole sequence, and the log-probabilities of its prompt and reply."""
+    flush(server)
+    counts = [new_tokens] * len(prompts)
+    replies = server.generate(prompts, counts, return_logprob=True, logprob_start_len=0)
+    sequences, logprobs = [], []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        facts = reply["meta_info"]
+        entries = facts["input_token_logprobs"][1:] + facts["output_token_logprobs"]
+        sequences.append([prompt[0], *(entry[1] for entry in entries)])
+        logprobs.append(torch.tensor([entry[0] for entry in entries]))
+    return sequences, logprobs

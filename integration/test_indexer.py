@@ -1,0 +1,101 @@
+"""SGLang's own indexer, with our front in place of its steps."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt.layers.attention.dsa import dsa_indexer as stock
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+from nsa_plugin.reference import indexer as reference
+from nsa_plugin.serving.dsa import fast
+from nsa_plugin.serving.dsa import indexer as ours
+from nsa_plugin.testing.arena import expect_close
+from nsa_plugin.testing.standin import model_runner
+
+TOKENS, HIDDEN, RANK = 150, 256, 128
+
+
+@pytest.fixture
+def front(arena, monkeypatch):
+    """Return stock's indexer, a fused copy of it, their inputs and the cache that they write."""
+    device = arena.device
+    cache = torch.zeros(4, 8448, dtype=torch.uint8, device=device)
+    pool = SimpleNamespace(
+        page_size=64, index_page_size=64, get_index_k_with_scale_buffer=lambda layer_id: cache
+    )
+    for module in (stock, ours):
+        monkeypatch.setattr(module, "get_token_to_kv_pool", lambda: pool)
+    with model_runner(cache.int(), device=device.type), torch.no_grad():
+        with device:
+            theirs = stock.Indexer(HIDDEN, 64, 128, 64, 2048, RANK, 4096, 10_000, 0, "ue8m0")
+        for name, weight in theirs.named_parameters():
+            values = arena.normal(*weight.shape).to(device)
+            weight.data = values / 4 + 0.7 if "norm" in name else (values / 16).bfloat16()
+        assert fast._is_v32s(theirs)
+        fused = copy.copy(theirs)
+        fused.__class__ = ours.FusedIndexer
+        fused.setup(None)
+        x, q_lora = (arena.normal(TOKENS, n).bfloat16().to(device) for n in (HIDDEN, RANK))
+        slots = (arena.permutation(192)[:TOKENS] + 64).long().to(device)
+        batch = SimpleNamespace(
+            out_cache_loc=slots, forward_mode=ForwardMode.EXTEND, attn_cp_metadata=None
+        )
+        positions = torch.arange(TOKENS, device=device) * 27
+        yield SimpleNamespace(**locals())
+
+
+def cached_keys(front, tokens=TOKENS):
+    return torch.mul(*reference.read_index_keys(front.cache, front.slots[:tokens]))
+
+
+def run_fused(front, **named):
+    if front.device.type == "cpu":  # which has no product of bf16 with a float32 result
+        front.fused._weights_proj_bf16_in_fp32_out = lambda x: front.fused.weights_proj(x)[
+            0
+        ].float()
+    inputs = (front.x, front.q_lora, front.positions, front.batch, 0, None)
+    return front.fused._fused_q_prepare_and_store(*inputs, **named)
+
+
+def test_only_the_real_tokens_of_a_padded_batch_are_prepared(front):
+    codes, weights = run_fused(front, num_tokens=9, enable_dual_stream=False)
+    indexer, table = front.theirs, front.theirs.rotary_emb.cos_sin_cache
+    norm = (indexer.k_norm.weight, indexer.k_norm.bias, 1e-6)
+    keys = reference.index_keys(indexer.wk(front.x)[0], *norm, front.positions, table)
+    expect_close("keys", cached_keys(front, 9), keys[:9], 0.05)
+    assert not cached_keys(front)[9:].any()
+    queries = indexer.wq_b(front.q_lora)[0].view(TOKENS, 64, 128)
+    gates = indexer.weights_proj(front.x)[0].double()[..., None] / (64 * 128) ** 0.5
+    expected = reference.rotated(queries, front.positions, table) * gates
+    expect_close("weighted queries", codes.double() * weights, expected[:9], 0.05)
+
+
+@pytest.mark.gpu
+def test_stock_reads_our_keys_and_we_read_stocks(front, captured):
+    from sglang.kernels.ops.attention.dsa.triton_kernel import act_quant
+
+    indexer, results = front.theirs, []
+    query, key, _ = indexer._get_q_k_bf16(
+        front.q_lora, front.x, front.positions, False, front.batch
+    )
+    codes, scales = act_quant(query, 128, "ue8m0")
+    gates = indexer._weights_proj_bf16_in_fp32_out(front.x)[..., None]
+    their_queries = (codes, gates * scales / (64 * 128) ** 0.5)
+    indexer._store_index_k_cache(front.batch, 0, key, act_quant=act_quant)
+    their_keys, their_bytes = cached_keys(front), front.cache.clone()
+    graph = captured(lambda: results.append(run_fused(front)))
+    front.cache.zero_()
+    graph.replay()
+    our_queries, our_keys = results[-1], cached_keys(front)
+
+    def scores(queries, keys):
+        return ((queries[0].double() @ keys.T).relu() * queries[1]).sum(1)
+
+    expected = scores(their_queries, their_keys)
+    expect_close("stock's queries on our keys", scores(their_queries, our_keys), expected, 0.02)
+    expect_close("our queries on stock's keys", scores(our_queries, their_keys), expected, 0.02)
+    same = (front.cache == their_bytes)[1:].double().mean()
+    print(f"{same:.2%} of the cache's bytes equal stock's")
+    assert same > 0.98

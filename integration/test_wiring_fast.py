@@ -1,0 +1,214 @@
+"""The fast backend under SGLang's real methods, with a stand-in for the model and the cache."""
+
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt import utils
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
+
+from nsa_plugin import Mode, VerificationError, counters
+from nsa_plugin.reference import attention, select
+from nsa_plugin.serving.dsa import fast, fast_backend
+from nsa_plugin.serving.dsa.buffers import FORWARD_MODES
+from nsa_plugin.serving.dsa.topk import keep_selection
+from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.settings import FAST_PARTS
+from nsa_plugin.testing.arena import expect_close
+
+TOP_K, SCALE = 64, 0.1
+
+
+def layer(heads, width=576, value_width=512):
+    counts = dict.fromkeys(("tp_q_head_num", "tp_k_head_num", "tp_v_head_num"), heads)
+    widths = {"head_dim": width, "v_head_dim": value_width}
+    others = {"layer_id": 0, "scaling": SCALE, "logit_cap": 0.0, "is_cross_attention": False}
+    return SimpleNamespace(**counts, **widths, **others)
+
+
+@pytest.fixture
+def start_fast(start, monkeypatch, arena):
+    monkeypatch.setattr(fast, "is_hopper", lambda device: True)
+    monkeypatch.setattr(utils, "get_device_sm", lambda: 90)
+    monkeypatch.setattr(counters.BATCHES, "counts", defaultdict(int))
+
+    def with_a_layer(runner):
+        module = torch.nn.Module()
+        module.attn_mha, module.layer_id, module.skip_topk = None, 0, False
+        runner.model.add_module("attention", module)
+        pool = runner.token_to_kv_pool
+        keys = arena.normal(int(runner.req_to_token_pool.req_to_token.max()) + 1, 576).bfloat16()
+        if pool.dsa_kv_cache_store_fp8:
+            keys = attention.as_fp8_rows(keys[:, :512], keys[:, 512:])
+        pool.keys, pool.size, pool.page_size = keys.to(arena.device), len(keys), 64
+        pool.get_key_buffer = lambda layer_id: pool.keys[:, None]
+
+    def start_fast(steps=0, **flags):
+        flags = {"fast": FAST_PARTS, "heads": 16, "index_topk": TOP_K, "width": 2600} | flags
+        return start(steps, edit=with_a_layer, **flags)
+
+    return start_fast
+
+
+def features():
+    return {report["feature"]: report["reason"] for report in runtime().status()["features"]}
+
+
+def prefill_batch(served, new, total):
+    def on_device(values):
+        return torch.tensor(values, device=served.pool.device)
+
+    prefix = [whole - own for own, whole in zip(new, total, strict=True)]
+    batch = vars(served.batch(Mode.DECODE, total, None)) | {
+        "forward_mode": ForwardMode.EXTEND,
+        "seq_lens": on_device(total),
+        "req_pool_indices": on_device(range(1, len(new) + 1)),
+        "seq_lens_cpu": torch.tensor(total),
+        "seq_lens_sum": sum(total),
+        "extend_seq_lens": on_device(new).int(),
+        "extend_seq_lens_cpu": new,
+        "extend_prefix_lens": on_device(prefix).int(),
+        "extend_prefix_lens_cpu": prefix,
+        "extend_num_tokens": sum(new),
+        "input_ids": range(sum(new)),
+        "get_max_chunk_capacity": lambda: 2**17,
+    }
+    unset = ("attn_cp_metadata", "global_num_tokens_cpu", "dp_padding_mode")
+    return SimpleNamespace(**batch, **dict.fromkeys(unset))
+
+
+def queries(arena, rows, heads):
+    q = arena.normal(rows, heads, 576).bfloat16().to(arena.device)
+    return q[..., :512], q[..., 512:]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("mode", Mode)
+def test_every_decode_mode_attends_to_its_slots(mode, fp8, start_fast, arena):
+    served = start_fast(3, fp8=fp8, sizes=(2,))
+    served.refresh(mode, [500, 40])
+    backend, batch = served.steps(mode)[0], served.batch(mode, [500, 40], 2)
+    assert backend.forward_metadata.flashmla_metadata is None
+    rows = 2 if mode is Mode.DECODE else 8
+    slots = (arena.permutation(rows * TOP_K).view(rows, -1) + 64).to(arena.device)
+    q_nope, q_rope = queries(arena, rows + 1, 16)  # with a row of data-parallel padding
+    forward = backend.forward_decode if mode is Mode.DECODE else backend.forward_extend
+    assert batch.forward_mode is FORWARD_MODES[mode]
+    out = forward(q_nope, None, None, layer(16), batch, q_rope=q_rope, topk_indices=slots)
+    keys = served.runner.token_to_kv_pool.keys
+    expected = attention.sparse_mla_attention(q_nope[:-1], q_rope[:-1], keys, slots, SCALE)
+    expect_close("out", out[:-1], expected, 5e-3)
+    assert not out[-1].any()
+    assert served.verifier.verified_calls == {"gathered attention": 1}
+
+
+def test_the_verifier_names_layer_row_and_head(start_fast, arena, monkeypatch):
+    def wrong(*args, **kwargs):
+        out = attention.sparse_mla_attention(*args).bfloat16()
+        out[4, 11] *= 1.05
+        return out
+
+    monkeypatch.setattr(fast_backend, "sparse_mla_attention", wrong)
+    served = start_fast(sizes=(8,))
+    served.refresh(Mode.DECODE, [500] * 8)
+    slots, batch = arena.permutation(8 * TOP_K).view(8, -1) + 64, served.batch(Mode.DECODE, [9], 8)
+    q_nope, q_rope = queries(arena, 8, 16)
+    named = {"q_rope": q_rope, "topk_indices": slots.to(arena.device)}
+    with pytest.raises(VerificationError, match=r"layer 0 attention\[row 4, column 11\].*head 11"):
+        served.backends[Mode.DECODE].forward_decode(q_nope, None, None, layer(16), batch, **named)
+
+
+def select_in_prefill(backend, batch, arena):
+    """Return the selection as the indexer would get it, and the positions that it should name."""
+    metadata = backend.get_indexer_metadata(0, batch)
+    starts, _ = metadata.get_indexer_kvcache_range()
+    scores = arena.normal(len(starts), batch.seq_lens_sum).to(arena.device)
+    picked = keep_selection(lambda m: m.topk_transform(scores, TOP_K, ks=starts), metadata)
+    lengths = metadata.get_seqlens_expanded()
+    return picked, select.select_topk(scores, lengths, TOP_K, starts=starts), starts
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_masked_batch_gets_rows_of_its_expanded_keys(fp8, start_fast, arena, monkeypatch):
+    monkeypatch.setattr(fast.routes, "masked_wins", lambda *_: True)
+    served = start_fast(fp8=fp8, heads=2)
+    backend, batch = served.backends[Mode.DECODE], prefill_batch(served, [9, 5], [2100, 70])
+    backend.init_forward_metadata(batch)
+    assert backend.use_mha and counters.BATCHES.counts["attention", "masked"] == 1
+    _, positions, starts = select_in_prefill(backend, batch, arena)
+    q, k, v = (
+        arena.normal(tokens, 2, width).bfloat16().to(arena.device)
+        for tokens, width in ((14, 192), (2170, 192), (2170, 128))
+    )
+    out = backend.forward_extend(q, k, v, layer(2, 192, 128), batch, save_kv_cache=False)
+    bounds = (torch.tensor([0, 9, 14]), torch.tensor([0, 2100, 2170]))
+    rows = torch.where(positions < 0, -1, positions + starts[:, None])
+    expect_close("out", out, attention.masked_attention(q, k, v, rows, *bounds, SCALE), 7e-3)
+    assert served.verifier.verified_calls == {"top-k": 1, "masked attention": 1}
+
+
+def test_a_short_extension_is_gathered_from_its_requests_slots(start_fast, arena):
+    served = start_fast(fp8=True)
+    backend, batch = served.backends[Mode.DECODE], prefill_batch(served, [3, 2], [2500, 30])
+    backend.init_forward_metadata(batch)
+    assert not backend.use_mha and counters.BATCHES.counts["attention", "gathered"] == 1
+    picked, positions, _ = select_in_prefill(backend, batch, arena)
+    slots = served.pool[[1, 1, 1, 2, 2]].gather(1, positions.long().clamp(min=0))
+    assert torch.equal(picked, slots.where(positions >= 0, -1))
+
+
+def test_a_prefill_graph_is_declined_only_for_a_long_masked_batch(start_fast):
+    served = start_fast(index_topk=2048)
+    graphs = SimpleNamespace(
+        model_runner=SimpleNamespace(attn_backend=served.backends[Mode.DECODE])
+    )
+    assert not PrefillCudaGraphRunner.can_run_graph(graphs, prefill_batch(served, [2500], [2500]))
+    for new, total in (([2000], [2500]), ([2500], [200_000]), ([1500, 1500], [1500, 1500])):
+        assert fast._unless_masked(lambda *_: True, graphs, prefill_batch(served, new, total))
+
+
+def test_the_fp8_store_spares_the_padding_slot(start_fast, arena):
+    pool = start_fast(fp8=True).runner.token_to_kv_pool
+    before, (k_nope, k_rope) = pool.keys.clone(), queries(arena, 2, 1)
+    slots = torch.tensor([0, 77], device=arena.device)
+    pool._write_mla_kv_buffer(pool.keys[:, None], slots, k_nope, k_rope)
+    assert (pool.keys != before).any(1).nonzero().tolist() == [[77]]
+    expected = torch.cat([k_nope, k_rope], 2)[1].double()
+    expect_close("the row", attention.read_kv(pool.keys, slots[1:]), expected, 0.04)
+
+
+@pytest.mark.parametrize(
+    ("flags", "left"),
+    [
+        (
+            {"heads": 128},
+            {"decode attention": "128 heads", "masked prefill attention": "128 heads"},
+        ),
+        ({"fast": ["decode"]}, {"masked prefill attention": "does not list prefill"}),
+        ({"dsa_decode_backend": "trtllm"}, {"decode attention": "trtllm"}),
+        ({"fast": []}, {"attention and the indexer": "NSA_PLUGIN_FAST is off"}),
+    ],
+)
+def test_what_is_left_to_stock_is_named(flags, left, start_fast):
+    backend = start_fast(sizes=(), **flags).backends[Mode.DECODE]
+    assert all(cause in features()[name] for name, cause in left.items())
+    assert (backend.dsa_decode_impl == "fa3") == (features().get("decode attention") == "")
+
+
+def test_deterministic_inference_takes_one_kernel_at_any_size(start_fast, monkeypatch):
+    monkeypatch.setattr(fast.FastPath, "_is_fused_by_stock", lambda self: True)
+    served = start_fast(fast=[], heads=128, enable_deterministic_inference=True)
+    backend = served.backends[Mode.DECODE]
+    for length in (30, 2500):
+        backend.init_forward_metadata(prefill_batch(served, [length], [length]))
+    served.refresh(Mode.DECODE, [5], 4)
+    assert counters.BATCHES.counts["attention", "gathered"] == 3
+    assert counters.BATCHES.counts["top-k", "exact"] == 3
+
+
+def test_deterministic_inference_is_refused_where_stock_would_attend(start_fast, monkeypatch):
+    monkeypatch.setattr(fast, "is_hopper", lambda device: False)
+    with pytest.raises(ValueError, match=r"cannot honour --enable-deterministic.*Hopper"):
+        start_fast(enable_deterministic_inference=True)

@@ -1,0 +1,57 @@
+"""Which calls of the fast kernels the verifier looks at, and which of their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from nsa_plugin.verify.report import Place, VerificationError
+
+if TYPE_CHECKING:
+    from nsa_plugin.serving.graphs import GraphWatcher
+
+SAMPLED_ROWS = 4
+
+
+def sampled_rows(rows: int) -> slice:
+    """Spread over the batch. Padding comes last, so the first is always a real one."""
+    return slice(0, rows, max(1, -(-rows // SAMPLED_ROWS)))
+
+
+class SpotChecks:
+    """A graph copies what is checked in every replay, checked or not.
+
+    So unless every replay is checked, one layer stands for all, and its number follows the batch.
+    """
+
+    def __init__(self, watcher: GraphWatcher, layers: list[int]) -> None:
+        self._watcher, self._layers = watcher, layers
+
+    def covers(self, layer: int, rows: int) -> bool:
+        everywhere = self._watcher.verifier.every == 1
+        return rows > 0 and (everywhere or layer == self._layers[rows % len(self._layers)])
+
+    def add(
+        self, op: str, place: Place, layer: int, check: Callable[..., None], *inputs: torch.Tensor
+    ) -> None:
+        """Have `check(*inputs)` run on sampled rows: now, or after each replay of this graph."""
+        rows = sampled_rows(len(inputs[0]))
+        check = partial(_in_batch_rows, rows.step, check)
+        samples = [tensor[rows] for tensor in inputs]
+        verifier = self._watcher.verifier
+        owner = (id(self), op, layer if verifier.every == 1 else None)
+        if inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            self._watcher.record(owner, place.mode, check, *samples)
+        elif verifier.is_due(owner):
+            verifier.check_call(op, partial(check, *samples))
+
+
+def _in_batch_rows(step: int, check: Callable[..., None], *samples: torch.Tensor) -> None:
+    try:
+        check(*samples)
+    except VerificationError as error:
+        error.row *= step
+        raise

@@ -1,0 +1,73 @@
+"""Check sampled rows of our attention and top-k against the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from nsa_plugin.reference import attention, select
+from nsa_plugin.verify.report import Place, VerificationError, first_difference
+
+TOLERANCE = 0.02
+"""Of a head's output, relative to its norm. A right kernel's error is about a tenth of this."""
+PADDING_SLOTS = 64
+"""A graph's padding requests all write to the first page, so what was read there is unknown."""
+
+
+def check_gathered(
+    place: Place,
+    name: str,
+    kv_cache: torch.Tensor,
+    scale: float,
+    q_nope: torch.Tensor,
+    q_rope: torch.Tensor,
+    slots: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    expected = attention.sparse_mla_attention(q_nope, q_rope, kv_cache, slots, scale)
+    expected[((slots >= 0) & (slots < PADDING_SLOTS)).any(1)] = torch.nan
+    _compare_heads(place, name, expected, out)
+
+
+def check_masked(
+    place: Place, name: str, inputs: tuple, rows: Sequence[int], out: torch.Tensor
+) -> None:
+    """`inputs` are `masked_attention`'s, whole."""
+    _compare_heads(place, name, attention.masked_attention(*inputs, rows=list(rows)), out)
+
+
+def check_topk(
+    place: Place,
+    name: str,
+    page_size: int,
+    names: Sequence[str],
+    picked: torch.Tensor,
+    *tensors: torch.Tensor,
+    **whole: torch.Tensor,
+) -> None:
+    """`names` say which of `select_topk`'s arguments `tensors` are. `whole` has the others."""
+    named: dict = dict(zip(names, tensors, strict=True)) | whole
+    expected = select.select_topk(**named, k=picked.shape[1], page_size=page_size)
+    if error := first_difference(place, name, expected, picked):
+        raise error
+
+
+def _compare_heads(place: Place, name: str, expected: torch.Tensor, actual: torch.Tensor) -> None:
+    """Where an input was not finite, nothing is expected."""
+    difference, size = (actual - expected).norm(dim=2), expected.norm(dim=2)
+    wrong = size.isfinite() & ~(difference <= TOLERANCE * size)
+    if not wrong.any():
+        return
+    row, head = wrong.nonzero()[0].tolist()
+    channel = int((actual[row, head] - expected[row, head]).abs().argmax())
+    raise VerificationError(
+        *place,
+        name,
+        row,
+        head,
+        round(expected[row, head, channel].item(), 5),
+        round(actual[row, head, channel].item(), 5),
+        int(wrong.sum()),
+        note=f"head {head}, relative error {difference[row, head] / size[row, head]:.2g}",
+    )
