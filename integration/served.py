@@ -9,7 +9,7 @@ from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
 
 from nsa_plugin import verify_metadata
-from nsa_plugin.kernels.metadata.schedules import TOPK_LIMITS
+from nsa_plugin.metadata import TOPK_LIMITS
 from nsa_plugin.reference import metadata as reference
 from nsa_plugin.serving import hooks
 from nsa_plugin.serving.compat import dsa as compat

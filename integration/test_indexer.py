@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
+from sglang.srt.layers.rotary_embedding import base
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from nsa_plugin.reference import indexer as reference
@@ -25,9 +26,10 @@ def front(arena, monkeypatch):
     pool = SimpleNamespace(
         page_size=64, index_page_size=64, get_index_k_with_scale_buffer=lambda layer_id: cache
     )
+    monkeypatch.setattr(base, "_is_cuda", True)  # so that RoPE's table is float32 on a CPU too
     for module in (stock, ours):
         monkeypatch.setattr(module, "get_token_to_kv_pool", lambda: pool)
-    with model_runner(cache.int(), device=device.type), torch.no_grad():
+    with model_runner(cache.int(), device="cuda"), torch.no_grad():
         with device:
             theirs = stock.Indexer(HIDDEN, 64, 128, 64, 2048, RANK, 4096, 10_000, 0, "ue8m0")
         for name, weight in theirs.named_parameters():

@@ -118,7 +118,7 @@ def test_an_unfamiliar_sglang_is_announced(monkeypatch, caplog):
 
 
 def test_a_model_whose_overrides_replace_the_backend_gets_a_warning(resolve, monkeypatch, caplog):
-    overridden = SimpleNamespace(attention_backend="triton")
+    overridden = SimpleNamespace(attention_backend="triton", enable_deterministic_inference=False)
     monkeypatch.setattr("nsa_plugin.serving.compat.flags.resolved", lambda _: overridden)
     resolve("--attention-backend nsa_plugin")
     assert "nothing is active" in caplog.text and "with triton" in caplog.text

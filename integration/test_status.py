@@ -1,7 +1,12 @@
 """The start-up line and /server_info say what runs, and only that."""
 
 import logging
+import os
+import re
+import subprocess
+import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 from sglang.srt.environ import envs
@@ -18,14 +23,10 @@ from nsa_plugin.serving.runtime import runtime
 def line(caplog):
     """Return a function that ends the scheduler's start-up, and gives the one record logged."""
 
-    class AnyScheduler:
-        def __getattr__(self, name):
-            return 0
-
     def finish_start_up():
         caplog.clear()
         with caplog.at_level(logging.INFO, "nsa_plugin"):
-            assert Scheduler.get_init_info(AnyScheduler())["status"] == "ready"
+            assert Scheduler.get_init_info(MagicMock())["status"] == "ready"
         (record,) = [record for record in caplog.records if record.name == "nsa_plugin"]
         return record
 
@@ -120,3 +121,10 @@ def test_a_missing_seam_stops_a_feature_that_was_asked_for(start, monkeypatch):
     start(0, sizes=(), verify=False, all_taken=False)
     with pytest.raises(RuntimeError, match=r"NSA_PLUGIN_VERIFY needs .*Backend\.gone"):
         start(0, verify=True)
+
+
+def test_check_runs_its_kernels_after_sglang_has_imported_triton():
+    command = [sys.executable, "-m", "nsa_plugin", "check", "--op", "gather_kv_slots"]
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run(command, capture_output=True, text=True, env=env)
+    assert re.search(r"SGLang sees the plugin +yes.*5/5.*PASSED", result.stdout, re.DOTALL)

@@ -15,7 +15,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from integration.served import plan_on_cpu
 from nsa_plugin import Mode, VerificationError
 from nsa_plugin.kernels.metadata import build as metadata_build
-from nsa_plugin.kernels.metadata.schedules import TOPK_LIMITS
+from nsa_plugin.metadata import TOPK_LIMITS
 from nsa_plugin.serving.compat import dsa as compat
 from nsa_plugin.serving.dsa.backend import PluginBackend, PluginDraftBackend
 from nsa_plugin.serving.dsa.buffers import as_metadata
@@ -361,3 +361,11 @@ def test_blackwells_two_dimensional_lengths_go_to_the_library(start, monkeypatch
     lengths = served.backends[Mode.TARGET_VERIFY].forward_metadata.paged_mqa_ctx_lens_2d
     assert lengths.tolist() == [[302, 302], [3002, 3002]]
     assert served.verifier.verified == {"target_verify": 1}
+
+
+def test_one_backend_cannot_have_two_layouts_at_one_size(start):
+    served = start(3, sizes=(2,))
+    with pytest.raises(RuntimeError, match="has a target_verify graph for 2 requests"):
+        served.backends[Mode.TARGET_VERIFY].init_forward_metadata_out_graph(
+            served.batch(Mode.DECODE, [5, 5], 2), in_capture=True
+        )

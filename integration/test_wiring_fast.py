@@ -187,7 +187,7 @@ def test_the_fp8_store_spares_the_padding_slot(start_fast, arena):
             {"decode attention": "128 heads", "masked prefill attention": "128 heads"},
         ),
         ({"fast": ["decode"]}, {"masked prefill attention": "does not list prefill"}),
-        ({"dsa_decode_backend": "trtllm"}, {"decode attention": "trtllm"}),
+        ({"heads": 32}, {"decode attention": "32 heads a rank with bf16"}),
         ({"fast": []}, {"attention and the indexer": "NSA_PLUGIN_FAST is off"}),
     ],
 )

@@ -79,3 +79,17 @@ def test_with_v41s_ratios_nothing_is_active():
     adapter, _ = serve(ratios=(0, 1, 2, 0))
     assert features(adapter, active=True) == []
     assert {"ratio 1", "ratio 2"} <= set(features(adapter, active=False))
+
+
+@pytest.mark.parametrize(("mode", "is_disjoint"), [("static", True), ("compact", False)])
+def test_a_ragged_verify_step_reads_the_ring_before_it_writes(mode, is_disjoint, monkeypatch):
+    calls = []
+    monkeypatch.setattr(v4, "compress_into_cache", lambda *_, **named: calls.append(named))
+    with envs.SGLANG_RAGGED_VERIFY_MODE.override(mode):
+        _, backend = serve()
+    backend._step = (MagicMock(**{"forward_mode.is_target_verify.return_value": True}), 0)
+    backend._get_paged_compress_metadata = lambda ratio: MagicMock(is_decode=False)
+    names = "kv_score_buffer ape norm freqs_cis_cache kv_cache page_size out_loc"
+    call = dict.fromkeys(names.split(), MagicMock()) | {"kv_score_input": torch.empty(32, 1)}
+    backend._forward_compress_all_in_one(compress_ratio=4, **call)
+    assert [named["disjoint"] for named in calls] == [is_disjoint]

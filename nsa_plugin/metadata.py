@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,18 @@ MAX_LENGTH = 2**30
 """Request lengths are clamped to [0, MAX_LENGTH]."""
 
 TABLES = ("page_table", "token_table")
+
+TopkLimits = tuple[tuple[int, int], ...]
+"""(threshold, most rows that may be longer), ascending. The lowest that holds is chosen."""
+
+TOPK_LIMITS: TopkLimits = (
+    (65536, 30),
+    (98304, 48),
+    (131072, 60),
+    (196608, 80),
+    (262144, 112),
+    (393216, 128),
+)
 
 
 class Mode(enum.Enum):
@@ -125,5 +137,5 @@ class Metadata:
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """Return the tensors that are present, by field name."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {name: getattr(self, name) for name in self.__dataclass_fields__}
         return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}

@@ -101,4 +101,6 @@ def load_config(model: str) -> Config:
         config, _unused = PretrainedConfig.get_config_dict(path, local_files_only=True)
     except (OSError, TypeError) as error:
         raise ValueError(f"{path} is not a model config: {error.__context__ or error}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} is not a model config: it holds a {type(config).__name__}")
     return config

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-import nsa_plugin.kernels  # noqa: F401 (picks the interpreter, before SGLang imports Triton)
+from nsa_plugin.kernels.common.cuda import is_hopper  # and so before SGLang imports Triton
 from nsa_plugin.testing.registry import OPS
 from nsa_plugin.verify.origin import installed
 
@@ -32,12 +32,19 @@ def run(json: bool, op: Sequence[str], candidate: Sequence[str]) -> int:
     with contextlib.redirect_stdout(sys.stderr):
         subjects = [_load_candidate(text) for text in candidate]
         report = _describe_machine()
-        if not subjects:
-            subjects = _own_subjects(op or list(OPS), report)
+        if op or not subjects:
+            subjects = _own_subjects(op, report) + subjects
         report["results"] = [_judge(subject, report["device"]) for subject in subjects]
     report["passed"] = not report["problems"] and not any(r["failures"] for r in report["results"])
+    report["verdict"] = _verdict(report)
     print(json_format.dumps(report, indent=2) if json else _table(report))
     return 0 if report["passed"] else 1
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if not report["passed"]:
+        return "FAILED"
+    return "INCOMPLETE" if report["ops_not_run"] else "PASSED"
 
 
 def _require_op(name: str) -> None:
@@ -53,7 +60,7 @@ def _load_candidate(text: str) -> Subject:
     sys.path.append(os.getcwd())
     try:
         kernel = pkgutil.resolve_name(target)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ValueError(f"cannot load {target}: {type(error).__name__}: {error}") from error
     if not callable(kernel):
         raise ValueError(f"{target} is not callable")
@@ -65,7 +72,7 @@ def _describe_machine() -> dict[str, Any]:
     versions = {"python": platform.python_version(), **packages}
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     report: dict[str, Any] = {"versions": versions, "gpu": gpu, "device": "cuda" if gpu else "cpu"}
-    report |= {"sglang_sees_plugin": None, "problems": [], "not_run": []}
+    report |= {"sglang_sees_plugin": None, "problems": [], "not_run": [], "ops_not_run": []}
     if versions["sglang"]:
         try:
             from nsa_plugin.serving.entry import require_visible
@@ -78,14 +85,23 @@ def _describe_machine() -> dict[str, Any]:
 
 
 def _own_subjects(names: Sequence[str], report: dict[str, Any]) -> list[Subject]:
+    """With no `names`, take every op. One that was named and cannot run is a problem."""
     has_flashinfer = report["gpu"] and report["versions"]["flashinfer-python"]
     ops = []
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(names or OPS):
         if OPS[name].needs_flashinfer and not has_flashinfer:
             report["not_run"].append(f"{name} needs a GPU and FlashInfer")
+            report["ops_not_run"].append(name)
+            if names:
+                report["problems"].append(f"{name} was asked for, but cannot run here")
         else:
             ops.append(OPS[name])
     subjects = [Subject(op.name, "nsa_plugin", op.kernel()) for op in ops]
+    for op in ops:
+        if op.has_hopper_kernels() and not is_hopper(torch.device(report["device"])):
+            report["not_run"].append(
+                f"{op.name}'s CUDA kernel needs a Hopper GPU: its Triton twin ran"
+            )
     if report["gpu"] and report["sglang_sees_plugin"]:
         subjects += [Subject(op.name, "stock", op.stock_kernel()) for op in ops if op.stock]
     else:
@@ -102,7 +118,7 @@ def _judge(subject: Subject, device: str) -> dict[str, Any]:
         try:
             case.run(kernel, device)
             print(".", end="", flush=True)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failures.append({"case": case.name, "error": f"{type(error).__name__}: {error}"})
             print("F", end="", flush=True)
     print()
@@ -122,4 +138,4 @@ def _table(report: dict[str, Any]) -> str:
         lines.append(f"{result['op']:<24}{result['kernel']:<{width}}{passed}")
         lines += [f"    FAILED {item['case']}: {item['error']}" for item in result["failures"]]
     lines += ["", *(f"Not run: {text}" for text in report["not_run"]), *report["problems"]]
-    return "\n".join([*lines, "PASSED" if report["passed"] else "FAILED"])
+    return "\n".join([*lines, report["verdict"]])

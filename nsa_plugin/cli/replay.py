@@ -25,7 +25,7 @@ def run(file: Path) -> int:
     try:
         result = reproduce(recorded)
     except (KeyError, IndexError, AttributeError, TypeError, ValueError, RuntimeError) as cause:
-        raise DumpError(f"{file} is a damaged dump: its parts do not fit ({cause})") from cause
+        raise DumpError(f"{file} is a damaged dump: its tensors do not fit ({cause})") from cause
     if result.error is None:
         print("Not reproduced: the recorded buffer equals the reference computed here.")
         return 0

@@ -44,13 +44,16 @@ def sparse_mla_attention(
     kv_cache: torch.Tensor,
     slots: torch.Tensor,
     scale: float,
+    *,
+    splits: int | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     queries = torch.cat([q_nope, q_rope], -1).double()
     result = torch.zeros_like(queries[..., :512])
     for row, own in enumerate(slots.long()):
         keys = read_kv(kv_cache, own[(own >= 0) & (own < len(kv_cache))])
         result[row] = (queries[row] @ keys.T * scale).softmax(-1) @ keys[:, :512]
-    return result
+    return result if out is None else out.copy_(result)
 
 
 def masked_attention(
@@ -62,6 +65,8 @@ def masked_attention(
     cu_seqlens_k: torch.Tensor,
     scale: float,
     *,
+    max_seqlen_k: int | None = None,
+    out: torch.Tensor | None = None,
     rows: list[int] | None = None,
 ) -> torch.Tensor:
     """With `rows`, the result has those queries alone."""
@@ -77,7 +82,7 @@ def masked_attention(
         chosen = own[(own >= seen.start) & (own < seen.stop)].unique()
         scores = torch.einsum("hd,khd->hk", q[row].double(), k[chosen].double()) * scale
         result[place] = torch.einsum("hk,khd->hd", scores.softmax(-1), v[chosen].double())
-    return result
+    return result if out is None else out.copy_(result)
 
 
 def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:

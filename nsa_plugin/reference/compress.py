@@ -90,6 +90,22 @@ def read_cache(
     return rows, step
 
 
+def cache_step(cached: torch.Tensor) -> torch.Tensor:
+    """Return the quantisation step at each value of rows as `as_cached` gives them.
+
+    Unlike `read_cache`'s, it owes nothing to the cache that is being judged.
+    """
+    if cached.shape[1] == 128:
+        scale = cached.abs().amax(1, keepdim=True).clamp(min=1e-4) / 448
+        return _step(cached / scale, 3, 2**-6) * scale
+    blocks = cached[:, :448].unflatten(1, (7, 64))
+    # Rounding to bf16 comes first, and may lift a block's peak past a power of two.
+    peaks = blocks.abs().amax(2, keepdim=True).clamp(min=1e-4) * (1 + 2**-7)
+    scale = torch.exp2((peaks / 448).log2().ceil())
+    steps = (_step(blocks / scale, 3, 2**-6) * scale).flatten(1)
+    return torch.cat([steps, _step(cached[:, 448:], 7, 2**-8)], 1)
+
+
 def _step(values: torch.Tensor, mantissa_bits: int, least: float) -> torch.Tensor:
     exponent = torch.frexp(values.abs().clamp(min=least)).exponent
     return torch.exp2(exponent.double() - 1 - mantissa_bits)

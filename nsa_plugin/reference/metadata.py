@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
-from nsa_plugin.metadata import MAX_LENGTH, Metadata, Mode
+from nsa_plugin.metadata import MAX_LENGTH, TABLES, TOPK_LIMITS, Metadata, Mode, TopkLimits
 
 
 def request_slots(
     req_to_token: torch.Tensor, req_pool_indices: torch.Tensor, every: int
 ) -> torch.Tensor:
     """Return each request's slot at every `every`-th token; zeros for a row that does not exist."""
-    row = req_pool_indices.int().long()
+    row = req_pool_indices.long()
     exists = (row >= 0) & (row < len(req_to_token))
     return req_to_token[:, ::every][row * exists] * exists[:, None]
 
@@ -27,16 +27,17 @@ def build_metadata(
     extend_lens: torch.Tensor | None = None,
     *,
     length_offset: int = 0,
+    topk_limits: TopkLimits = TOPK_LIMITS,
 ) -> None:
-    """Write lengths, offsets and the live part of the tables. Schedules are left alone."""
+    """Write lengths, offsets and the live part of the tables, and the schedules but FlashMLA's."""
     for item in [out] if isinstance(out, Metadata) else out:
-        cache = seq_lens.int().clamp(0, MAX_LENGTH) + length_offset
+        cache = seq_lens.clamp(0, MAX_LENGTH).int() + length_offset
         if item.mode is Mode.TARGET_VERIFY:
             cache = cache + item.draft_tokens
         width = item.rows_per_request
         counts = torch.full_like(cache, width)
         if extend_lens is not None:
-            counts = extend_lens.int().clamp(0, width)
+            counts = extend_lens.clamp(0, width).int()
 
         row = torch.arange(item.rows, device=cache.device)
         ends = counts.cumsum(0)
@@ -58,12 +59,39 @@ def build_metadata(
                 live = first_token < (cache[owner] * used)[:, None]
                 part = table[:, : entries.shape[1]]
                 part.copy_(torch.where(live, entries, part))
+        if item.indexer_schedule is not None:
+            schedule = indexer_schedule(lengths.tolist(), len(item.indexer_schedule) - 1)
+            item.indexer_schedule.copy_(torch.tensor(schedule))
+        if item.topk_plan is not None:
+            plan = topk_plan(lengths.tolist(), topk_limits)
+            item.topk_plan[: len(plan)] = torch.tensor(plan)
 
 
 def copy_metadata(src: Metadata, out: Metadata | Sequence[Metadata]) -> None:
+    """Copy every buffer, but of the tables only the entries within each row's request."""
+    tokens = _cache_length_by_row(src)[:, None]
     for item in [out] if isinstance(out, Metadata) else out:
         for name, buffer in item.buffers().items():
-            buffer.copy_(getattr(src, name))
+            values = getattr(src, name)
+            if name in TABLES:
+                every = src.page_size if name == "page_table" else 1
+                first_token = torch.arange(buffer.shape[1], device=buffer.device) * every
+                values = torch.where(first_token < tokens, values, buffer)
+            buffer.copy_(values)
+
+
+def _cache_length_by_row(metadata: Metadata) -> torch.Tensor:
+    width, lengths = metadata.rows_per_request, metadata.seqlens_expanded.tolist()
+    if metadata.mode is not Mode.DRAFT_EXTEND or not lengths or lengths[-1]:
+        return metadata.cache_seqlens.repeat_interleave(width)
+    ends = []
+    for row, end in enumerate(lengths):
+        for later in lengths[row + 1 : row + width]:
+            if later != end + 1 and (later or end):
+                break
+            end = later
+        ends.append(end)
+    return metadata.cache_seqlens.new_tensor(ends)
 
 
 def indexer_schedule(lengths: Sequence[int], workers: int) -> list[tuple[int, int]]:

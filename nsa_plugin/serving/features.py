@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 from dataclasses import dataclass
-
-from nsa_plugin.serving.compat import release
+from importlib.metadata import version
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Feature:
     def obstacle(self) -> str | None:
         """Name the first seam that this SGLang lacks."""
         missing = next((seam for seam in self.seams if not _exists(seam)), None)
-        return missing and f"SGLang {release.SGLANG} has no {missing}"
+        return missing and f"SGLang {version('sglang')} has no {missing}"
 
     def require(self, switch: str) -> None:
         """Stop if the feature cannot run. `switch` is how the operator asked for it."""

@@ -67,6 +67,7 @@ class ForwardBatch(Protocol):
     out_cache_loc: torch.Tensor
     seq_lens_cpu: torch.Tensor
     extend_seq_lens_cpu: list[int]
+    extend_num_tokens: int | None
 
 
 class StateReply(Protocol):

@@ -33,6 +33,10 @@ class Op:
     def kernel(self) -> Callable:
         return pkgutil.resolve_name(f"nsa_plugin.kernels.{self.module}:{self.name}")
 
+    def has_hopper_kernels(self) -> bool:
+        """Triton's kernels are private functions, and those in CUDA C++ are not."""
+        return any(not name.startswith("_") for name in self.device_kernels)
+
     def stock_kernel(self) -> Callable:
         return pkgutil.resolve_name(f"nsa_plugin.testing.standin:{self.stock}")
 

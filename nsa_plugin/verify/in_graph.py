@@ -37,7 +37,8 @@ def check_compress(
 
     The state must be exact, and the cache within one quantisation step. Rows are tokens.
     `weights` is (ape as loaded, norm weight, freqs_cis, eps). A graph's padding requests all
-    share cache slot 0 and one ring, so what they wrote there is not checked.
+    share cache slot 0 and one ring, so what they wrote there is not checked. Nor is a row whose
+    inputs are not finite, or any row that the plan does not name.
     """
     ape, norm_weight, freqs_cis, eps = weights
     ratio, head = len(ape), len(norm_weight)
@@ -62,17 +63,24 @@ def check_compress(
     for rows in closed.split(32) if len(closed) else ():
         page = torch.where(nth < len(nth) - ratio, earlier[rows, None], later[rows, None])
         is_old = nth < from_state[rows, None]
+        read = (page * ratio + nth % ratio) * is_old
+        exists = length[rows, None] - len(nth) + nth >= 0
+        lost = is_old & exists & torch.isin(read, slot)
+        if error := first_difference(place, f"{name} state", read, read, lost):
+            error.row = int(token[rows][error.row])
+            error.note = "this slot was both read and written by a step that was called disjoint"
+            raise error
         windows = torch.where(
             is_old[..., None],
-            state[(page * ratio + nth % ratio) * is_old].double(),
+            state[read].double(),
             kv_score[(token[rows, None] - nth.flip(0)) * ~is_old].double(),
         )
         pooled = compress.compress_windows(
             windows, length[rows] - 1, compress.bias_as_stored(ape), norm_weight, freqs_cis, eps
         )
         expected = compress.as_cached(pooled)
-        actual, step = compress.read_cache(cache, out_loc[token[rows]], head, page_size)
-        wrong = ~((expected - actual).abs() <= step)
+        actual, _ = compress.read_cache(cache, out_loc[token[rows]], head, page_size)
+        wrong = expected.isfinite() & ~((expected - actual).abs() <= compress.cache_step(expected))
         if error := first_difference(place, f"{name} cache", expected, actual, wrong):
             error.row = int(token[rows][error.row])
             raise error

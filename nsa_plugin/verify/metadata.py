@@ -8,8 +8,7 @@ from dataclasses import replace
 import torch
 
 from nsa_plugin.kernels.metadata.checks import check_batch, check_metadata
-from nsa_plugin.kernels.metadata.schedules import TOPK_LIMITS, TopkLimits
-from nsa_plugin.metadata import TABLES, Metadata
+from nsa_plugin.metadata import TABLES, TOPK_LIMITS, Metadata, TopkLimits
 from nsa_plugin.reference import metadata as reference
 from nsa_plugin.verify.report import Evidence, Place, VerificationError, first_difference
 
@@ -19,7 +18,9 @@ SCHEDULES = ("indexer_schedule", "topk_plan", "flashmla_metadata", "flashmla_num
 def meaningful(name: str, buffer: torch.Tensor) -> torch.Tensor:
     """Drop what a schedule leaves undefined: padding, and the order and tail of the top-k plan."""
     if name == "flashmla_metadata":
-        return buffer[:, :5]
+        # Columns 0 and 1 are a part's first and last request, and 5 and 6 say if they are split.
+        is_idle = buffer[:, :1] > buffer[:, 1:2]
+        return torch.cat([buffer[:, :5], buffer[:, 5:7].masked_fill(is_idle, 0)], 1)
     if name == "topk_plan":
         listed = torch.arange(len(buffer) - 1, device=buffer.device) < buffer[0, 1]
         order = torch.where(listed, buffer[1:, 0], 2**31 - 1).argsort()

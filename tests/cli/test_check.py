@@ -1,13 +1,13 @@
 import json
-from dataclasses import replace
 
 import pytest
 import torch
 
-from nsa_plugin import compress_attention
+from nsa_plugin import VerificationError
 from nsa_plugin.cli import main
 from nsa_plugin.testing.arena import CheckFailure
-from nsa_plugin.testing.cases.compress import CASES
+from nsa_plugin.testing.registry import OPS
+from tests.cli.wrong_kernels import WRONG
 
 
 def check(capsys, *arguments):
@@ -20,43 +20,69 @@ def test_check_reports_the_machine_and_its_results(capsys):
     assert (code, report["passed"]) == (0, True)
     assert torch.__version__.startswith(report["versions"]["torch"])
     assert report["results"] == [
-        {"op": "gather_kv_slots", "kernel": "nsa_plugin", "cases": 4, "failures": []}
+        {"op": "gather_kv_slots", "kernel": "nsa_plugin", "cases": 5, "failures": []}
     ]
     assert main(["check", "--op", "gather_kv_slots"]) == 0
     output = capsys.readouterr()
     assert "gather_kv_slots (nsa_plugin) ...." in output.err
-    assert "4/4" in output.out
+    assert "5/5" in output.out
 
 
 @pytest.mark.parametrize(
-    ("op", "function", "complaint"),
+    ("op", "kernel", "complaint"), WRONG, ids=[f"{op} {kernel.__name__}" for op, kernel, _ in WRONG]
+)
+def test_a_subtly_wrong_kernel_is_rejected(op, kernel, complaint, device):
+    errors = []
+    for case in OPS[op].cases():
+        try:
+            case.run(kernel, device)
+        except (CheckFailure, VerificationError, AttributeError) as error:
+            errors.append(str(error))
+            if complaint in errors[-1]:
+                return
+    pytest.fail(f"no complaint of {complaint!r} among {errors}")
+
+
+def test_every_op_that_can_run_here_has_a_wrong_kernel(device):
+    runnable = {op.name for op in OPS.values() if device.type == "cuda" or not op.needs_flashinfer}
+    assert {op for op, _, _ in WRONG} == runnable
+
+
+@pytest.mark.parametrize(
+    "candidate",
     [
-        ("gather_kv_slots", "right_slots", None),
-        ("softmax", "right_softmax", None),
-        ("build_metadata", "forgets_the_leading_zero", "cu_seqlens_k[row 0"),
-        ("build_metadata", "forgets_the_third_backend", "draft step 2"),
-        ("gather_kv_slots", "writes_one_past_the_end", "a guard word after out"),
-        ("gather_kv_slots", "clobbers_its_input", "the input token_indices was changed"),
-        ("gather_kv_pages", "counts_the_last_page_as_full", "lens["),
-        ("softmax", "drops_the_smallest_probabilities", "actual 0.0"),
-        ("softmax", "does_not_subtract_the_maximum", "actual nan"),
+        "build_metadata=nsa_plugin.reference.metadata:build_metadata",
+        "copy_metadata=nsa_plugin.reference.metadata:copy_metadata",
+        "gather_kv_pages=nsa_plugin.reference.select:gather_kv_pages",
+        "gather_kv_slots=nsa_plugin.reference.select:gather_kv_slots",
+        "select_topk=nsa_plugin.reference.select:select_topk",
+        "sparse_mla_attention=nsa_plugin.reference.attention:sparse_mla_attention",
+        "masked_attention=nsa_plugin.reference.attention:masked_attention",
+        "store_fp8_kv=nsa_plugin.reference.attention:store_fp8_kv",
+        "softmax=tests.cli.wrong_kernels:torch_softmax",
+        "log_softmax=tests.cli.wrong_kernels:torch_log_softmax",
     ],
 )
-def test_check_judges_a_candidate(op, function, complaint, capsys):
-    code, report = check(capsys, "--candidate", f"{op}=tests.cli.wrong_kernels:{function}")
-    errors = [failure["error"] for failure in report["results"][0]["failures"]]
-    assert (code, report["passed"]) == ((1, False) if complaint else (0, True))
-    assert not complaint or any(complaint in error for error in errors), errors
+def test_a_right_candidate_passes(candidate, capsys):
+    code, report = check(capsys, "--candidate", candidate)
+    assert (code, report["verdict"], report["results"][0]["failures"]) == (0, "PASSED", [])
 
 
-def test_check_rejects_a_compressor_that_writes_the_ring_before_it_reads(device):
-    def writes_first(kv_score, state, plan, *weights, out):
-        compress_attention(kv_score, state, replace(plan, compress=plan.compress[:0]), *weights)
-        compress_attention(kv_score, state, plan, *weights, out=out)
+@pytest.mark.parametrize("function", ["does_not_subtract_the_maximum", "exits"])
+def test_a_wrong_candidate_fails_and_a_named_op_runs_too(function, capsys):
+    candidate = f"tests.cli.wrong_kernels:{function}"
+    code, report = check(capsys, "--op", "gather_kv_slots", "--candidate", f"softmax={candidate}")
+    outcomes = {result["kernel"]: bool(result["failures"]) for result in report["results"]}
+    assert (code, report["passed"], outcomes) == (1, False, {"nsa_plugin": False, candidate: True})
 
-    case = next(case for case in CASES if case.name == "ratio 4, indexer head, chunks")
-    with pytest.raises(CheckFailure, match="rows"):
-        case.run(writes_first, device)
+
+def test_an_op_that_cannot_run_is_no_pass(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    code, report = check(capsys, "--op", "SparsePagedDecode")
+    assert (code, report["verdict"]) == (1, "FAILED")
+    monkeypatch.setattr("nsa_plugin.cli.check.OPS", {"SparsePagedDecode": OPS["SparsePagedDecode"]})
+    main(["check"])
+    assert capsys.readouterr().out.endswith("INCOMPLETE\n")
 
 
 @pytest.mark.parametrize(

@@ -1,55 +1,269 @@
-"""Kernels that are almost right, for `nsa-plugin check --candidate` to reject."""
+"""Kernels that are almost right, for `nsa-plugin check` to reject. Most spoil the reference."""
+
+import sys
+from dataclasses import replace
 
 import torch
 
-from nsa_plugin import Metadata
-from nsa_plugin.reference import metadata, select
+from nsa_plugin import Metadata, SparsePagedDecode, compress_attention
+from nsa_plugin.kernels.compress import compress_into_cache
+from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
+from nsa_plugin.reference import attention, metadata, select
+
+WRONG = []
+"""(op, kernel, a part of the complaint)"""
 
 
-def _each(out):
+def wrong(op, complaint=""):
+    def register(kernel):
+        WRONG.append((op, kernel, complaint))
+        return kernel
+
+    return register
+
+
+def ignores(op, right, name, complaint=""):
+    def kernel(*args, **kwargs):
+        return right(*args, **{key: value for key, value in kwargs.items() if key != name})
+
+    kernel.__name__ = f"ignores_{name}"
+    wrong(op, complaint)(kernel)
+
+
+def as_if_contiguous(tensor):
+    return tensor.as_strided(tensor.shape, torch.empty(tensor.shape, device="meta").stride())
+
+
+def each(out):
     return [out] if isinstance(out, Metadata) else out
 
 
-def forgets_the_leading_zero(out, *batch):
-    before = [item.cu_seqlens_k[0].clone() for item in _each(out)]
-    metadata.build_metadata(out, *batch)
-    for item, value in zip(_each(out), before, strict=True):
+def torch_softmax(x, inplace=False):
+    return x.copy_(x.softmax(-1)) if inplace else x.softmax(-1)
+
+
+def torch_log_softmax(x, inplace=False):
+    return x.copy_(x.log_softmax(-1)) if inplace else x.log_softmax(-1)
+
+
+def exits(*args, **kwargs):
+    sys.exit(0)
+
+
+ignores("build_metadata", metadata.build_metadata, "length_offset", "cache_seqlens")
+ignores("build_metadata", metadata.build_metadata, "topk_limits", "topk_plan")
+ignores("gather_kv_slots", select.gather_kv_slots, "out", "slots")
+ignores("compress_attention", compress_attention, "eps", "rows")
+ignores("compress_into_cache", compress_into_cache, "eps", "cached rows")
+ignores("store_fp8_kv", attention.store_fp8_kv, "first_slot", "other slots")
+ignores("sparse_mla_attention", attention.sparse_mla_attention, "out", "out is")
+ignores("select_topk", select.select_topk, "starts", "the result")
+ignores("select_topk", select.select_topk, "offsets", "the result")
+ignores("select_topk", select.select_topk, "page_size", "the result")
+
+
+@wrong("build_metadata", "cu_seqlens_k[row 0")
+def forgets_the_leading_zero(out, *batch, **options):
+    before = [item.cu_seqlens_k[0].clone() for item in each(out)]
+    metadata.build_metadata(out, *batch, **options)
+    for item, value in zip(each(out), before, strict=True):
         item.cu_seqlens_k[0] = value
 
 
-def forgets_the_third_backend(out, *batch):
-    metadata.build_metadata(_each(out)[:2], *batch)
+@wrong("build_metadata", "draft step 2")
+def forgets_the_third_backend(out, *batch, **options):
+    metadata.build_metadata(each(out)[:2], *batch, **options)
 
 
-def right_slots(table, tokens, page_size, out):
-    out.copy_(select.gather_kv_slots(table, tokens, page_size))
+@wrong("build_metadata", "cache_seqlens")
+def drops_the_high_word(out, seq_lens, *batch, **options):
+    metadata.build_metadata(out, seq_lens.int(), *batch, **options)
 
 
-def writes_one_past_the_end(table, tokens, page_size, out):
-    right_slots(table, tokens, page_size, out)
-    out.as_strided((out.numel() + 1,), (1,))[-1] = -1
+@wrong("build_metadata", "page_table")
+def ignores_the_pools_stride(out, seq_lens, rows, pool, *rest, **options):
+    metadata.build_metadata(out, seq_lens, rows, as_if_contiguous(pool), *rest, **options)
 
 
-def clobbers_its_input(table, tokens, page_size, out):
-    right_slots(table, tokens, page_size, out)
+@wrong("build_metadata", "page_table")
+def clears_the_tails(out, *batch, **options):
+    for item in each(out):
+        item.page_table.zero_()
+    metadata.build_metadata(out, *batch, **options)
+
+
+@wrong("copy_metadata", "_table")
+def copies_whole_tables(src, out):
+    for item in each(out):
+        for name, buffer in item.buffers().items():
+            buffer.copy_(getattr(src, name))
+
+
+@wrong("copy_metadata", "flashmla_num_splits")
+def forgets_flashmlas_splits(src, out):
+    metadata.copy_metadata(src, [item.without(["flashmla_num_splits"]) for item in each(out)])
+
+
+@wrong("gather_kv_slots", "a guard word after out")
+def writes_one_past_the_end(*args, out=None, **options):
+    result = select.gather_kv_slots(*args, out=out, **options)
+    if out is not None:
+        out.as_strided((out.numel() + 1,), (1,))[-1] = -1
+    return result
+
+
+@wrong("gather_kv_slots", "the input token_indices was changed")
+def clobbers_its_input(table, tokens, *args, **options):
+    result = select.gather_kv_slots(table, tokens, *args, **options)
     tokens.clamp_(min=0)
+    return result
 
 
-def counts_the_last_page_as_full(*inputs, out):
-    select.gather_kv_pages(*inputs, out=out)
-    out[1].add_(-out[1] % inputs[4])
+@wrong("gather_kv_slots", "slots")
+def takes_its_own_row(table, tokens, *args, table_rows=None, **options):
+    rows = torch.arange(len(tokens), device=table.device)
+    return select.gather_kv_slots(table, tokens, *args, table_rows=rows, **options)
 
 
-def right_softmax(x, inplace=False):
-    result = torch.softmax(x.double(), -1).to(x.dtype)
-    return x.copy_(result) if inplace else result
+@wrong("gather_kv_slots")
+def returns_nothing(*args, **options):
+    select.gather_kv_slots(*args, **options)
 
 
+@wrong("gather_kv_pages", "lens[")
+def counts_the_last_page_as_full(*inputs, **options):
+    pages, lens = select.gather_kv_pages(*inputs, **options)
+    return pages, lens.add_(-lens % inputs[4])
+
+
+@wrong("gather_kv_pages")
+def ignores_the_indices_stride(table, lengths, indices, *rest, **options):
+    return select.gather_kv_pages(table, lengths, as_if_contiguous(indices), *rest, **options)
+
+
+@wrong("gather_kv_pages", "pages[")
+def clears_the_tail_of_out(*inputs, out=None):
+    return select.gather_kv_pages(*inputs, out=out and (out[0].zero_(), out[1]))
+
+
+@wrong("softmax", "actual 0.0")
 def drops_the_smallest_probabilities(x, inplace=False):
-    result = right_softmax(x, inplace)
+    result = torch_softmax(x, inplace)
     return result.masked_fill_(result < 1e-9, 0)
 
 
+@wrong("softmax", "actual nan")
 def does_not_subtract_the_maximum(x, inplace=False):
     result = (x.float().exp() / x.float().exp().sum(-1, keepdim=True)).to(x.dtype)
     return x.copy_(result) if inplace else result
+
+
+@wrong("softmax", "expected nan")
+def gives_zeros_for_an_empty_row(x, inplace=False):
+    return torch_softmax(x, inplace).nan_to_num_(0)
+
+
+@wrong("log_softmax", "the result")
+def never_works_in_place(x, inplace=False):
+    return x.log_softmax(-1)
+
+
+@wrong("softmax_and_logsoftmax", "log_softmax")
+def takes_the_log_of_rounded_probabilities(x):
+    return x.softmax(-1), x.softmax(-1).log()
+
+
+@wrong("compress_attention", "rows")
+def writes_the_ring_before_it_reads(kv_score, state, plan, *weights, **options):
+    compress_attention(kv_score, state, replace(plan, compress=plan.compress[:0]), *weights)
+    return compress_attention(kv_score, state, plan, *weights, **options)
+
+
+@wrong("compress_into_cache", "cached rows")
+def zeroes_the_cache_and_inflates_its_scales(*args, page_size, **options):
+    compress_into_cache(*args, page_size=page_size, **options)
+    args[8][:, : page_size * 576], args[8][:, page_size * 576 :] = 0, 200
+
+
+@wrong("sparse_mla_attention", "nan")
+def reads_slot_0_for_skipped_entries(q_nope, q_rope, cache, slots, scale, **options):
+    return attention.sparse_mla_attention(
+        q_nope, q_rope, cache, slots.clamp(min=0), scale, **options
+    )
+
+
+@wrong("sparse_mla_attention", "the result")
+def stops_at_the_first_skipped_entry(q_nope, q_rope, cache, slots, scale, **options):
+    slots = slots.masked_fill((slots < 0).cumsum(1) > 0, -1)
+    return attention.sparse_mla_attention(q_nope, q_rope, cache, slots, scale, **options)
+
+
+@wrong("sparse_mla_attention", "the result")
+def holds_queries_in_fp16(q_nope, *rest, **options):
+    return attention.sparse_mla_attention(q_nope.half().float(), *rest, **options)
+
+
+@wrong("sparse_mla_attention", "the result")
+def ignores_the_queries_strides(q_nope, *rest, **options):
+    return attention.sparse_mla_attention(as_if_contiguous(q_nope), *rest, **options)
+
+
+@wrong("store_fp8_kv", "scales")
+def rounds_scales_to_powers_of_two(k_nope, k_rope, cache, slots, **options):
+    attention.store_fp8_kv(k_nope, k_rope, cache, slots, **options)
+    cache[slots[(slots > 1) & (slots < len(cache))].long(), 512:514] = 0
+
+
+@wrong("masked_attention", "the result")
+def puts_queries_at_the_start_of_their_request(
+    q, k, v, indices, bounds, key_bounds, scale, **options
+):
+    return attention.masked_attention(q, k, v, indices, bounds, bounds, scale, **options)
+
+
+@wrong("masked_attention", "the result")
+def drops_the_last_entry(q, k, v, indices, *rest, **options):
+    return attention.masked_attention(q, k, v, indices[:, :-1], *rest, **options)
+
+
+@wrong("select_topk", "the result")
+def compares_in_fp16(scores, *rest, **options):
+    return select.select_topk(scores.half().float(), *rest, **options)
+
+
+@wrong("select_topk", "the result")
+def ranks_nan_with_minus_infinity(scores, *rest, **options):
+    return select.select_topk(scores.masked_fill(scores.isnan(), -torch.inf), *rest, **options)
+
+
+@wrong("select_topk", "the result")
+def ranks_zero_above_minus_zero(scores, *rest, **options):
+    return select.select_topk(
+        scores.masked_fill((scores == 0) & scores.signbit(), -1e-45), *rest, **options
+    )
+
+
+@wrong("index_queries", "index")
+def rotates_the_other_way(queries, gates, positions, cos_sin, scale):
+    return index_queries(
+        queries, gates, positions, torch.cat([cos_sin[:, :32], -cos_sin[:, 32:]], 1), scale
+    )
+
+
+@wrong("index_queries", "weights")
+def forgets_the_gates_scale(queries, gates, positions, cos_sin, scale):
+    return index_queries(queries, gates, positions, cos_sin, 1.0)
+
+
+@wrong("store_index_keys", "key")
+def has_a_fixed_eps(keys, gain, bias, eps, *rest):
+    store_index_keys(keys, gain, bias, 1e-6, *rest)
+
+
+@wrong("store_index_keys", "no token names")
+def wraps_slots_into_the_cache(*args):
+    store_index_keys(*args[:-1], args[-1] % 192)
+
+
+if torch.cuda.is_available():
+    ignores("SparsePagedDecode", SparsePagedDecode, "sm_scale", "the result")

@@ -20,7 +20,7 @@ def compile_only(kernel, grid, device, *args, **named):
     COMPILED.append(kernel.warmup(*args, grid=grid, **named))
     if COMPILED[-1].name == "_plan_kernel":
         args[3].zero_()  # the cases use the plan's rows as indices
-    return MagicMock()
+    return MagicMock(metadata=COMPILED[-1].metadata)
 
 
 def main():

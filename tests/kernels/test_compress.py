@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from nsa_plugin import VerificationError, compress_attention, plan_compress
 from nsa_plugin.kernels.compress import compress_into_cache
-from nsa_plugin.reference.compress import bias_as_loaded, compress_sequence
+from nsa_plugin.reference.compress import bias_as_loaded, compress_sequence, read_cache
 from nsa_plugin.testing.arena import Arena, CheckFailure, expect_close
 from nsa_plugin.testing.cases.compress import Step, Trace, cache_shape, paged_plan, random_weights
 from nsa_plugin.verify.in_graph import check_compress
@@ -261,3 +262,62 @@ def test_planning_and_compressing_in_one_graph(ratio, arena, captured):
         graph.replay()
         rows.append(out[1][out[0].compress[:, 2] >= 0])
     expect_close("rows", torch.cat(rows), compress_sequence(tokens, ape, gain, freqs), 1e-5)
+
+
+def test_an_exact_plan_that_cannot_be_carried_out_is_refused(arena):
+    tokens, state, plan, ape, gain, freqs = one_step(arena, [9, 9], 4)
+    with pytest.raises(ValueError, match="freqs_cis has 4 positions, but the plan needs 5"):
+        compress_attention(tokens, state, plan, ape, gain, freqs[:4])
+    with pytest.raises(ValueError, match="state has 15 rows, but the plan's rings need 16"):
+        compress_attention(tokens, state[:15], plan, ape, gain, freqs)
+    lengths = arena.input("lengths", [9, 9])
+    with pytest.raises(ValueError, match="state_bases 0 and 1 give rings of 8 that overlap"):
+        plan_compress(lengths, lengths, arena.input("bases", [1, 0]))
+
+
+def cached_step(arena, prefix, new, head=512):
+    """Return a step on a ring of 16, its check, and the tensors that they share."""
+    ape, gain, freqs = random_weights(arena, 4, head, 30)
+    state, kv_score = (arena.normal(rows, 4 * head).to(arena.device) for rows in (16, new))
+    lengths = arena.input("lengths", [prefix + new])
+    groups, writes = paged_plan(plan_compress(lengths, new, lengths * 0, ring_size=16), False)
+    *shape, page_size = cache_shape(4, head, 20)
+    cache, out_loc = (
+        arena.output("cache", *shape, dtype=torch.uint8),
+        torch.arange(1, 20).to(lengths),
+    )
+    weights = (bias_as_loaded(ape), gain, freqs)
+    arguments = (kv_score, state, groups, writes, *weights, out_loc, cache)
+    fixed = (("target_verify", 1, None), "layer 1", state, cache, page_size, (*weights, 1e-6))
+    return SimpleNamespace(
+        run=lambda: compress_into_cache(*arguments, ratio=4, page_size=page_size, disjoint=True),
+        check=lambda: check_compress(*fixed, kv_score, out_loc, groups, writes),
+        kv_score=kv_score,
+        cache=cache,
+    )
+
+
+def test_the_replay_check_notices_a_step_that_overwrote_its_own_window(arena):
+    step = cached_step(arena, 7, 10)
+    step.run()
+    with pytest.raises(VerificationError, match="both read and written"):
+        step.check()
+
+
+def test_the_replay_check_takes_no_tolerance_from_the_cache(arena):
+    step = cached_step(arena, 7, 1)
+    step.run()
+    step.check()
+    step.cache[0, 576 : 576 + 448], step.cache[0, 64 * 576 + 8 :][:7] = 0, 200
+    with pytest.raises(VerificationError, match="layer 1 cache"):
+        step.check()
+
+
+@pytest.mark.parametrize("head", [128, 512])
+def test_nan_in_the_input_is_stored_and_not_blamed_on_the_kernel(head, arena):
+    step = cached_step(arena, 7, 1, head)
+    step.kv_score[0, head + 3] = torch.nan
+    step.cache.zero_()
+    step.run()
+    step.check()
+    assert read_cache(step.cache, arena.input("slot", [1]), head, 64)[0].isnan().all()

@@ -215,3 +215,28 @@ def test_copy_refuses_another_layout(device):
     src = Metadata.allocate(Mode.DECODE, 2, 128, token_table=True, device=device)
     with pytest.raises(ValueError, match=r"out\.token_table is None"):
         copy_metadata(src, replace(src, token_table=None))
+
+
+def test_an_int64_length_past_32_bits_is_clamped(arena):
+    batch = Batch(Mode.DECODE, [2**32 + 5, 5 - 2**32], width=100)
+    (out,) = batch.outputs(arena)
+    build_metadata(out, *batch.inputs(arena))
+    assert out.cache_seqlens.tolist() == [2**30, 0]
+
+
+def test_a_copy_stops_at_the_requests_length(arena):
+    batch = Batch(Mode.TARGET_VERIFY, [62], 2, width=200, backends=2)
+    source, target = batch.outputs(arena)
+    build_metadata(source, *batch.inputs(arena))
+    target.page_table.fill_(-7)
+    copy_metadata(source, target)
+    assert target.page_table.tolist() == [[int(source.page_table[0, 0]), -7, -7, -7]] * 2
+
+
+def test_an_input_that_is_also_an_output_and_a_mode_that_is_a_string_are_refused(arena):
+    batch = Batch(Mode.TARGET_VERIFY, [62], 2, width=200)
+    (out,), (seq_lens, *rest) = batch.outputs(arena), batch.inputs(arena)
+    with pytest.raises(ValueError, match=r"out\.cache_seqlens shares memory with seq_lens"):
+        build_metadata(out, out.cache_seqlens, *rest)
+    with pytest.raises(ValueError, match=r"out\.mode must be a Mode"):
+        build_metadata(replace(out, mode="target_verify"), seq_lens, *rest)

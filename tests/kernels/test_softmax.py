@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -45,6 +47,59 @@ def test_broadcast_rows_can_be_read_but_not_overwritten(arena):
 def test_bad_input_is_named(spoil, arena):
     with pytest.raises(ValueError, match=r"^x must"):
         softmax(spoil(arena.input("x", arena.normal(3, 4))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("function", [softmax, log_softmax])
+def test_the_bits_do_not_follow_the_layout(function, dtype, arena):
+    """The first view is one element off alignment. It is read, and then overwritten."""
+    x = arena.input("x", arena.normal(6, 16_384) * 4, dtype)
+    aligned = function(x)
+    expect_softmax(function.__name__, aligned, x)
+    shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    padded = x.new_empty(6, 16_385)[:, :-1].copy_(x)
+    for view in (shifted, padded):
+        assert torch.equal(function(view), aligned)
+        assert torch.equal(function(view, True), aligned)
+
+
+@pytest.mark.parametrize("dim", [-1, 0, 1])
+def test_a_dim_is_not_taken_for_inplace(dim, arena):
+    with pytest.raises(ValueError, match="takes no dim"):
+        softmax(arena.input("x", arena.normal(2, 9)), dim)
+
+
+@pytest.mark.parametrize(
+    ("ours", "torchs"),
+    [
+        (softmax, lambda x: x.softmax(1)),
+        (lambda x: log_softmax(x * 1, True), lambda x: x.log_softmax(1)),
+        (
+            lambda x: torch.add(*softmax_and_logsoftmax(x)),
+            lambda x: x.softmax(1) + x.log_softmax(1),
+        ),
+    ],
+)
+def test_gradients_are_torchs(ours, torchs, arena):
+    x, weights = arena.normal(2, 3, 50).to(arena.device)
+    x = x.clone().requires_grad_()
+    actual, expected = (torch.autograd.grad(f(x), x, weights)[0] for f in (ours, torchs))
+    torch.testing.assert_close(actual, expected)
+
+
+def test_overwriting_a_tensor_that_autograd_saved_is_noticed(arena):
+    x, weights = (arena.normal(2, 9).to(arena.device) for _ in range(2))
+    loss = (weights.requires_grad_() * x).sum()
+    softmax(x, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_two_threads(arena):
+    batches = arena.normal(16, 3, 5000).to(arena.device)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(softmax, batches))
+    expect_softmax("softmax", torch.cat(results), batches.flatten(0, 1))
 
 
 @pytest.mark.gpu

@@ -15,12 +15,12 @@ from nsa_plugin.kernels.common.checks import (
     BF16,
     INT32,
     check_aligned,
-    check_apart,
     check_int,
     check_scale,
     check_tensor,
-    check_writable,
+    claim_output,
 )
+from nsa_plugin.kernels.common.operators import operator
 
 SOURCE = Path(__file__).with_suffix(".cu")
 KEYS_PER_TILE = {(192, 128): 128, (256, 256): 64}
@@ -41,6 +41,7 @@ class _Arguments(ctypes.Structure):
     )
 
 
+@operator(lambda q, v, **_: q.new_empty(*q.shape[:2], v.shape[2]))
 def masked_attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -83,8 +84,7 @@ def masked_attention(
     else:
         check_tensor("out", out, shape, BF16, device, strided=True)
         check_aligned("out", out, 4)
-        check_writable("out", out)
-        check_apart("out", out, q=q, k=k, v=v, indices=indices)
+        claim_output("out", out, q=q, k=k, v=v, indices=indices)
 
     longest = len(k) if max_seqlen_k is None else min(max_seqlen_k, len(k))
     if not out.numel() or not longest:

@@ -6,15 +6,19 @@ on the device into a fixed number of even parts, each a request of its own to Fl
 the parts are merged afterwards. No plan depends on a length.
 """
 
+from __future__ import annotations
+
 import math
+import weakref
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor
+from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor, claim_output
 from nsa_plugin.kernels.common.launch import await_previous, chained, launch, programs_per_row
+from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.common.rounding import narrow
 from nsa_plugin.kernels.select.pages import gather_kv_pages
 
@@ -115,6 +119,27 @@ class _PageLists(NamedTuple):
     last_page_len: torch.Tensor
 
 
+_DECODERS: weakref.WeakValueDictionary[int, SparsePagedDecode] = weakref.WeakValueDictionary()
+"""A torch operator cannot take an object, so it takes the object's number."""
+
+
+@operator(lambda query, **_: query.new_empty(query.shape))
+def _sparse_paged_decode(
+    decoder: int,
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    page_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    indices: torch.Tensor,
+    offsets: torch.Tensor,
+    *,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    inputs = (query, key_cache, value_cache, page_table, seq_lens, indices, offsets)
+    return _DECODERS[decoder]._decode(*inputs, out)
+
+
 class SparsePagedDecode:
     """Decode attention in which each KV head sees only the pages selected for it.
 
@@ -172,6 +197,8 @@ class SparsePagedDecode:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
+        self._number = id(self)
+        _DECODERS[self._number] = self
         self._page_size, self._block_size, self._layout = page_size, block_size, kv_layout
         self._query_shape = [batch_size, num_qo_heads, head_dim]
         self._pages = zeros(num_kv_heads, batch_size, max_pages)
@@ -223,6 +250,20 @@ class SparsePagedDecode:
         `query` has that shape too, and the two caches share their shape and strides.
         `page_table` is [batch_size, max_pages]; the rest are as for `gather_kv_pages`.
         """
+        inputs = (query, key_cache, value_cache, page_table, seq_lens, indices, offsets)
+        return _sparse_paged_decode(self._number, *inputs, out=out)
+
+    def _decode(
+        self,
+        query: torch.Tensor,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        page_table: torch.Tensor,
+        seq_lens: torch.Tensor,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        out: torch.Tensor | None,
+    ) -> torch.Tensor:
         heads, batch_size, width = self._pages.shape
         group, head_dim = self._part_query.shape[1:]
         device, dtypes = self._pages.device, (self._part_query.dtype,)
@@ -233,7 +274,9 @@ class SparsePagedDecode:
         check_tensor("indices", indices, [heads, None], INDEX, strided=True)
         if out is None:
             out = query.new_empty(self._query_shape)
-        check_tensor("out", out, self._query_shape, dtypes, device)
+        else:
+            check_tensor("out", out, self._query_shape, dtypes, device)
+            claim_output("out", out)
         caches, steps = self._fold_heads(key_cache, value_cache)
         gather_kv_pages(
             page_table,

@@ -16,11 +16,11 @@ from nsa_plugin.kernels.common.checks import (
     BF16,
     INT32,
     check_aligned,
-    check_apart,
     check_scale,
     check_tensor,
-    check_writable,
+    claim_output,
 )
+from nsa_plugin.kernels.common.operators import operator
 
 SOURCE = Path(__file__).with_suffix(".cu")
 SPLITS = (1, 2, 4, 8, 16)
@@ -46,6 +46,7 @@ class _Arguments(ctypes.Structure):
     )
 
 
+@operator(lambda q_nope, **_: q_nope.new_empty(q_nope.shape))
 def sparse_mla_attention(
     q_nope: torch.Tensor,
     q_rope: torch.Tensor,
@@ -83,8 +84,7 @@ def sparse_mla_attention(
     else:
         check_tensor("out", out, q_nope.shape, BF16, device, strided=True)
         check_aligned("out", out, 8)
-        check_writable("out", out)
-        check_apart("out", out, q_nope=q_nope, q_rope=q_rope, kv_cache=kv_cache, slots=slots)
+        claim_output("out", out, q_nope=q_nope, q_rope=q_rope, kv_cache=kv_cache, slots=slots)
 
     if not out.numel():
         return out

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from nsa_plugin.kernels.attention import layout
-from nsa_plugin.kernels.common.checks import BF16, INDEX, check_apart, check_int, check_tensor
+from nsa_plugin.kernels.common.checks import BF16, INDEX, check_int, check_tensor, claim_output
 from nsa_plugin.kernels.common.launch import await_previous, chained, launch
 from nsa_plugin.kernels.common.rounding import narrow
 
@@ -64,7 +64,7 @@ def store_fp8_kv(
     layout.check_cache(kv_cache, device, fp8_only=True)
     check_tensor("slots", slots, (tokens,), INDEX, device)
     check_int("first_slot", first_slot, 0)
-    check_apart("kv_cache", kv_cache, k_nope=k_nope, k_rope=k_rope, slots=slots)
+    claim_output("kv_cache", kv_cache, k_nope=k_nope, k_rope=k_rope, slots=slots)
     if tokens:
         launch(
             _store_kernel,

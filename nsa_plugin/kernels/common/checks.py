@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch.autograd.graph import increment_version
 
 INT32 = (torch.int32,)
 INDEX = (torch.int32, torch.int64)
@@ -64,7 +65,14 @@ def check_aligned(name: str, tensor: torch.Tensor, boundary: int) -> None:
         )
 
 
-def check_writable(name: str, rows: torch.Tensor) -> None:
+def claim_output(name: str, output: torch.Tensor, **inputs: torch.Tensor | None) -> None:
+    """Check that an op may overwrite `output`, and tell autograd that it will."""
+    _check_distinct_rows(name, output)
+    check_apart(name, output, **inputs)
+    increment_version(output)
+
+
+def _check_distinct_rows(name: str, rows: torch.Tensor) -> None:
     """Refuse an output whose rows share memory, such as an expanded tensor."""
     if rows.is_contiguous():
         return
@@ -77,6 +85,8 @@ def check_writable(name: str, rows: torch.Tensor) -> None:
 
 def check_apart(name: str, output: torch.Tensor, **inputs: torch.Tensor | None) -> None:
     """Refuse an output that lies within an input's stretch of memory, even between its rows."""
+    if not inputs:
+        return
     storage = output.untyped_storage().data_ptr()
     for other, tensor in inputs.items():
         if tensor is not None and tensor.untyped_storage().data_ptr() == storage:

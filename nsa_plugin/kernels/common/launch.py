@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -28,19 +30,31 @@ if INTERPRETED:
     _keep_splats_boolean()
 
 
+_interpreter_turn = threading.Lock()
+"""The interpreter keeps its state in globals."""
+_STAY = contextlib.nullcontext()
+
+
+def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager:
+    """Make the tensor's GPU the current one, at little cost where it already is."""
+    index = tensor.get_device()
+    return _STAY if index < 0 or index == torch.cuda.current_device() else torch.cuda.device(index)
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **named: Any
 ) -> Any:
     """Run `kernel` on the current stream of `device`, and return its compiled form."""
-    if device.type == "cuda":
+    if device.type == "cuda" and not INTERPRETED:
         with torch.cuda.device(device):
             return kernel[grid](*args, **named)
-    if device.type != "cpu" or not INTERPRETED:
+    if device.type not in ("cpu", "cuda") or not INTERPRETED:
         raise ValueError(
             f"the tensors are on device {device}: move them to a CUDA device, or set "
             "TRITON_INTERPRET=1 before Triton is imported to run on the CPU"
         )
-    return kernel[grid](*args, **named)
+    with _interpreter_turn:
+        return kernel[grid](*args, **named)
 
 
 @functools.cache
@@ -94,11 +108,17 @@ class PreparedLaunch:
     ) -> None:
         compiled = launch(kernel, grid, device, *leading, *fixed, **options)
         self.programs, layers = grid
-        self._keep_alive = fixed
+        self._keep_alive = (compiled, fixed)  # a compiled kernel unloads its code when it goes
         self.run: Callable[..., None]
         if INTERPRETED:
-            self.run = lambda programs, *leading: kernel[programs, layers](*leading, *fixed)
+            self.run = lambda programs, *leading: launch(
+                kernel, (programs, layers), device, *leading, *fixed
+            )
             return
+        if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
+            raise ValueError(
+                f"{compiled.name} needs scratch memory, which this launch never passes"
+            )
         start, function, rest = compiled.run, compiled.function, _addresses(fixed)
         stream, index = triton.runtime.driver.active.get_current_stream, device.index
         handles: tuple[Any, ...] = (compiled.packed_metadata, None, None, None)

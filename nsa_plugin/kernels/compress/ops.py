@@ -1,8 +1,18 @@
 """The compressor's two entry points: rows from a ring, and SGLang's caches from its paged state."""
 
+from __future__ import annotations
+
 import torch
 
-from nsa_plugin.kernels.common.checks import FLOAT, INDEX, INT32, check_int, check_tensor
+from nsa_plugin.kernels.common.checks import (
+    FLOAT,
+    INDEX,
+    INT32,
+    check_int,
+    check_tensor,
+    claim_output,
+)
+from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.compress.kernel import launch_compress
 from nsa_plugin.kernels.compress.plan import CompressPlan, window_size
 from nsa_plugin.kernels.compress.steps import PAGED_DECODE, PAGED_EXTEND, RING
@@ -51,7 +61,8 @@ def compress_attention(
     """Pool each group that closes in this step into one row, and keep the new tokens in `state`.
 
     With head size d (128, 256 or 512), c is 2 with overlap and 1 without. Padding rows of the
-    plan, and rows that point outside the tensors, give zeros and change no state.
+    plan give zeros and change no state. A row that points outside the tensors is an error if the
+    plan is exact, and otherwise counts as padding.
 
     Args:
         kv_score: [tokens, 2 * c * d]: each new token's kv, then its scores, packed by request.
@@ -75,12 +86,49 @@ def compress_attention(
         raise ValueError(f"kv_score has {len(kv_score)} tokens, the plan {plan.num_tokens}")
     if len(state) < plan.ring_size and len(plan.write):
         raise ValueError(f"state has {len(state)} rows, less than one ring of {plan.ring_size}")
+    if len(state) < plan.state_rows:
+        raise ValueError(
+            f"state has {len(state)} rows, but the plan's rings need {plan.state_rows}"
+        )
+    if len(freqs_cis) < plan.positions:
+        raise ValueError(
+            f"freqs_cis has {len(freqs_cis)} positions, but the plan needs {plan.positions}"
+        )
+    if out is not None:
+        check_tensor("out", out, [len(plan.compress), head], FLOAT, kv_score.device)
+    rows = (plan.compress, plan.write, plan.ring_size, plan.disjoint)
+    return _compress_attention(kv_score, state, *rows, ape, norm_weight, freqs_cis, eps, out=out)
+
+
+def _empty_rows(
+    kv_score: torch.Tensor, groups: torch.Tensor, norm_weight: torch.Tensor, **_: object
+) -> torch.Tensor:
+    return kv_score.new_empty(groups.shape[0], norm_weight.shape[0])
+
+
+@operator(_empty_rows, mutates=("state",))
+def _compress_attention(
+    kv_score: torch.Tensor,
+    state: torch.Tensor,
+    groups: torch.Tensor,
+    writes: torch.Tensor,
+    ring_size: int,
+    disjoint: bool,
+    ape: torch.Tensor,
+    norm_weight: torch.Tensor,
+    freqs_cis: torch.Tensor,
+    eps: float,
+    *,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
     if out is None:
-        out = kv_score.new_empty(len(plan.compress), head)
-    check_tensor("out", out, [len(plan.compress), head], FLOAT, kv_score.device)
+        out = _empty_rows(kv_score, groups, norm_weight)
+    else:
+        claim_output("out", out, kv_score=kv_score, state=state, ape=ape, norm_weight=norm_weight)
+    claim_output("state", state, kv_score=kv_score)
     launch_compress(
-        plan.compress,
-        plan.write,
+        groups,
+        writes,
         kv_score,
         state,
         ape,
@@ -88,9 +136,9 @@ def compress_attention(
         freqs_cis,
         eps,
         layout=RING.value,
-        disjoint=plan.disjoint,
+        disjoint=disjoint,
         out=out,
-        ring_size=plan.ring_size,
+        ring_size=ring_size,
     )
     return out
 
@@ -121,8 +169,9 @@ def compress_into_cache(
         out_loc: [tokens]: the cache slot of the group that each token closes.
         cache: [pages, bytes] uint8. Head size 128 is the indexer's, 512 attention's.
         page_size: Compressed tokens in a page.
-        disjoint: No state slot is both read and written. Decode steps always are.
-        mailbox: int32 zeros, left as zeros. At ratio 128, d of them for each row of `groups`
+        disjoint: No state slot is both read and written. Decode steps always are. The
+            caller answers for this: if it is false, rows are pooled from overwritten tokens.
+        mailbox: int32 zeros, left as zeros. At ratio 128, d + 1 of them for each row of `groups`
             save a launch. Calls that may run at the same time need one each.
     """
     window_size(ratio, ratio == 4)
@@ -140,6 +189,7 @@ def compress_into_cache(
         raise ValueError(f"freqs_cis must rotate 64 channels, got {2 * freqs_cis.shape[1]}")
     if mailbox is not None:
         check_tensor("mailbox", mailbox, [None], INT32, device)
+    claim_output("state", state, kv_score=kv_score)
     launch_compress(
         groups.view(torch.int32),
         (groups if writes is None else writes).view(torch.int32),

@@ -1,5 +1,8 @@
 """Plan one step of compress attention: which groups close, and which tokens enter the ring."""
 
+from __future__ import annotations
+
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +11,7 @@ import triton.language as tl
 
 from nsa_plugin.kernels.common.checks import INDEX, check_int, check_tensor
 from nsa_plugin.kernels.common.launch import launch
+from nsa_plugin.kernels.common.operators import operator
 
 BLOCK = tl.constexpr(256)
 
@@ -31,6 +35,10 @@ class CompressPlan:
     """The rows that `kv_score` must have."""
     disjoint: bool = False
     """No slot is both read and written in this step, so one launch can do both."""
+    positions: int = 0
+    """The rows that `freqs_cis` must have, if the host has read the lengths."""
+    state_rows: int = 0
+    """The rows that `state` must have, if the host has read the bases."""
 
 
 @triton.jit
@@ -134,7 +142,7 @@ def plan_compress(
     With `num_tokens`, or an integer `extend_lens`, nothing is read back to the host, so the call
     can be captured in a graph. The plan is then padded, and a request with impossible lengths,
     a negative base or tokens past `num_tokens` is left out. Otherwise the lengths are read, the
-    plan is exact, and such a request is an error.
+    plan is exact, and such a request is an error, as are rings that overlap.
 
     Args:
         seq_lens: [batch_size] int32 or int64 lengths, the new tokens included.
@@ -169,8 +177,12 @@ def plan_compress(
         extend_lens = torch.full_like(seq_lens, longest)
     check_tensor("extend_lens", extend_lens, [batch_size], INDEX, device)
 
+    positions = state_rows = 0
     if num_tokens is None or longest is None:
-        steps = _read_steps(seq_lens, extend_lens, state_bases)
+        steps = _read_steps(seq_lens, extend_lens)
+        state_rows = _read_rings(state_bases, steps, ring_size)
+        closing = [length for length, new in steps if length // ratio > (length - new) // ratio]
+        positions = max((length // ratio * ratio - ratio + 1 for length in closing), default=0)
         num_tokens = sum(new for _, new in steps)
         longest = max((new for _, new in steps), default=0)
         compress_rows = sum(length // ratio - (length - new) // ratio for length, new in steps)
@@ -182,12 +194,39 @@ def plan_compress(
         write_rows = min(num_tokens, batch_size * ring_size)
     check_int("num_tokens", num_tokens, 0)
 
-    compress = torch.empty(compress_rows, 5, dtype=torch.int32, device=device)
-    write = torch.empty(write_rows, 5, dtype=torch.int32, device=device)
+    sizes = (num_tokens, compress_rows, write_rows, ring_size, ratio, window)
+    compress, write = _plan_rows(seq_lens, extend_lens, state_bases, *sizes)
+    disjoint = longest <= ring_size - window + 1
+    return CompressPlan(
+        compress, write, ratio, overlap, ring_size, num_tokens, disjoint, positions, state_rows
+    )
+
+
+def _empty_rows(
+    seq_lens: torch.Tensor, compress_rows: int, write_rows: int, **_: object
+) -> tuple[torch.Tensor, torch.Tensor]:
+    compress = seq_lens.new_empty(compress_rows, 5, dtype=torch.int32)
+    return compress, compress.new_empty(write_rows, 5)
+
+
+@operator(_empty_rows, results=2)
+def _plan_rows(
+    seq_lens: torch.Tensor,
+    extend_lens: torch.Tensor,
+    state_bases: torch.Tensor,
+    num_tokens: int,
+    compress_rows: int,
+    write_rows: int,
+    ring_size: int,
+    ratio: int,
+    window: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    compress, write = _empty_rows(seq_lens, compress_rows, write_rows)
+    batch_size = len(seq_lens)
     launch(
         _plan_kernel,
         (batch_size + 1,),
-        device,
+        seq_lens.device,
         seq_lens,
         extend_lens,
         state_bases,
@@ -201,19 +240,29 @@ def plan_compress(
         ratio,
         window,
     )
-    disjoint = longest <= ring_size - window + 1
-    return CompressPlan(compress, write, ratio, overlap, ring_size, num_tokens, disjoint)
+    return compress, write
 
 
-def _read_steps(
-    seq_lens: torch.Tensor, extend_lens: torch.Tensor, state_bases: torch.Tensor
-) -> list[tuple[int, int]]:
+def _read_steps(seq_lens: torch.Tensor, extend_lens: torch.Tensor) -> list[tuple[int, int]]:
     """Return each request's (length, new tokens), checked on the host."""
     if seq_lens.is_cuda and torch.cuda.is_current_stream_capturing():
         raise ValueError("num_tokens is required while a CUDA graph is being captured")
     steps = list(zip(seq_lens.tolist(), extend_lens.tolist(), strict=True))
-    for request, ((length, new), base) in enumerate(zip(steps, state_bases.tolist(), strict=True)):
+    for request, (length, new) in enumerate(steps):
         check_int(f"seq_lens[{request}]", length, 0)
         check_int(f"extend_lens[{request}]", new, 0, length)
-        check_int(f"state_bases[{request}]", base, 0)
     return steps
+
+
+def _read_rings(state_bases: torch.Tensor, steps: list[tuple[int, int]], ring_size: int) -> int:
+    """Check that the rings in use lie apart, and return where the last one ends."""
+    bases = state_bases.tolist()
+    for request, base in enumerate(bases):
+        check_int(f"state_bases[{request}]", base, 0)
+    used = sorted(base for base, (_, new) in zip(bases, steps, strict=True) if new)
+    for base, following in itertools.pairwise(used):
+        if following < base + ring_size:
+            raise ValueError(
+                f"state_bases {base} and {following} give rings of {ring_size} that overlap"
+            )
+    return used[-1] + ring_size if used else 0

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from nsa_plugin.kernels.common.checks import check_int
 from nsa_plugin.kernels.common.launch import PreparedLaunch, address, launch, programs_per_row
-from nsa_plugin.kernels.metadata.checks import check_batch, check_metadata
+from nsa_plugin.kernels.metadata.checks import check_batch, check_metadata, check_outputs_apart
 from nsa_plugin.kernels.metadata.rows import (
     Batch,
     cache_length,
@@ -24,13 +24,11 @@ from nsa_plugin.kernels.metadata.rows import (
     row_numbers,
 )
 from nsa_plugin.kernels.metadata.schedules import (
-    TOPK_LIMITS,
-    TopkLimits,
     limit_vectors,
     write_indexer_schedule,
     write_topk_plan,
 )
-from nsa_plugin.metadata import Metadata, Mode
+from nsa_plugin.metadata import TOPK_LIMITS, Metadata, Mode, TopkLimits
 
 BLOCK = tl.constexpr(512)
 SCHEDULE_ENTRIES = tl.constexpr(4)
@@ -229,7 +227,7 @@ _FIELDS = (
 
 
 def _with_step(vector: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return vector, vector.stride(0) * vector.element_size() // 4
+    return vector, vector.stride(0) * 2 + (vector.itemsize == 8)
 
 
 def _arguments(
@@ -246,6 +244,13 @@ def _arguments(
     group = check_metadata("out", out)
     first = group[0]
     check_batch(first, seq_lens, req_pool_indices, req_to_token, index_topk, extend_lens)
+    check_outputs_apart(
+        group,
+        seq_lens=seq_lens,
+        req_pool_indices=req_pool_indices,
+        req_to_token=req_to_token,
+        extend_lens=extend_lens,
+    )
     check_int("length_offset", length_offset, 0, 2**20)
     check_int("len(topk_limits)", len(topk_limits), 1, 8)
 
@@ -295,7 +300,7 @@ def build_metadata(
     Args:
         out: The buffers. `indexer_schedule` and `topk_plan` are filled where present.
             Table entries past a request's cache length are not touched.
-        seq_lens: [batch_size] int32 or int64. Negative lengths count as 0.
+        seq_lens: [batch_size] int32 or int64. They are clamped to [0, 2**30].
         req_pool_indices: [batch_size] int32 or int64 rows of `req_to_token`. A request whose
             row does not exist gets slot 0 throughout.
         req_to_token: [pool_rows, width] int32 KV slots.
@@ -355,7 +360,7 @@ class PreparedBuild:
         self._launch.run(
             self._launch.programs,
             address(seq_lens),
-            seq_lens.stride()[0] * seq_lens.itemsize >> 2,
+            seq_lens.stride()[0] * 2 + (seq_lens.itemsize == 8),
             address(req_pool_indices),
-            req_pool_indices.stride()[0] * req_pool_indices.itemsize >> 2,
+            req_pool_indices.stride()[0] * 2 + (req_pool_indices.itemsize == 8),
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor
+from nsa_plugin.kernels.common.checks import INDEX, INT32, check_apart, check_int, check_tensor
 from nsa_plugin.metadata import Metadata, Mode
 
 
@@ -40,6 +40,8 @@ def check_same_layout(name: str, item: Metadata, model_name: str, model: Metadat
 
 
 def _check_buffers(name: str, metadata: Metadata) -> None:
+    if not isinstance(metadata.mode, Mode):
+        raise ValueError(f"{name}.mode must be a Mode, got {metadata.mode!r}")
     check_int(f"{name}.page_size", metadata.page_size, 1)
     check_int(f"{name}.draft_tokens", metadata.draft_tokens, 1)
     check_tensor(f"{name}.cache_seqlens", metadata.cache_seqlens, [None], INT32)
@@ -61,6 +63,15 @@ def _check_buffers(name: str, metadata: Metadata) -> None:
         check_tensor(f"{name}.{field}", tensor, shapes[field], INT32, device)
     if metadata.indexer_schedule is not None and len(metadata.indexer_schedule) < 2:
         raise ValueError(f"{name}.indexer_schedule must have at least two rows")
+
+
+def check_outputs_apart(group: Sequence[Metadata], **inputs: torch.Tensor | None) -> None:
+    """The kernels' programs read the inputs while others already write."""
+    storages = {t.untyped_storage().data_ptr() for t in inputs.values() if t is not None}
+    for item in group:
+        for field, buffer in item.buffers().items():
+            if buffer.untyped_storage().data_ptr() in storages:
+                check_apart(f"out.{field}", buffer, **inputs)
 
 
 def check_batch(

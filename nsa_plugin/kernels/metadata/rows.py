@@ -14,7 +14,7 @@ _MAX_LENGTH = tl.constexpr(MAX_LENGTH)
 
 
 class Batch(NamedTuple):
-    """The raw batch. A step is the distance between two elements, in 32-bit words."""
+    """The raw batch. A step is twice a vector's stride, plus 1 if it is int64."""
 
     seq_lens: tl.tensor
     seq_step: tl.tensor
@@ -35,9 +35,11 @@ def pick(pointers: tl.tuple, which: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_index(values: tl.tensor, step: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Load the low word of elements `step` words apart: one binary reads int32 and int64."""
-    words = values.to(tl.pointer_type(tl.int32))
-    return tl.load(words + index.to(tl.int64) * step, mask, other=0)
+    """Load int32 or int64 with one binary, saturating what does not fit in int32."""
+    is_wide = step % 2
+    words = values.to(tl.pointer_type(tl.int32)) + index.to(tl.int64) * (step // 2 << is_wide)
+    low, high = tl.load(words, mask, other=0), tl.load(words + is_wide, mask, other=0)
+    return tl.where((is_wide == 0) | (high == low >> 31), low, (high >> 31) ^ 0x7FFFFFFF)
 
 
 @triton.jit

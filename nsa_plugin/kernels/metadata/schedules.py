@@ -12,18 +12,6 @@ from nsa_plugin.kernels.metadata.rows import Batch, row_lengths, row_numbers
 SEGMENT = tl.constexpr(256)
 """Tokens in one unit of the indexer's work."""
 
-TopkLimits = tuple[tuple[int, int], ...]
-"""(threshold, most rows that may be longer), ascending. The lowest that holds is chosen."""
-
-TOPK_LIMITS: TopkLimits = (
-    (65536, 30),
-    (98304, 48),
-    (131072, 60),
-    (196608, 80),
-    (262144, 112),
-    (393216, 128),
-)
-
 
 @triton.jit
 def write_indexer_schedule(

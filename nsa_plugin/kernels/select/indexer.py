@@ -67,8 +67,8 @@ def _store_codes(
     to: tl.tensor, front: tl.tensor, back: tl.tensor, scale: tl.tensor, live: tl.tensor
 ) -> None:
     to, inverse = to[:, None] + tl.arange(0, 64)[None, :], (1 / scale)[:, None]
-    front = narrow(tl.clamp(front * inverse, -448, 448), tl.float8e4nv)
-    back = narrow(tl.clamp(back * inverse, -448, 448), tl.float8e4nv)
+    front = narrow(tl.clamp(front * inverse, -448, 448, tl.PropagateNan.ALL), tl.float8e4nv)
+    back = narrow(tl.clamp(back * inverse, -448, 448, tl.PropagateNan.ALL), tl.float8e4nv)
     tl.store(to, front.to(tl.uint8, bitcast=True), live[:, None])
     tl.store(to + 64, back.to(tl.uint8, bitcast=True), live[:, None])
 

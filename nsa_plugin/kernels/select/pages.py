@@ -2,8 +2,11 @@
 
 One program takes one head of one request. It sorts the selection and drops the repeats, so its
 cost follows the selection and not the length of the sequence. A selection larger than a block
-takes several passes, each of which keeps the smallest pages not yet written.
+takes several passes, each of which keeps the smallest pages not yet written. That grows with the
+square, so where it would cost more, the program marks its pages in a scratch row and scans that.
 """
+
+from __future__ import annotations
 
 import math
 
@@ -11,10 +14,13 @@ import torch
 import triton
 import triton.language as tl
 
-from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor
+from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor, claim_output
 from nsa_plugin.kernels.common.launch import await_previous, chained, launch
+from nsa_plugin.kernels.common.operators import operator
 
 NO_PAGE = tl.constexpr(2**30 - 1)
+MOST_PASSES = tl.constexpr(2)
+"""That are sorted whatever the sequence's length."""
 
 
 @triton.jit
@@ -48,6 +54,53 @@ def _selected_pages(
     return tl.where(chosen & (page <= last_page), page, NO_PAGE)
 
 
+@triton.jit
+def _mark(
+    marked: tl.tensor,
+    indices: tl.tensor,
+    places: tl.tensor,
+    length: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Leave a byte for each of the request's pages, which is 1 if the page is selected."""
+    lane, pages = tl.arange(0, BLOCK), tl.cdiv(length, PAGE_SIZE)
+    first_page = 0
+    while first_page < pages:
+        tl.store(marked + first_page + lane, 0, first_page + lane < pages)
+        first_page += BLOCK
+    tl.debug_barrier()
+    start = tl.zeros((), tl.int64)
+    while start < places:
+        page = _selected_pages(indices, start + lane, places, length, PAGE_SIZE, BLOCK_SIZE, SPAN)
+        tl.store(marked + page, 1, page < NO_PAGE)
+        start += BLOCK
+    tl.debug_barrier()
+
+
+@triton.jit
+def _append(
+    page: tl.tensor,
+    is_new: tl.tensor,
+    tokens: tl.tensor,
+    table: tl.tensor,
+    packed: tl.tensor,
+    width: tl.tensor,
+    length: tl.tensor,
+    PLANES: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Pack ascending pages after those that hold `tokens`, and return the new count of tokens."""
+    rank = tl.cdiv(tokens, PAGE_SIZE) + tl.cumsum(is_new.to(tl.int32), 0) - 1
+    for plane in tl.static_range(PLANES):
+        entry = tl.load(table + plane * width + page, is_new)
+        tl.store(packed + plane * width + rank, entry, is_new)
+    filled = tl.minimum(length - page * PAGE_SIZE, PAGE_SIZE)
+    return tokens + tl.sum(tl.where(is_new, filled, 0), 0)
+
+
 @triton.jit(do_not_specialize=["batch_size", "total", "index_stride", "width"])
 def _gather_kernel(
     page_table: tl.tensor,
@@ -56,6 +109,7 @@ def _gather_kernel(
     offsets: tl.tensor,
     pages: tl.tensor,
     lens: tl.tensor,
+    marks: tl.tensor,
     batch_size: tl.tensor,
     total: tl.tensor,
     index_stride: tl.tensor,
@@ -78,7 +132,21 @@ def _gather_kernel(
     table = page_table + request * PLANES * width
     packed = pages + row.to(tl.int64) * PLANES * width
 
-    tokens, count, done_up_to = 0, 0, -1
+    tokens, done_up_to = 0, -1
+    if marks is not None:
+        passes, own_pages = tl.cdiv(places, BLOCK), tl.cdiv(length, PAGE_SIZE)
+        if (passes > MOST_PASSES) & (2 * passes * passes > own_pages // BLOCK):
+            marked = marks + row.to(tl.int64) * width
+            _mark(marked, own, places, length, PAGE_SIZE, BLOCK_SIZE, SPAN, BLOCK)
+            first_page = 0
+            while first_page < own_pages:
+                page = first_page + lane
+                is_marked = tl.load(marked + page, page < own_pages, other=0) != 0
+                tokens = _append(
+                    page, is_marked, tokens, table, packed, width, length, PLANES, PAGE_SIZE
+                )
+                first_page += BLOCK
+            done_up_to += NO_PAGE + 1
     while done_up_to < NO_PAGE:
         smallest = tl.full((BLOCK,), NO_PAGE, tl.int32)
         start = tl.zeros((), tl.int64)
@@ -92,17 +160,19 @@ def _gather_kernel(
             start += BLOCK
         previous = tl.gather(smallest, tl.maximum(lane - 1, 0), 0)
         is_new = (smallest < NO_PAGE) & ((lane == 0) | (smallest != previous))
-        rank = count + tl.cumsum(is_new.to(tl.int32), 0) - 1
-        for plane in tl.static_range(PLANES):
-            entry = tl.load(table + plane * width + smallest, is_new)
-            tl.store(packed + plane * width + rank, entry, is_new)
-        filled = tl.minimum(length - smallest * PAGE_SIZE, PAGE_SIZE)
-        tokens += tl.sum(tl.where(is_new, filled, 0), 0)
-        count = tl.cdiv(tokens, PAGE_SIZE)
+        tokens = _append(smallest, is_new, tokens, table, packed, width, length, PLANES, PAGE_SIZE)
         done_up_to = tl.where(places > BLOCK, tl.max(smallest, 0), NO_PAGE)
     tl.store(lens + row, tokens)
 
 
+def _empty_results(
+    page_table: torch.Tensor, indices: torch.Tensor, **_: object
+) -> tuple[torch.Tensor, torch.Tensor]:
+    shape = (indices.shape[0], *page_table.shape)
+    return page_table.new_zeros(shape), page_table.new_empty(shape[:2])
+
+
+@operator(_empty_results, results=2)
 def gather_kv_pages(
     page_table: torch.Tensor,
     seq_lens: torch.Tensor,
@@ -139,20 +209,28 @@ def gather_kv_pages(
     check_int("block_size", block_size, 1, 2**29)
     heads = len(indices)
     if out is None:
-        out = (
-            page_table.new_zeros(heads, *page_table.shape),
-            page_table.new_empty(heads, batch_size),
-        )
-    if not isinstance(out, tuple | list) or len(out) != 2:
+        pages, lens = _empty_results(page_table, indices)
+    elif not isinstance(out, tuple | list) or len(out) != 2:
         raise ValueError("out must be a pair of tensors, (pages, lens)")
-    pages, lens = out
-    check_tensor("out[0]", pages, [heads, *page_table.shape], INT32, device)
-    check_tensor("out[1]", lens, [heads, batch_size], INT32, device)
+    else:
+        pages, lens = out
+        check_tensor("out[0]", pages, [heads, *page_table.shape], INT32, device)
+        check_tensor("out[1]", lens, [heads, batch_size], INT32, device)
+        inputs = {
+            "page_table": page_table,
+            "seq_lens": seq_lens,
+            "indices": indices,
+            "offsets": offsets,
+        }
+        claim_output("out[0]", pages, **inputs, lens=lens)
+        claim_output("out[1]", lens, **inputs)
 
     # The most pages that a block touches, starting as late in a page as a block can.
     span = -(-(page_size - math.gcd(page_size, block_size) + block_size) // page_size)
     # A block of 64 to 2,048 places, to hold the average request's selection.
     levels = min(max((indices.shape[1] * span // max(batch_size, 1) - 1).bit_length(), 6), 11)
+    may_mark = indices.shape[1] * span > MOST_PASSES.value << levels
+    marks = page_table.new_empty(heads * batch_size * width, dtype=torch.int8) if may_mark else None
     launch(
         _gather_kernel,
         (heads * batch_size,),
@@ -163,6 +241,7 @@ def gather_kv_pages(
         offsets,
         pages,
         lens,
+        marks,
         batch_size,
         indices.shape[1],
         indices.stride(0),

@@ -1,5 +1,7 @@
 """Translate top-k token positions into KV slots through the compact page table."""
 
+from __future__ import annotations
+
 import torch
 import triton
 import triton.language as tl
@@ -7,12 +9,13 @@ import triton.language as tl
 from nsa_plugin.kernels.common.checks import (
     INDEX,
     INT32,
-    check_apart,
     check_int,
     check_tensor,
+    claim_output,
     is_same_view,
 )
 from nsa_plugin.kernels.common.launch import launch
+from nsa_plugin.kernels.common.operators import operator
 
 BLOCK = tl.constexpr(512)
 
@@ -46,6 +49,7 @@ def _slots_kernel(
     tl.store(out + row * k + column, slot, column < k)
 
 
+@operator(lambda page_table, token_indices, **_: page_table.new_empty(token_indices.shape))
 def gather_kv_slots(
     page_table: torch.Tensor,
     token_indices: torch.Tensor,
@@ -74,10 +78,12 @@ def gather_kv_slots(
         check_tensor("table_rows", table_rows, [rows], INDEX, device)
     if out is None:
         out = page_table.new_empty(rows, k)
-    check_tensor("out", out, [rows, k], INT32, device)
-    check_apart("out", out, page_table=page_table, table_rows=table_rows)
-    if not is_same_view(out, token_indices):
-        check_apart("out", out, token_indices=token_indices)
+    else:
+        check_tensor("out", out, [rows, k], INT32, device)
+        indices = None if is_same_view(out, token_indices) else token_indices
+        claim_output(
+            "out", out, page_table=page_table, token_indices=indices, table_rows=table_rows
+        )
     launch(
         _slots_kernel,
         (rows * triton.cdiv(k, BLOCK.value),),

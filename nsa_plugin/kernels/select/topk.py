@@ -12,11 +12,11 @@ import torch
 from nsa_plugin.kernels.common import cuda
 from nsa_plugin.kernels.common.checks import (
     INT32,
-    check_apart,
     check_int,
     check_tensor,
-    check_writable,
+    claim_output,
 )
+from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.select import portable
 from nsa_plugin.kernels.select.portable import Rows
 
@@ -42,6 +42,7 @@ class _Arguments(ctypes.Structure):
     )
 
 
+@operator(lambda lengths, k, **_: lengths.new_empty(lengths.shape[0], k))
 def select_topk(
     scores: torch.Tensor,
     lengths: torch.Tensor,
@@ -92,8 +93,7 @@ def select_topk(
         out = lengths.new_empty(count, k)
     else:
         check_tensor("out", out, (count, k), INT32, device, strided=True)
-        check_writable("out", out)
-        check_apart("out", out, **rows._asdict())
+        claim_output("out", out, **rows._asdict())
 
     if not out.numel():
         return out

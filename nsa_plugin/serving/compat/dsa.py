@@ -13,7 +13,7 @@ from nsa_plugin.serving.dsa.protocols import Backend
 from nsa_plugin.serving.protocols import ModelConfig
 
 if TYPE_CHECKING:
-    from nsa_plugin.kernels.metadata.schedules import TopkLimits
+    from nsa_plugin.metadata import TopkLimits
 
 FIELD_NAMES = {
     "cache_seqlens": "cache_seqlens_int32",
@@ -37,7 +37,7 @@ _RETUNED_THRESHOLD, _RETUNED_ROWS = 98304, 45
 
 def topk_limits(backend: Backend) -> TopkLimits:
     """Return the top-k planner's limits, asking it about the one on which releases differ."""
-    from nsa_plugin.kernels.metadata.schedules import TOPK_LIMITS
+    from nsa_plugin.metadata import TOPK_LIMITS
 
     lengths = backend.req_to_token.new_full((_RETUNED_ROWS + 1,), _RETUNED_THRESHOLD + 1)
     plan = backend._build_topk_v2_plan(lengths)

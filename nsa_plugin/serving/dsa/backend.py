@@ -104,7 +104,12 @@ class PluginBackend(DeepseekSparseAttnBackend):
         if graph is None or graph.forward_mode is not forward_mode:
             if (mode := MODES.get(forward_mode)) is None:
                 return super().init_forward_metadata_out_graph(forward_batch, in_capture)
-            if graph is None or MODES[graph.forward_mode] is not mode:
+            if graph is not None and MODES[graph.forward_mode] is not mode:
+                raise RuntimeError(
+                    f"this backend has a {MODES[graph.forward_mode].value} graph for {size} "
+                    f"requests, and stock keeps one layout a size, so it cannot add {mode.value}"
+                )
+            if graph is None:
                 stock = self.lay_out(size, mode)
                 refresh = prepare_refresh(self, stock, mode)
                 graph = self._graphs[size] = _Graph(forward_mode, refresh, stock)

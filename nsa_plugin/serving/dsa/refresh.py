@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from nsa_plugin.kernels.metadata.build import PreparedBuild
-from nsa_plugin.kernels.metadata.schedules import TopkLimits
-from nsa_plugin.metadata import Metadata, Mode
+from nsa_plugin.metadata import Metadata, Mode, TopkLimits
 from nsa_plugin.serving.compat import dsa as compat
 from nsa_plugin.serving.dsa.buffers import as_metadata, indexer_lengths, library_schedules
 from nsa_plugin.serving.dsa.protocols import Backend, StockMetadata

@@ -84,6 +84,9 @@ class V4Adapter(Adapter):
 
         reports = [Report.left(variant, _LACKING) for variant in target.uncovered]
         reports += [Report.left(f"ratio {n}", _LACKING) for n in sorted(self._ratios - RATIOS)]
+        if target.is_ragged and self.watcher:
+            reason = "they may overwrite state that they read, so they cannot be verified"
+            reports.append(Report.left("checking ragged verify steps", reason))
         # A cache format shows itself in the first step, which graph capture has run by now.
         if self._ratios & RATIOS and (target.has_compressed or not target.uncovered):
             long_steps = f"ratio-128 steps above {LONGEST_PREFILL:,} tokens"

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
+from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
+from nsa_plugin.counters import BATCHES
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.serving.compat import v4 as compat
 from nsa_plugin.serving.hooks import warn_once
@@ -36,14 +38,32 @@ class PluginV4Backend(DeepseekV4AttnBackend):
         """Stands in for a constructor: the object is stock's, with its class replaced."""
         self._watcher = watcher
         self._online = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
-        self._mailbox = torch.zeros(MAILBOX_ROWS * 512, dtype=torch.int32, device=self.device)
+        self._mailbox = torch.zeros(MAILBOX_ROWS * (512 + 1), dtype=torch.int32, device=self.device)
         self.has_compressed = False
+        self.is_ragged = ragged_verify_compact_enabled()
         self.uncovered: list[str] = []
         """The variants in use that our compressor lacks, as far as they are known by now."""
         if fp4 := compat.foreign_store({"use_fp4_indexer": self.enable_deepseek_v4_fp4_indexer}):
             self.uncovered.append(fp4)
         if self._online:
             self.uncovered.append(ONLINE)
+
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
+        super().init_forward_metadata(forward_batch)
+        self._count_batch(forward_batch.extend_num_tokens or 0)
+
+    def init_forward_metadata_out_graph(
+        self, forward_batch: ForwardBatch, in_capture: bool = False
+    ) -> None:
+        super().init_forward_metadata_out_graph(forward_batch, in_capture)
+        if not in_capture:
+            self._count_batch(forward_batch.batch_size)
+
+    def _count_batch(self, tokens: int) -> None:
+        """The draft model has no compressor, and so is never counted."""
+        if self.has_compressed:
+            is_shared = self.uncovered or tokens > LONGEST_PREFILL
+            BATCHES.add("compressor", "fused and stock" if is_shared else "fused")
 
     def forward_unified(
         self, x: torch.Tensor, forward_batch: ForwardBatch, layer_id: int, compressor: object
@@ -75,7 +95,8 @@ class PluginV4Backend(DeepseekV4AttnBackend):
         norm, page_size = call["norm"], call["page_size"]
         weights = (call["ape"], norm.weight, call["freqs_cis_cache"])
         # The adapter has seen to it that a verify step fits in the ring beside the window it reads.
-        disjoint = plan.is_decode or batch.forward_mode.is_target_verify()
+        # But in a ragged step, padding makes the last request longer than any draft.
+        disjoint = plan.is_decode or (batch.forward_mode.is_target_verify() and not self.is_ragged)
         compress_into_cache(
             kv_score,
             state,

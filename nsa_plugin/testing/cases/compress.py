@@ -70,6 +70,11 @@ class Trace:
     dtype: torch.dtype = torch.float32
     padding: int | None = None
     """NaN tokens after the real ones. With any, or 0, the plan is made without the host."""
+    eps: float | None = None
+    give_out: bool = True
+
+    def _options(self) -> dict:
+        return {} if self.eps is None else {"eps": self.eps}
 
     def rows(self, kernel: Callable, arena: Arena) -> None:
         self._run(self._step_to_rows, kernel, arena)
@@ -88,7 +93,9 @@ class Trace:
             fresh = (arena.normal(sum(new), width) * 2).to(state).split(list(new))
             whole = [torch.cat(pair) for pair in zip(history, fresh, strict=True)]
             expected = [
-                reference.compress_sequence(tokens, *weights)[len(old) // self.ratio :]
+                reference.compress_sequence(tokens, *weights, **self._options())[
+                    len(old) // self.ratio :
+                ]
                 for old, tokens in zip(history, whole, strict=True)
             ]
             unused = state.new_full((self.padding or 0, width), torch.nan)
@@ -121,7 +128,12 @@ class Trace:
         decode: bool,
     ) -> None:
         out = arena.output("out", len(plan.compress), self.head, dtype=self.dtype)
-        kernel(kv_score, state, plan, *weights, out=out)
+        if self.give_out:
+            returned = kernel(kv_score, state, plan, *weights, **self._options(), out=out)
+            expect_equal("the result", returned, out)
+        else:
+            out = kernel(kv_score, state, plan, *weights, **self._options())
+            expect_equal("the result", out, out.to(self.dtype))
         expect_close("rows", out[: len(expected)], expected, TOLERANCE[self.dtype])
         expect_equal("padding rows", out[len(expected) :], torch.zeros_like(out[len(expected) :]))
 
@@ -140,6 +152,8 @@ class Trace:
         cache = arena.output("cache", *shape, dtype=torch.uint8)
         before = cache.clone()
         out_loc = arena.input("out_loc", arena.permutation(len(kv_score)), torch.int64)
+        mailbox = arena.output("mailbox", 8 * (self.head + 1)).zero_()
+        mail = {} if self.eps is None else {"mailbox": mailbox}  # stock's kernel takes neither
         kernel(
             kv_score,
             state,
@@ -151,12 +165,16 @@ class Trace:
             ratio=self.ratio,
             page_size=page_size,
             disjoint=plan.disjoint,
+            **self._options(),
+            **mail,
         )
+        expect_equal("the mailbox", mailbox, torch.zeros_like(mailbox))
         written = out_loc[plan.compress[: len(expected), 0]]
-        rows, step = reference.read_cache(cache, written, self.head, page_size)
-        expect_within("cached rows", rows, reference.as_cached(expected), step)
+        rows, _ = reference.read_cache(cache, written, self.head, page_size)
+        cached = reference.as_cached(expected)
+        expect_within("cached rows", rows, cached, reference.cache_step(cached))
         if len(expected):
-            expect_close("cached rows", rows, reference.as_cached(expected), 0.04)
+            expect_close("cached rows", rows, cached, 0.04)
         others = out_loc[~torch.isin(out_loc, written)]
         untouched = (reference.read_cache(c, others, self.head, page_size) for c in (cache, before))
         expect_equal("other cache slots", *(values for values, _ in untouched))
@@ -185,7 +203,13 @@ _OURS = {
     "a tiny batch in a big buffer": Trace(4, 128, [Step([6, 6])], padding=2036),
     "a reused slot": Trace(128, 128, [Step([200], [0]), *(Step([n]) for n in (3, 1, 125, 130))]),
 }
+_LARGE_EPS = {
+    "ratio 4, a large eps": Trace(4, 128, [Step([9, 4])], eps=0.7, give_out=False),
+    "ratio 128, a large eps": Trace(128, 512, [Step([127]), Step([1])], eps=0.7, give_out=False),
+}
 CASES = [
+    *(Case("compress_attention", name, t.rows) for name, t in _LARGE_EPS.items()),
+    *(Case("compress_into_cache", name, t.cached) for name, t in _LARGE_EPS.items()),
     *(Case("compress_attention", name, t.rows) for name, t in (_AS_SERVED | _OURS).items()),
     *(Case("compress_into_cache", name, t.cached, stock=True) for name, t in _AS_SERVED.items()),
 ]

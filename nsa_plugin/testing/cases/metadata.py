@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
-from nsa_plugin.metadata import TABLES, Metadata, Mode
+from nsa_plugin.metadata import TABLES, TOPK_LIMITS, Metadata, Mode, TopkLimits
 from nsa_plugin.reference import metadata as reference
-from nsa_plugin.testing.arena import Arena, expect_equal
+from nsa_plugin.testing.arena import POISON, Arena, expect_equal
 from nsa_plugin.testing.cases.case import Case
-from nsa_plugin.verify.metadata import SCHEDULES, reference_schedules, verify_metadata
+from nsa_plugin.verify.metadata import SCHEDULES, verify_metadata
 
 
 def shuffled_pool(arena: Arena, rows: int, width: int, page_size: int = 64) -> torch.Tensor:
@@ -36,6 +37,10 @@ class Batch:
     """With any, the schedules are built too."""
     pool_rows: Sequence[int] | None = None
     dtype: torch.dtype = torch.int64
+    length_offset: int = 0
+    topk_limits: TopkLimits = TOPK_LIMITS
+    spare_columns: int = 0
+    """After each row of `req_to_token`."""
 
     def inputs(self, arena: Arena) -> tuple:
         """Return `build_metadata`'s arguments after `out`."""
@@ -44,7 +49,9 @@ class Batch:
         return (
             arena.input("seq_lens", self.lengths, self.dtype),
             arena.input("req_pool_indices", self.pool_rows or rows, self.dtype),
-            shuffled_pool(arena, size, self.width, self.page_size),
+            shuffled_pool(arena, size, self.width + self.spare_columns, self.page_size)[
+                :, : self.width
+            ],
             self.index_topk,
             None if self.extend_lens is None else arena.input("extend_lens", self.extend_lens),
         )
@@ -64,11 +71,28 @@ class Batch:
             like = replace(like, indexer_schedule=schedule, topk_plan=plan)
         return [arena.poisoned(f"out[{index}]", like) for index in range(self.backends)]
 
-    def build(self, kernel: Callable, arena: Arena) -> None:
+    def _options(self) -> dict:
+        """Only those that differ from the defaults, since stock's kernel takes none."""
+        options = {"length_offset": self.length_offset, "topk_limits": self.topk_limits}
+        return {name: value for name, value in options.items() if value != getattr(Batch, name)}
+
+    def _expect_tails_untouched(self, group: Sequence[Metadata], inputs: tuple) -> None:
+        poison = torch.full((4,), POISON, dtype=torch.uint8).view(torch.int32).item()
+        for item in group:
+            fresh: dict = {name: torch.full_like(t, poison) for name, t in item.buffers().items()}
+            expected = replace(item, **fresh)
+            reference.build_metadata(expected, *inputs, **self._options())
+            for name in TABLES & item.buffers().keys():
+                expect_equal(name, getattr(item, name), getattr(expected, name))
+
+    def build(self, kernel: Callable, arena: Arena, is_stock_input: bool = False) -> None:
+        """Stock's kernel writes past a request's length, so its inputs spare it that check."""
         group, inputs = self.outputs(arena), self.inputs(arena)
         out = group if self.backends > 1 else group[0]
-        kernel(out, *inputs)
-        verify_metadata(out, *inputs)
+        kernel(out, *inputs, **self._options())
+        verify_metadata(out, *inputs, **self._options())
+        if not is_stock_input:
+            self._expect_tails_untouched(group, inputs)
 
     def copy(self, kernel: Callable, arena: Arena) -> None:
         def with_flashmla(item: Metadata) -> Metadata:
@@ -79,14 +103,13 @@ class Batch:
         for name, buffer in src.buffers().items():
             if name in SCHEDULES + TABLES:
                 buffer.copy_(arena.permutation(buffer.numel()).view_as(buffer))
-        reference.build_metadata(src, *inputs)
-        for name, schedule in reference_schedules(src, src.seqlens_expanded).items():
-            getattr(src, name).copy_(schedule)
+        reference.build_metadata(src, *inputs, **self._options())
         fenced: dict = {name: arena.input(f"src.{name}", t) for name, t in src.buffers().items()}
         group = [with_flashmla(item) for item in self.outputs(arena)]
         out = group if self.backends > 1 else group[0]
         kernel(replace(src, **fenced), out)
-        verify_metadata(out, *inputs)
+        verify_metadata(out, *inputs, **self._options())
+        self._expect_tails_untouched(group, inputs)
         for item in group:
             for name in ("flashmla_metadata", "flashmla_num_splits"):
                 expect_equal(name, getattr(item, name), getattr(src, name))
@@ -114,10 +137,28 @@ _OURS = {
     "inputs out of range": Batch(
         VERIFY, [-5, 999, 2**30, 40], 2, width=130, token_table=True, pool_rows=[1, 2, -1, 99]
     ),
+    "int64 inputs past 32 bits": Batch(
+        EXTEND,
+        [2**32 + 5, 9 - 2**32, 70],
+        2,
+        [2**32, 1, 1 - 2**32],
+        130,
+        pool_rows=[1, 2**32 + 1, 0],
+    ),
+    "a length offset, and a strided pool": Batch(
+        DECODE, [62, 130], length_offset=3, spare_columns=70
+    ),
+    "other top-k limits": Batch(
+        DECODE, [50, 150, 250], workers=3, topk_limits=((100, 1), (200, 2))
+    ),
+    "verify that ends on a page": Batch(VERIFY, [62], 2, token_table=True),
     "no requests": Batch(VERIFY, [], 4, workers=3),
 }
 CASES = [
-    *(Case("build_metadata", name, batch.build, stock=True) for name, batch in _AS_SERVED.items()),
+    *(
+        Case("build_metadata", name, partial(batch.build, is_stock_input=True), stock=True)
+        for name, batch in _AS_SERVED.items()
+    ),
     *(Case("build_metadata", name, batch.build) for name, batch in _OURS.items()),
     *(
         Case("copy_metadata", name, batch.copy)

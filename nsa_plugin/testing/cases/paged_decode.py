@@ -50,7 +50,17 @@ def _attend(selection: Selection, kernel: Callable, arena: Arena, group: int = 4
     expect_close("out", out, expected, 1e-2)
 
 
+def _attend_head_major(kernel: Callable, arena: Arena) -> None:
+    """With no `out`, and a scale of its own."""
+    query, keys, values, *batch = attention_inputs(SELECTIONS["odd indices"], arena, 4)
+    options = {"kv_layout": "HND", "sm_scale": 0.2, "device": arena.device}
+    decode = kernel(*query.shape[:2], keys.shape[2], 128, batch[0].shape[1], **options)
+    caches = (arena.input("caches", cache.transpose(1, 2)) for cache in (keys, values))
+    expected = sparse_attention(query.double() * 0.2 * 128**0.5, keys, values, *batch)
+    expect_close("the result", decode(query, *caches, *batch), expected, 1e-2)
+
+
 CASES = [
-    Case("SparsePagedDecode", name, partial(_attend, selection))
-    for name, selection in SELECTIONS.items()
+    *(Case("SparsePagedDecode", name, partial(_attend, s)) for name, s in SELECTIONS.items()),
+    Case("SparsePagedDecode", "head-major caches", _attend_head_major),
 ]

@@ -44,9 +44,24 @@ class Selection:
         pages = arena.output("pages", len(self.chosen), *inputs[0].shape)
         lens = arena.output("lens", *pages.shape[:2])
         expected = reference.gather_kv_pages(*inputs, out=(pages.clone(), lens.clone()))
-        kernel(*inputs, out=(pages, lens))
-        expect_equal("lens", lens, expected[1])
-        expect_equal("pages", pages, expected[0])
+        returned = kernel(*inputs, out=(pages, lens))
+        expect_pages((pages, lens), expected)
+        expect_pages(returned, expected)
+
+    def gather_afresh(self, kernel: Callable, arena: Arena) -> None:
+        """With no `out`, from int64 and strided inputs, and lengths that the table cannot hold."""
+        table, seq_lens, indices, offsets = self.inputs(arena)
+        lengths = arena.input("seq_lens", [2**32 + 5, *seq_lens[1:-1].tolist(), -7])
+        wide = torch.cat([indices.long(), indices.long() + 2**32], 1)
+        wide[:, 0] += 2**32
+        strided = arena.input("indices", wide)[:, : indices.shape[1]]
+        inputs: tuple = (table, lengths, strided, offsets.long(), self.page_size, self.block_size)
+        expect_pages(kernel(*inputs), reference.gather_kv_pages(*inputs))
+
+
+def expect_pages(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
+    expect_equal("lens", actual[1], expected[1])
+    expect_equal("pages", actual[0], expected[0])
 
 
 def _slots(kernel: Callable, arena: Arena, rows: int, k: int, page_size: int) -> None:
@@ -56,6 +71,16 @@ def _slots(kernel: Callable, arena: Arena, rows: int, k: int, page_size: int) ->
     expected = reference.gather_kv_slots(table, indices, page_size)
     kernel(table, indices, page_size, out=out)
     expect_equal("slots", out, expected)
+
+
+def _slots_on_paper(kernel: Callable, arena: Arena) -> None:
+    """With no `out`: named rows, strides, int64, and pages whose slots do not exist."""
+    pages = [[7, -1, 2**25, 2**25 - 1, 99], [3, 4, 5, 6, 99]]
+    table = arena.input("page_table", pages, torch.int32)[:, :4]
+    tokens = arena.input("token_indices", [[1, 64, 128, 255, 256, 2**32 + 1, -2, 0]] * 4)[:, :7]
+    expected = [[193, 256, 320, 447, -1, -1, -1], [449, -1, -1, 2**31 - 1, -1, -1, -1]]
+    slots = kernel(table, tokens, table_rows=arena.input("table_rows", [1, 0, 2, -1]))
+    expect_equal("slots", slots, table.new_tensor(expected + [[-1] * 7] * 2))
 
 
 SELECTIONS = {
@@ -72,10 +97,16 @@ _TABLES_ONLY = {
     "one request with most of the indices": Selection(
         [30_000, 64, 64, 64, 64], [[[i * 37 % 211 for i in range(250)], [0], [], [], [0]]]
     ),
+    "a selection too large to sort": Selection(
+        [20_000 * 64 - 5, 700], [[[i * 7919 % 21_000 for i in range(9000)], [3, 1]]], planes=(2,)
+    ),
     "no requests": Selection([], [[], []]),
 }
+_THREE_REQUESTS = Selection([146, 195, 70], [[[1, 3], [2], [0]], [[2, 0], [3], [1]]])
 CASES = [
     *(Case("gather_kv_pages", name, s.gather) for name, s in (SELECTIONS | _TABLES_ONLY).items()),
+    Case("gather_kv_pages", "no out", _THREE_REQUESTS.gather_afresh),
+    Case("gather_kv_slots", "worked out on paper", _slots_on_paper),
     *(
         Case(
             "gather_kv_slots", f"{rows} rows, k = {k}", partial(_slots, rows=rows, k=k, page_size=p)

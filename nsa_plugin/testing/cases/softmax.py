@@ -12,9 +12,11 @@ from nsa_plugin.testing.arena import Arena, CheckFailure, expect_equal, expect_w
 from nsa_plugin.testing.cases.case import Case
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-8 + 1e-5, torch.float16: 2**-11 + 1e-5}
+SLACK = 2.5
+"""For others' kernels: torch's sums a row in one run, and rounds a half-precision log twice."""
 
 
-def expect_softmax(name: str, actual: torch.Tensor, logits: torch.Tensor) -> None:
+def expect_softmax(name: str, actual: torch.Tensor, logits: torch.Tensor, slack: float = 1) -> None:
     """Compare with float64. `name` is "softmax" or "log_softmax"."""
     if actual.dtype != logits.dtype:
         raise CheckFailure(f"{name} is {actual.dtype}, expected {logits.dtype}")
@@ -23,7 +25,9 @@ def expect_softmax(name: str, actual: torch.Tensor, logits: torch.Tensor) -> Non
     # Below these, a probability underflows, and a log-probability is lost in its sum's rounding.
     least = limits.tiny * (limits.eps if logits.dtype == torch.float16 else 1)
     floor = least * (logits > -torch.inf) if name == "softmax" else 5e-7
-    expect_within(name, actual, expected, TOLERANCE[logits.dtype] * expected.abs() + floor)
+    expect_within(
+        name, actual, expected, slack * (TOLERANCE[logits.dtype] * expected.abs() + floor)
+    )
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Logits:
     masked: int = 0
     """Leading entries of -inf. With any, every third entry is -inf too."""
     inplace: bool = False
+    empty_row: bool = False
 
     def run(self, op: str, kernel: Callable, arena: Arena) -> None:
         values = (arena.normal(self.rows, self.width + self.padding) * 3 + self.offset).to(
@@ -44,10 +49,13 @@ class Logits:
         values[:, self.width :] = torch.nan
         if self.masked:
             values[:, : self.masked] = values[:, : self.width : 3] = -torch.inf
+        if self.empty_row:
+            values[0, : self.width] = -torch.inf
         original = values.to(arena.device)
         if self.inplace:
             padded = arena.output("x", *values.shape, dtype=self.dtype).copy_(values)
-            kernel(padded[:, : self.width], inplace=True)
+            returned = kernel(padded[:, : self.width], inplace=True)
+            expect_equal("the result", returned, padded[:, : self.width])
             expect_equal("the padding", padded[:, self.width :], original[:, self.width :])
             results = padded[:, : self.width]
         else:
@@ -58,7 +66,7 @@ class Logits:
         for name, result in named.items():
             if not self.inplace and not result.is_contiguous():
                 raise CheckFailure(f"{name} is not contiguous")
-            expect_softmax(name, result, original[:, : self.width])
+            expect_softmax(name, result, original[:, : self.width], SLACK)
 
 
 _LOGITS = {
@@ -70,6 +78,7 @@ _LOGITS = {
     "-inf masks": Logits(20_000, masked=9000),
     "bfloat16": Logits(9000, dtype=torch.bfloat16),
     "float16": Logits(9000, dtype=torch.float16),
+    "a row of -inf": Logits(3000, empty_row=True),
     "no rows": Logits(100, rows=0),
     "in place": Logits(9000, rows=3, padding=5, inplace=True),
 }

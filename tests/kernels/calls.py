@@ -1,0 +1,91 @@
+"""One small call of each public op that returns tensors, with its reference's result."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import nsa_plugin
+from nsa_plugin.reference import attention, compress, select
+from nsa_plugin.testing.arena import expect_close, expect_equal
+from nsa_plugin.testing.cases.compress import random_weights
+from nsa_plugin.testing.cases.masked import Prefill, Request
+from nsa_plugin.testing.cases.select import SELECTIONS
+from nsa_plugin.testing.cases.sparse_mla import Gather
+
+
+class Call(NamedTuple):
+    op: Callable
+    arguments: tuple
+    expected: object
+    takes_out: bool = True
+
+    def judge(self, result):
+        for actual, expected in zip(as_tuple(result), as_tuple(self.expected), strict=True):
+            if expected.is_floating_point():
+                expect_close("the result", actual, expected, 7e-3)
+            else:
+                expect_equal("the result", actual, expected)
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _with_twin(name, twin, *arguments):
+    return Call(getattr(nsa_plugin, name), arguments, twin(*arguments))
+
+
+def _softmax(name, *results):
+    def make(arena):
+        x = arena.input("x", arena.normal(3, 300))
+        expected = tuple(getattr(torch, result)(x.double(), 1) for result in results)
+        return Call(getattr(nsa_plugin, name), (x,), expected, takes_out=False)
+
+    return make
+
+
+def _compress(arena):
+    weights, tokens = random_weights(arena, 4, 128, 20), arena.input("tokens", arena.normal(9, 512))
+    state, lengths = torch.zeros_like(tokens), arena.input("lengths", [9])
+    plan = nsa_plugin.plan_compress(lengths, lengths, lengths * 0)
+    expected = compress.compress_sequence(tokens, *weights)
+    return Call(nsa_plugin.compress_attention, (tokens, state, plan, *weights), expected)
+
+
+def _slots(arena):
+    table = arena.input("table", arena.permutation(12).view(3, 4))
+    tokens = arena.input("tokens", arena.permutation(300)[:60].view(3, 20) - 5)
+    return _with_twin("gather_kv_slots", select.gather_kv_slots, table, tokens)
+
+
+def _topk(arena):
+    scores, lengths = arena.input("scores", arena.normal(3, 200)), [200, 5, 90]
+    return _with_twin(
+        "select_topk", select.select_topk, scores, arena.input("n", lengths, torch.int32), 16
+    )
+
+
+CALLS = {
+    "softmax": _softmax("softmax", "softmax"),
+    "log_softmax": _softmax("log_softmax", "log_softmax"),
+    "softmax_and_logsoftmax": _softmax("softmax_and_logsoftmax", "softmax", "log_softmax"),
+    "compress_attention": _compress,
+    "gather_kv_slots": _slots,
+    "gather_kv_pages": lambda arena: _with_twin(
+        "gather_kv_pages", select.gather_kv_pages, *SELECTIONS["odd indices"].inputs(arena)
+    ),
+    "select_topk": _topk,
+    "sparse_mla_attention": lambda arena: _with_twin(
+        "sparse_mla_attention",
+        attention.sparse_mla_attention,
+        *Gather(2, 3, 40).inputs(arena, True),
+        0.1,
+    ),
+    "masked_attention": lambda arena: _with_twin(
+        "masked_attention",
+        attention.masked_attention,
+        *Prefill([Request(6, 20), Request(3, 3)], 8).inputs(arena, (192, 128)),
+        0.1,
+    ),
+}
