@@ -11,13 +11,21 @@ import torch
 from benchmarks.charts import draw
 from benchmarks.timing import copy_bandwidth
 
-NAMES = ("attention", "indexer", "metadata", "compress", "gather", "softmax", "serving")
+NAMES = ("attention", "indexer", "metadata", "compress", "gather", "softmax")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
-    parser.add_argument("--out", type=Path, default=Path("docs/results"))
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--out", type=Path, default=Path("build/benchmarks"), metavar="DIR")
+    where.add_argument(
+        "--publish",
+        dest="out",
+        action="store_const",
+        const=Path("docs/results"),
+        help="write to docs/results instead of build/benchmarks",
+    )
     args = parser.parse_args()
     if unknown := set(args.names) - set(NAMES):
         parser.error(f"there is no benchmark {', '.join(unknown)}")

@@ -15,6 +15,7 @@ from nsa_plugin.reference import attention as reference
 
 TOP_K, SCALE = 2048, 0.135
 DECODE = [(16, n) for n in (1, 4, 6, 32, 64, 128, 256)] + [(8, n) for n in (1, 6, 48, 192)]
+DECODE += [(16, 4, 300), (16, 128, 300)]
 PREFILL = [(16, 8192, total) for total in (8192, 16384, 32768, 131072)]
 PREFILL += [(8, 8192, 8192), (8, 8192, 131072)]
 HEAD_WIDTHS = {16: (128, 128), 8: (192, 256)}
@@ -36,11 +37,12 @@ def error(actual, expected):
     return round(float((actual.reshape(expected.shape) - expected).norm() / expected.norm()), 5)
 
 
-def decode(kind, cache, heads, rows):
+def decode(kind, cache, heads, rows, selected=TOP_K):
     q_nope = normal(heads, rows, 512, deviation=0.5).transpose(0, 1)
     q_rope = normal(rows, heads, 192, deviation=0.5)[..., 128:]
     picks = torch.randint(len(cache), (20, rows, TOP_K), device="cuda", dtype=torch.int32)
-    lengths = torch.full((rows,), TOP_K, device="cuda", dtype=torch.int32)
+    picks[..., selected:] = -1
+    lengths = torch.full((rows,), selected, device="cuda", dtype=torch.int32)
     kernels = stock_attention.rivals("decode", q_nope, q_rope, cache, lengths, SCALE)
     kernels["plugin"] = partial(sparse_mla_attention, q_nope, q_rope, cache, scale=SCALE)
     expected = reference.sparse_mla_attention(q_nope[:4], q_rope[:4], cache, picks[0, :4], SCALE)
@@ -48,6 +50,7 @@ def decode(kind, cache, heads, rows):
         "kv": kind,
         "heads": heads,
         "rows": rows,
+        "selected": selected,
         "default": stock_attention.DEFAULTS["decode", kind],
         "us": {name: cold_us([partial(run, p) for p in picks]) for name, run in kernels.items()},
         "error": {name: error(run(picks[0])[:4], expected) for name, run in kernels.items()},

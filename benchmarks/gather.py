@@ -63,6 +63,7 @@ def decoding(batch, tokens, heads=8, group=4):
 
 def run():
     return {
-        "gathering": [gathering(2560, 64), gathering(16_384, 64), gathering(16_384, 1024)],
+        "gathering": [gathering(2560, 64), gathering(16_384, 64), gathering(16_384, 1024)]
+        + [gathering(163_841, chosen, 1, 1) for chosen in (2048, 16_384, 163_840)],
         "decoding": [decoding(8, 65_536), decoding(1, 1_048_576), decoding(64, 8192)],
     }

@@ -20,7 +20,7 @@ from nsa_plugin.kernels.common.launch import (
     address,
     await_previous,
     chained,
-    on_device_of,
+    on_device,
 )
 from nsa_plugin.kernels.common.operators import is_traced, operator
 from nsa_plugin.kernels.common.rounding import narrow
@@ -91,7 +91,8 @@ def _write_kernel(
     peaks = tl.load(pair, chunk < chunks, other=float("-inf"))
     totals = tl.load(pair + 1, chunk < chunks, other=0)
     peak = tl.max(peaks, 0)
-    total = tl.sum(totals * tl.exp(peaks - peak), 0)
+    # A plain product would fuse into the sum's first addition, which each lane rounds its own way.
+    total = tl.sum(tl.fma(totals, tl.exp(peaks - peak), 0.0), 0)
     shifted = logits - peak
     if probs is not None:
         result = narrow(tl.exp(shifted) * (1 / total), probs.dtype.element_ty)
@@ -141,7 +142,7 @@ def _run(x: torch.Tensor, probs: Any, logprobs: Any) -> tuple[torch.Tensor, torc
     if launches := _PREPARED.get(key):
         reduce, write = launches
         addresses = [None if tensor is None else address(tensor) for tensor in tensors]
-        with on_device_of(x):
+        with on_device(x.device):
             reduce.run(rows * chunks, *addresses[:2])
             write.run(rows * chunks, *addresses)
         return probs, logprobs

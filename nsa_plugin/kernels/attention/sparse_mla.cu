@@ -66,17 +66,22 @@ struct Fetcher {
   }
 
   DEVICE void fetch(int slot, int stage, Barrier& landed) {
-    skipped = (skipped & ~(1u << stage)) | (u32)!is_valid(slot) << stage;
-    // Eight lanes copy a token. A skipped one gets zeros, so that no stale NaN meets its weight.
-    UNROLL for (int token = lane() / 8, half = 0; half < 2; ++half, token += 4) {
-      int own = __shfl_sync(ALL_LANES, slot, 4 * token), first = lane() % 8 * 16;
-      const u8* from = a.cache + (is_valid(own) ? (i64)own * ROW_BYTES + first : 0);
-      u32 to = offset_of(stages) + (stage * TILE + 8 * warp() + token) * PITCH + first;
-      UNROLL for (int at = 0; at < ROW_BYTES; at += 128)
-        if (at + 128 <= ROW_BYTES || at + first < ROW_BYTES)
-          copy_16_bytes(to + at, from + at, is_valid(own));
+    bool valid = is_valid(slot);
+    skipped = (skipped & ~(1u << stage)) | (u32)!valid << stage;
+    u8* to = stages + (stage * TILE + threadIdx.x / 4) * PITCH;
+    int copies = __popc(__ballot_sync(ALL_LANES, valid)) / 4;
+    if (copies < 8) {
+      // A skipped token gets zeros, so that no stale NaN meets its probability of zero.
+      if (!valid)
+        for (int at = lane() % 4 * 16; at < ROW_BYTES; at += 64)
+          *(uint4*)(to + at) = make_uint4(0, 0, 0, 0);
+      publish_writes();
+      __syncwarp();
     }
-    landed.arrive_after_copies();
+    if (lane() == 0) landed.arrive_expecting(copies * ROW_BYTES);
+    if (valid && lane() % 4 == 0)
+      copy_bytes(offset_of(to), a.cache + (i64)slot * ROW_BYTES, ROW_BYTES, landed);
+    __syncwarp();
   }
 };
 
@@ -305,7 +310,8 @@ sparse_mla_kernel(const __grid_constant__ Arguments a) {
   __shared__ __align__(16) Exchange exchange;
   int split = blockIdx.x % a.splits, first_head = blockIdx.y * HEADS;
   i64 row = blockIdx.x / a.splits;
-  if (threadIdx.x < MOST_STAGES) exchange.landed[threadIdx.x].init(THREADS);
+  if (threadIdx.x < MOST_STAGES) exchange.landed[threadIdx.x].init(WARPS);
+  publish_writes();
   __syncthreads();
   await_previous();
 

@@ -110,13 +110,21 @@ def load(fp8: bool, heads: int, device: torch.device) -> cuda.CudaKernel:
 
 @functools.lru_cache(maxsize=4096)
 def choose_plan(rows: int, heads: int, fp8: bool, device: torch.device) -> Plan:
-    """Split rows until the GPU is full."""
+    """Split rows until the GPU is full: a block a multiprocessor for bf16, and two for FP8."""
     processors = torch.cuda.get_device_properties(device).multi_processor_count
-    own_heads = 8 if heads <= 8 or rows * heads <= 48 else 16
+    widest_clusters = processors // 18
+    own_heads = 8 if heads <= 8 or rows * math.ceil(heads / 8) <= widest_clusters else 16
     blocks = rows * math.ceil(heads / own_heads)
+    if blocks <= widest_clusters:
+        return Plan(own_heads, 16, 2)
     room = processors * (2 if fp8 else 1)
-    splits = max((count for count in SPLITS if blocks * count <= room), default=1)
-    return Plan(own_heads, splits, 2)
+    splits = max((count for count in SPLITS[:-1] if blocks * count <= room), default=1)
+    if not fp8 or splits > 2:
+        return Plan(own_heads, splits, 2)
+    # Three blocks fit a multiprocessor with two stages, and two with four. Fill whole waves.
+    if processors < blocks <= 1.5 * processors:
+        return Plan(own_heads, 2, 2)
+    return Plan(own_heads, splits, 4 if math.ceil(blocks * splits / processors) in (2, 4) else 2)
 
 
 def run_plan(

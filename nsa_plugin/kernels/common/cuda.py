@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver, nvrtc
 
-from nsa_plugin.kernels.common.launch import INTERPRETED
+from nsa_plugin.kernels.common.launch import INTERPRETED, on_device
 
 _ATTRIBUTE = driver.CUlaunchAttributeID
 _PROPERTY = driver.CUfunction_attribute
@@ -88,7 +88,7 @@ class CudaKernel:
         config.attrs = attributes = _launch_attributes(cluster)
         config.numAttrs = len(attributes)
         addresses = (ctypes.c_void_p * len(arguments))(*map(_address_of, arguments))
-        with torch.cuda.device(self._device):
+        with on_device(self._device):
             _bind_context(self._device)
             _checked(
                 driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(addresses), 0)

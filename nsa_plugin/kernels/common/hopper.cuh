@@ -102,11 +102,6 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  :: "r"(offset_of(this)), "r"(bytes) : "memory");
   }
-  // Arrive once this thread's earlier calls of `copy_16_bytes` have landed.
-  DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
-                 :: "r"(offset_of(this)) : "memory");
-  }
   // Wait until the barrier has completed for the (round + 1)th time.
   DEVICE void wait(int round) {
     asm volatile("{ .reg .pred done; again:"
@@ -115,14 +110,7 @@ struct Barrier {
   }
 };
 
-// Copies that run in the background
-
-// Unless `is_real`, this reads nothing and writes zeros.
-DEVICE void copy_16_bytes(u32 to, const void* from, bool is_real) {
-  asm volatile("{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0;"
-               "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }"
-               :: "r"(to), "l"(from), "r"((int)is_real) : "memory");
-}
+// The copy engine
 
 struct alignas(64) TileMap {
   u8 opaque[128];

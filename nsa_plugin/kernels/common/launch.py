@@ -35,10 +35,10 @@ _interpreter_turn = threading.Lock()
 _STAY = contextlib.nullcontext()
 
 
-def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager:
-    """Make the tensor's GPU the current one, at little cost where it already is."""
-    index = tensor.get_device()
-    return _STAY if index < 0 or index == torch.cuda.current_device() else torch.cuda.device(index)
+def on_device(device: torch.device) -> contextlib.AbstractContextManager:
+    """Make a GPU the current one, at little cost where it already is."""
+    is_current = device.type != "cuda" or device.index == torch.cuda.current_device()
+    return _STAY if is_current else torch.cuda.device(device)
 
 
 def launch(
@@ -46,7 +46,7 @@ def launch(
 ) -> Any:
     """Run `kernel` on the current stream of `device`, and return its compiled form."""
     if device.type == "cuda" and not INTERPRETED:
-        with torch.cuda.device(device):
+        with on_device(device):
             return kernel[grid](*args, **named)
     if device.type not in ("cpu", "cuda") or not INTERPRETED:
         raise ValueError(

@@ -149,15 +149,6 @@ struct Writer {
     if (a.page_table && (u32)table_row < (u32)a.tables) table = a.page_table + table_row * a.table_row;
   }
 
-  // Bring the pages of some positions into the L1 cache, long before they are looked up.
-  DEVICE void prefetch(int first, int end) const {
-    if (!table || warp() > 0) return;
-    int last = min((end - 1) / a.page_size, a.pages - 1);
-    int page = first / a.page_size + 8 * lane();
-    for (int turn = 0; turn < 8 && page <= last; ++turn, page += 8 * 32)
-      asm volatile("prefetch.global.L1 [%0];" :: "l"(table + page));
-  }
-
   DEVICE int translate(int position) const {
     i64 entry = (i64)position + offset;
     if (a.page_table) {
@@ -190,7 +181,6 @@ topk_kernel(const __grid_constant__ Arguments a) {
   if (block >= blocks) return;
   if (blocks > 1) cluster_arrive();
   Stretch stretch(a.scores + row * a.scores_row + start, length, own_warp * 32 * steps, steps);
-  writer.prefetch(block * steps * THREADS, min(length, (block + 1) * steps * THREADS));
   __syncthreads();
   Threshold threshold = find_threshold(s, stretch, a.k, blocks);
 
