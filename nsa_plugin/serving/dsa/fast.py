@@ -154,7 +154,7 @@ class FastPath:
     def _gathered_obstacle(self) -> str | None:
         heads, kv = self._rank.heads, self._rank.kv
         if heads > routes.MOST_GATHERED_HEADS[kv] and not self._deterministic:
-            return f"it is faster at {heads} heads a rank with {kv} KV"
+            return f"stock is faster at {heads} heads a rank with {kv} KV"
         return self._layout_obstacle()
 
     def _masked_obstacle(self) -> str | None:
@@ -164,7 +164,7 @@ class FastPath:
         if self._runner.is_draft_worker:
             return "the draft reuses its prefill's selection as slots"
         if not 1 < rank.heads <= routes.MOST_MASKED_HEADS:
-            return f"it is faster at {rank.heads} heads a rank"
+            return f"stock is faster at {rank.heads} heads a rank"
         if (rank.key_width, rank.value_width) not in KEYS_PER_TILE:
             return f"heads of {rank.key_width} and {rank.value_width} channels"
         if not self._backend.use_fused_topk:
@@ -195,7 +195,7 @@ class FastPath:
         return f"index_topk is {top_k}, above {MOST_K}" if top_k > MOST_K else None
 
     def _decode_topk_obstacle(self) -> str | None:
-        return self._topk_obstacle() if self._deterministic else "it is a little faster"
+        return self._topk_obstacle() if self._deterministic else "stock's is a little faster"
 
 
 def _is_v32s(indexer: Indexer) -> bool:
