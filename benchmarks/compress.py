@@ -45,7 +45,7 @@ def prepare(ratio, head, shape):
     *cache_size, page_size = cache_shape(ratio, head, tokens)
     cache = torch.zeros(cache_size, dtype=torch.uint8, device="cuda")
     arguments = (kv_score, state, groups, writes, *weights, torch.arange(tokens).cuda(), cache)
-    mailbox = torch.zeros(len(groups) * (head + 1), dtype=torch.int32, device="cuda")
+    mailbox = torch.zeros(len(groups) * head, dtype=torch.int32, device="cuda")
     options = {"ratio": ratio, "page_size": page_size, "disjoint": new <= 4, "mailbox": mailbox}
     moved = closing * (ratio * width * 4 + TOKEN_BYTES[head]) + 2 * kv_score.nbytes * (new <= 4)
     return lambda kernel: kernel(*arguments, **options), moved

@@ -27,13 +27,15 @@ def measure(batch, steps, fp8, context=163_840, share=True):
     lengths = torch.randint(LIVE - 100, LIVE + 100, (batch,), device="cuda")
     requests = torch.randperm(batch, device="cuda") + 1
     runtime().settings = replace(runtime().settings, share_steps=share)
-    runtime().adapters.clear()
     row = {"batch": batch, "steps": steps, "kv": "fp8" if fp8 else "bf16", "context": context}
     row["shared"] = share
     rounds = []
     with model_runner(pool, steps and steps + 1, fp8=fp8) as runner:
         for name in ("stock", "plugin"):
+            runtime().adapters.clear()  # an adapter is selected or not for as long as it lives
             backends = create_backends(runner, steps, selected=name == "plugin")
+            for backend in backends.values():
+                assert type(backend).__name__.startswith("Plugin") == (name == "plugin")
             capture(runner, backends, [batch])
             calls = [(b, graph_batch(mode, lengths, requests)) for mode, b in backends.items()]
             rounds.append(partial(one_round, calls))

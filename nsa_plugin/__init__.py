@@ -1,4 +1,4 @@
-"""Fused, verifiable Triton kernels for sparse attention, and the SGLang backend that uses them.
+"""Fused, verifiable kernels for sparse attention, and the SGLang backend that uses them.
 
 Names load on first use: SGLang imports this package in every process, selected or not.
 """

@@ -1,4 +1,4 @@
-"""Triton kernels, one op a file. Without a GPU they run in Triton's interpreter.
+"""The kernels, one op a file. Without a GPU they run in Triton's interpreter.
 
 Loops with run-time bounds are written with `while`: Triton 3.6's interpreter cannot evaluate
 `range` over a run-time value under numpy 2.4 or newer.

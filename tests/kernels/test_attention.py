@@ -74,6 +74,21 @@ def test_nan_is_stored_as_nan(arena):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("heads", [8, 16])
+def test_a_full_gpu_gives_the_same_bits_every_time(heads, fp8, arena):
+    """A refill that overtakes a tile's reads spoils about one row in a thousand here."""
+    keys, q = (arena.normal(*shape, 576).bfloat16().cuda() for shape in ([4096], [4096, heads]))
+    cache = reference.as_fp8_rows(keys[:, :512], keys[:, 512:]) if fp8 else keys
+    slots = arena.normal(4096, 4096).cuda().topk(2048).indices.sort().values.int()
+    inputs = (q[..., :512], q[..., 512:], cache, slots)
+    first, *others = (sparse_mla_attention(*inputs, 0.1, splits=8) for _ in range(9))
+    last_rows = (inputs[0][-8:], inputs[1][-8:], cache, slots[-8:])
+    expect_close("out", first[-8:], reference.sparse_mla_attention(*last_rows, 0.1), 5e-3)
+    assert all(torch.equal(other, first) for other in others)
+
+
+@pytest.mark.gpu
 def test_the_kernels_for_other_gpus(arena):
     inputs = (*Gather(2, 5, 70).inputs(arena, fp8=True), 0.1)
     portable.sparse_mla(*inputs, out := torch.empty_like(inputs[0]))

@@ -137,7 +137,7 @@ DEVICE void copy_in(Stages& s, const Work& work, const TileMap& q, const TileMap
       for (auto& box : s.values[stage])
         for (int at = own_rows * BOX_ROW_BYTES + 16 * threadIdx.x; at < BOX; at += 16 * 32)
           *(uint4*)(box + at) = make_uint4(0, 0, 0, 0);
-      publish_writes();
+      fence_async();
       __syncwarp();
       if (threadIdx.x == 0) s.values_landed[stage].arrive();
     }
@@ -306,7 +306,7 @@ masked_kernel(const __grid_constant__ TileMap q, const __grid_constant__ TileMap
       s.keys_landed[stage].init(1), s.values_landed[stage].init(1);
       s.keys_read[stage].init(8), s.values_read[stage].init(8);
     }
-    publish_writes();
+    fence_async();
   }
   __syncthreads();
   await_previous();

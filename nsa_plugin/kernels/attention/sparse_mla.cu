@@ -75,7 +75,7 @@ struct Fetcher {
       if (!valid)
         for (int at = lane() % 4 * 16; at < ROW_BYTES; at += 64)
           *(uint4*)(to + at) = make_uint4(0, 0, 0, 0);
-      publish_writes();
+      fence_async();
       __syncwarp();
     }
     if (lane() == 0) landed.arrive_expecting(copies * ROW_BYTES);
@@ -311,7 +311,7 @@ sparse_mla_kernel(const __grid_constant__ Arguments a) {
   int split = blockIdx.x % a.splits, first_head = blockIdx.y * HEADS;
   i64 row = blockIdx.x / a.splits;
   if (threadIdx.x < MOST_STAGES) exchange.landed[threadIdx.x].init(WARPS);
-  publish_writes();
+  fence_async();
   __syncthreads();
   await_previous();
 
@@ -338,6 +338,7 @@ sparse_mla_kernel(const __grid_constant__ Arguments a) {
     exchange.landed[stage].wait(round);
     score(queries, tokens, fetcher.skipped >> stage & 1, exchange);
     values.load(tokens);
+    fence_async();  // a barrier alone lets the refill overtake these reads
     __syncthreads();
     if (Softmax::has_work()) softmax.advance(a.scale, exchange);
     if (tile + a.stages < tiles) fetcher.fetch(next_slot, stage, exchange.landed[stage]);

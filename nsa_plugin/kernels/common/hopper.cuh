@@ -85,8 +85,8 @@ DEVICE void await_previous() {
 
 DEVICE u32 offset_of(const void* shared) { return (u32)__cvta_generic_to_shared(shared); }
 
-// Orders this thread's writes to shared memory before the copy engine's and tensor cores' accesses.
-DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's accesses to shared memory before the copy engine's and the tensor cores'.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 struct Barrier {
   u64 state;

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from nsa_plugin.kernels.common.launch import (
+    INTERPRETED,
     await_previous,
     chained,
     launch,
@@ -70,31 +71,6 @@ def _whole_group(
 
 
 @triton.jit
-def _finish_from_mail(
-    layout: Layout,
-    weights: Weights,
-    target: Target,
-    mailbox: tl.tensor,
-    row: tl.tensor,
-    PLAN: tl.constexpr,
-    HEAD: tl.constexpr,
-    ROPE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    PAGE_BYTES: tl.constexpr,
-) -> None:
-    _sound, group = read_group(layout, row, PLAN, 128, 128)
-    gain_and_turn = load_gain_and_turn(weights, group.position, 128, HEAD, ROPE)
-    location = _location(target, group, row, PLAN)
-    box = mailbox + row * HEAD + tl.arange(0, HEAD)
-    mail = tl.load(box, volatile=True)
-    while tl.min((mail != 0).to(tl.int32), 0) == 0:
-        mail = tl.load(box, volatile=True)
-    tl.store(box, 0)
-    pooled = mail.to(tl.float32, bitcast=True)
-    finish(pooled, gain_and_turn, weights.eps, target, location, HEAD, PAGE_SIZE, PAGE_BYTES)
-
-
-@triton.jit
 def _share_of_groups(
     kv_score: tl.tensor,
     state: tl.tensor,
@@ -113,12 +89,12 @@ def _share_of_groups(
     MEMBERS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Pool this member's channels of each of its team's rows, then finish some of those rows.
+    """Pool this member's channels of each of its team's rows, then finish one of those rows.
 
     A team has up to MEMBERS rows. Members post their channels to a mailbox of zeros, with 0.0
-    sent as -0.0, so a row has arrived when no word of it is zero: that takes no fence. Each
-    draws a ticket as it begins a row, and the last to do so finishes that row. So a member waits
-    only for programs that are already running, and that post before they wait for anything.
+    sent as -0.0, so a row has arrived when no word of it is zero: that takes no fence and no
+    atomic. A member waits only after posting everything, and only for its own team, whose
+    programs are neighbours in the grid and so start together.
     """
     team, member = program // MEMBERS, (program % MEMBERS).to(tl.int32)
     turn = tl.arange(0, MEMBERS)
@@ -129,31 +105,31 @@ def _share_of_groups(
     if to_do != 0:
         bias = load_bias(weights.ape, channel, PLAN, 128, 128, HEAD)
         await_previous(CHAINED)
-        tickets, thread = mailbox + group_count.to(tl.int64) * HEAD, tl.arange(0, 128)
-        left, row, bit, to_finish = to_do, team, to_do * 0 + 1, to_do * 0
+        left, row = to_do, team
         while left != 0:
             if left & 1:
-                # Drawn as a vector, so that no thread waits for it before pooling.
-                ticket = tl.atomic_add(tickets + row + thread * 0, 1, thread == 0, sem="relaxed")
                 _sound, group = read_group(layout, row, PLAN, 128, 128)
                 value = pool(kv_score, state, group, bias, channel, PLAN, 128, 128, HEAD)
                 bits = value.to(tl.int32, bitcast=True)
                 tl.store(mailbox + row * HEAD + channel, tl.where(bits == 0, -(2**31), bits))
-                to_finish |= tl.max(tl.where((thread == 0) & (ticket == MEMBERS - 1), bit, 0), 0)
-            left, row, bit = left >> 1, row + teams, bit << 1
-        row = team
-        while to_finish != 0:
-            if to_finish & 1:
-                _finish_from_mail(
-                    layout, weights, target, mailbox, row, PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES
-                )
-                tl.store(tickets + row, 0)
-            to_finish, row = to_finish >> 1, row + teams
+            left >>= 1
+            row += teams
 
-    if PLAN == RING:
-        own_row = team + member * teams
-        is_padding = ((to_do >> member) & 1 == 0) & (own_row < group_count)
-        tl.store(target.out + own_row * HEAD + tl.arange(0, HEAD), 0.0, is_padding)
+    mine = MEMBERS - 1 - member
+    own_row, whole = team + mine * teams, tl.arange(0, HEAD)
+    if (to_do >> mine) & 1:
+        _own_is_sound, own = read_group(layout, own_row, PLAN, 128, 128)
+        gain_and_turn = load_gain_and_turn(weights, own.position, 128, HEAD, ROPE)
+        location = _location(target, own, own_row, PLAN)
+        box = mailbox + own_row * HEAD + whole
+        mail = tl.load(box, volatile=True)
+        while tl.min((mail != 0).to(tl.int32), 0) == 0:
+            mail = tl.load(box, volatile=True)
+        tl.store(box, 0)
+        pooled = mail.to(tl.float32, bitcast=True)
+        finish(pooled, gain_and_turn, weights.eps, target, location, HEAD, PAGE_SIZE, PAGE_BYTES)
+    elif PLAN == RING:
+        tl.store(target.out + own_row * HEAD + whole, 0.0, own_row < group_count)
 
 
 @triton.jit(
@@ -252,9 +228,10 @@ def launch_compress(
         )
         members = head // MEMBER_CHANNELS
         resident = programs_per_row(members, device, 2**16, MEMBERS_PER_PROCESSOR)
-        teams = max(min(rows, resident), -(-rows // members))
-        if mailbox is None or len(mailbox) < rows * (head + 1):
-            mailbox = torch.zeros(rows * (head + 1), dtype=torch.int32, device=device)
+        # The interpreter runs one program at a time, so there only the last may wait.
+        teams = rows if INTERPRETED else max(min(rows, resident), -(-rows // members))
+        if mailbox is None or len(mailbox) < rows * head:
+            mailbox = torch.zeros(rows * head, dtype=torch.int32, device=device)
     operands = (
         rows,
         teams,

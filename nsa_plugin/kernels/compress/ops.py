@@ -171,7 +171,7 @@ def compress_into_cache(
         page_size: Compressed tokens in a page.
         disjoint: No state slot is both read and written. Decode steps always are. The
             caller answers for this: if it is false, rows are pooled from overwritten tokens.
-        mailbox: int32 zeros, left as zeros. At ratio 128, d + 1 of them for each row of `groups`
+        mailbox: int32 zeros, left as zeros. At ratio 128, d of them for each row of `groups`
             save a launch. Calls that may run at the same time need one each.
     """
     window_size(ratio, ratio == 4)

@@ -50,7 +50,7 @@ class DsaAdapter(Adapter):
             return
         if settings.fused_softmax:
             refuse_determinism(
-                "NSA_PLUGIN_FUSED_SOFTMAX splits a row's sum by the size of the batch"
+                "NSA_PLUGIN_FUSED_SOFTMAX has not been shown to be invariant in a server"
             )
         draft = resolved.speculative_draft_attention_backend
         if draft not in (None, *DsaAdapter.backend_names):

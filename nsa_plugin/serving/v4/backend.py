@@ -38,7 +38,7 @@ class PluginV4Backend(DeepseekV4AttnBackend):
         """Stands in for a constructor: the object is stock's, with its class replaced."""
         self._watcher = watcher
         self._online = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
-        self._mailbox = torch.zeros(MAILBOX_ROWS * (512 + 1), dtype=torch.int32, device=self.device)
+        self._mailbox = torch.zeros(MAILBOX_ROWS * 512, dtype=torch.int32, device=self.device)
         self.has_compressed = False
         self.is_ragged = ragged_verify_compact_enabled()
         self.uncovered: list[str] = []

@@ -152,7 +152,7 @@ class Trace:
         cache = arena.output("cache", *shape, dtype=torch.uint8)
         before = cache.clone()
         out_loc = arena.input("out_loc", arena.permutation(len(kv_score)), torch.int64)
-        mailbox = arena.output("mailbox", 8 * (self.head + 1)).zero_()
+        mailbox = arena.output("mailbox", 8 * self.head).zero_()
         mail = {} if self.eps is None else {"mailbox": mailbox}  # stock's kernel takes neither
         kernel(
             kv_score,
