@@ -1,6 +1,6 @@
 """Sparse attention beside stock's kernels: time, and error against float64.
 
-Selections are uniformly random, and in no order.
+Selections are uniformly random, and in no order unless they are ascending, as our top-k gives them.
 """
 
 from functools import partial
@@ -14,7 +14,9 @@ from nsa_plugin import masked_attention, sparse_mla_attention, store_fp8_kv
 from nsa_plugin.reference import attention as reference
 
 TOP_K, SCALE = 2048, 0.135
-DECODE = [(16, n) for n in (1, 4, 6, 32, 64, 128, 256)] + [(8, n) for n in (1, 6, 48, 192)]
+DECODE = [(16, n) for n in (1, 4, 6, 16, 32, 48, 64, 80, 128, 160, 256, 512)] + [
+    (8, n) for n in (1, 6, 48, 192)
+]
 DECODE += [(16, 4, 300), (16, 128, 300)]
 PREFILL = [(16, 8192, total) for total in (8192, 16384, 32768, 131072)]
 PREFILL += [(8, 8192, 8192), (8, 8192, 131072)]
@@ -70,6 +72,8 @@ class Chunk:
         future = torch.arange(total, device="cuda") >= seen[:, None]
         noise, picks = torch.rand(new, total, device="cuda").masked_fill_(future, -1).topk(TOP_K)
         self.picks, self.lengths = picks.masked_fill(noise < 0, -1).int(), seen.clamp(max=TOP_K)
+        self.ascending = self.picks.masked_fill(noise < 0, total).sort().values
+        self.ascending[self.ascending == total] = -1
         self.bounds = [seen.new_tensor([0, count]) for count in (new, total)]
         self.sampled = list(range(new - 1, 0, -(new // 8)))
 
@@ -106,6 +110,7 @@ class Chunk:
         expected = reference.sparse_mla_attention(*sampled, SCALE)
         times = {name: cold_us([partial(run, self.picks)], 5) for name, run in kernels.items()}
         errors = {name: error(run(self.picks)[rows], expected) for name, run in kernels.items()}
+        times["gathered_ascending"] = cold_us([partial(kernels["gathered"], self.ascending)], 5)
         return {
             "kv": kind,
             "heads": len(self.up),

@@ -24,6 +24,8 @@ def rivals(phase, q_nope, q_rope, cache, lengths, scale):
     backend = SimpleNamespace(
         flashmla_kv_num_q_heads=max(64, heads),
         real_page_size=64,
+        physical_page_size=64,
+        flashmla_kv_format="V32",
         kv_cache_dim=656,
         num_splits=0,
         dsa_kv_cache_store_fp8=True,

@@ -10,7 +10,7 @@ from sglang.srt.layers.rotary_embedding import base
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from nsa_plugin.reference import indexer as reference
-from nsa_plugin.serving.dsa import fast
+from nsa_plugin.serving.dsa import choice
 from nsa_plugin.serving.dsa import indexer as ours
 from nsa_plugin.testing.arena import expect_close
 from nsa_plugin.testing.standin import model_runner
@@ -35,7 +35,7 @@ def front(arena, monkeypatch):
         for name, weight in theirs.named_parameters():
             values = arena.normal(*weight.shape).to(device)
             weight.data = values / 4 + 0.7 if "norm" in name else (values / 16).bfloat16()
-        assert fast._is_v32s(theirs)
+        assert choice._is_v32s(theirs)
         fused = copy.copy(theirs)
         fused.__class__ = ours.FusedIndexer
         fused.setup(None)

@@ -8,6 +8,7 @@ from integration.oracle import served_logprobs
 from integration.traffic import FAST, PREFILL_GRAPHS, answers, flush, prompt
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.measure import LAUNCHER
+from nsa_plugin.serving.dsa import seams
 from nsa_plugin.testing.server import BF16_DEFAULT, FP8, Server, eagle
 
 pytestmark = pytest.mark.gpu
@@ -63,7 +64,11 @@ def test_the_same_bits_however_a_request_is_served(model, kv, serve):
     print(f"{model}: varied {varied}, and prefill differs from decode by {gaps}")
     assert not any(varied.values())
     assert not any(gaps.values())
-    assert "attention stock" not in first.state()["nsa_plugin"]["batches"]
+    status = first.state()["nsa_plugin"]
+    assert "attention stock" not in status["batches"]
+    # Only the first server has these, so they too were shown to change no bit.
+    active = {report["feature"] for report in status["features"] if report["active"]}
+    assert active >= {seams.OVERLAP.name, seams.PAIRED_SCORES.name}
 
 
 def test_a_real_size_rank_with_fp8_weights_and_a_control_without_the_flag(tmp_path):

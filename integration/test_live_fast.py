@@ -82,6 +82,8 @@ def test_as_right_as_stock(model, flags, serve, tiny_model):
     status = state["nsa_plugin"]
     print(status["batches"], status["verified"], status["verified_calls"])
     assert min(status["batches"][f"attention {kernel}"] for kernel in ("masked", "gathered")) > 0
+    left = {report["feature"] for report in status["features"] if not report["active"]}
+    assert ("the draft's masked prefill attention" in left) == ("EAGLE" in flags)
     ops = {"masked attention", "gathered attention", "top-k"}
     ops |= {"index keys", "index queries"} if model.startswith("v32") else set()
     assert status["verified_calls"].keys() == ops

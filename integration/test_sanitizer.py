@@ -7,14 +7,15 @@ import sys
 
 import pytest
 
-from nsa_plugin.testing.registry import device_kernels
+from nsa_plugin.testing.registry import OPS, device_kernels
 
 pytestmark = pytest.mark.gpu
 EVERY_CASE = """
-from nsa_plugin.testing.registry import OPS, all_cases
-for case in all_cases():
-    case.run(OPS[case.op].kernel(), "cuda")
-print("ran", len(all_cases()), "cases")
+from nsa_plugin.testing.registry import OPS
+op = OPS["{op}"]
+for case in op.cases():
+    case.run(op.kernel(), "cuda")
+print("ran", len(op.cases()), "cases")
 """
 OVERRUN = """
 import torch
@@ -36,11 +37,12 @@ def sanitize(tool, code):
     )
 
 
+@pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_clean(tool):
-    result = sanitize(tool, EVERY_CASE)
+def test_clean(tool, op):
+    result = sanitize(tool, EVERY_CASE.format(op=op))
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    assert re.search(r"ran \d+ cases\n.*SUMMARY: 0 (errors|hazards)", result.stdout, re.DOTALL)
+    assert re.search(r"ran [1-9]\d* cases\n.*SUMMARY: 0 (errors|hazards)", result.stdout, re.DOTALL)
 
 
 def test_the_sanitizer_does_watch_our_kernels():

@@ -7,13 +7,14 @@ import pytest
 import torch
 from sglang.srt import utils
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
 
 from nsa_plugin import Mode, VerificationError, counters
 from nsa_plugin.reference import attention, select
-from nsa_plugin.serving.dsa import fast, fast_backend
+from nsa_plugin.serving.dsa import choice, fast, fast_backend, pairs
 from nsa_plugin.serving.dsa.buffers import FORWARD_MODES
-from nsa_plugin.serving.dsa.topk import keep_selection
+from nsa_plugin.serving.dsa.topk import keep_selection, select_in_place
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.settings import FAST_PARTS
 from nsa_plugin.testing.arena import expect_close
@@ -30,7 +31,7 @@ def layer(heads, width=576, value_width=512):
 
 @pytest.fixture
 def start_fast(start, monkeypatch, arena):
-    monkeypatch.setattr(fast, "is_hopper", lambda device: True)
+    monkeypatch.setattr(choice, "is_hopper", lambda device: True)
     monkeypatch.setattr(utils, "get_device_sm", lambda: 90)
     monkeypatch.setattr(counters.BATCHES, "counts", defaultdict(int))
 
@@ -159,6 +160,60 @@ def test_a_short_extension_is_gathered_from_its_requests_slots(start_fast, arena
     assert torch.equal(picked, slots.where(positions >= 0, -1))
 
 
+def test_a_prefills_selection_is_written_straight_into_stocks_result(start_fast, arena):
+    served = start_fast()
+    backend, batch = served.backends[Mode.DECODE], prefill_batch(served, [3], [2500])
+    backend.init_forward_metadata(batch)
+    metadata, indexer = backend.get_indexer_metadata(0, batch), SimpleNamespace(index_topk=TOP_K)
+    scores, (starts, _) = (
+        arena.normal(3, 2500).to(arena.device),
+        metadata.get_indexer_kvcache_range(),
+    )
+
+    def without_stocks_copy(*arguments):
+        metadata.topk_transform(scores, TOP_K, ks=starts)
+        return arguments[-1]
+
+    result = select_in_place(without_stocks_copy, indexer, False, batch, 0, scores, None, metadata)
+    positions = select.select_topk(scores, metadata.get_seqlens_expanded(), TOP_K)
+    assert torch.equal(result, served.pool[1][positions.long()])
+
+
+def test_decode_takes_our_top_k_only_for_few_rows(start_fast):
+    served = start_fast(3, sizes=(4, 5))
+    for requests, kernel in ((4, "exact"), (5, "stock")):
+        served.refresh(Mode.TARGET_VERIFY, [500] * requests)
+        assert counters.BATCHES.counts["top-k", kernel] == 1
+    assert "faster" in features()["top-k in decode above 16 rows"]
+
+
+def test_draft_rows_reach_deepgemm_in_pairs_under_one_schedule(start_fast, monkeypatch):
+    plans, calls = [], []
+    library = SimpleNamespace(
+        get_num_sms=lambda: 132, get_paged_mqa_logits_metadata=lambda *args: plans.append(args) or 7
+    )
+    monkeypatch.setattr(pairs.stock, "deep_gemm", library, raising=False)
+
+    def kernel(queries, keys, weights, lengths, table, schedule, width, clean_logits):
+        calls.append((queries.shape[:2], lengths.tolist(), table.flatten().tolist(), schedule))
+        return torch.zeros(lengths.numel(), width)
+
+    served = start_fast(3, sizes=(2,))
+    served.refresh(Mode.TARGET_VERIFY, [500, 40])
+    backend, batch = (
+        served.steps(Mode.TARGET_VERIFY)[0],
+        served.batch(Mode.TARGET_VERIFY, [1, 1], 2),
+    )
+    lengths, table = torch.tensor([501, 502, 503, 504, 41, 42, 43, 44]), torch.arange(8) // 4
+    inputs = (torch.zeros(9, 64, 128), None, torch.zeros(9, 64), lengths[:, None], table[:, None])
+    with forward_context(ForwardContext(backend)):
+        for layer_id in (0, 1, 0):
+            backend.get_indexer_metadata(layer_id, batch)
+            pairs.score_in_pairs(None, kernel, *inputs, None, 512, q_offset=8)
+    assert calls == [((4, 2), [[501, 502], [503, 504], [41, 42], [43, 44]], [0, 0, 1, 1], 7)] * 3
+    assert len(plans) == 2, "once for each forward pass"
+
+
 def test_a_prefill_graph_is_declined_only_for_a_long_masked_batch(start_fast):
     served = start_fast(index_topk=2048)
     graphs = SimpleNamespace(
@@ -188,17 +243,18 @@ def test_the_fp8_store_spares_the_padding_slot(start_fast, arena):
         ),
         ({"fast": ["decode"]}, {"masked prefill attention": "does not list prefill"}),
         ({"heads": 32}, {"decode attention": "32 heads a rank with bf16"}),
+        ({"steps": 2}, {"draft rows scored in pairs": "an odd number"}),
         ({"fast": []}, {"attention and the indexer": "NSA_PLUGIN_FAST is off"}),
     ],
 )
 def test_what_is_left_to_stock_is_named(flags, left, start_fast):
-    backend = start_fast(sizes=(), **flags).backends[Mode.DECODE]
+    backend = start_fast(sizes=(), **flags).steps(Mode.DECODE)[0]
     assert all(cause in features()[name] for name, cause in left.items())
     assert (backend.dsa_decode_impl == "fa3") == (features().get("decode attention") == "")
 
 
 def test_deterministic_inference_takes_one_kernel_at_any_size(start_fast, monkeypatch):
-    monkeypatch.setattr(fast.FastPath, "_is_fused_by_stock", lambda self: True)
+    monkeypatch.setattr(choice.Choice, "_is_fused_by_stock", lambda self: True)
     served = start_fast(fast=[], heads=128, enable_deterministic_inference=True)
     backend = served.backends[Mode.DECODE]
     for length in (30, 2500):
@@ -209,6 +265,6 @@ def test_deterministic_inference_takes_one_kernel_at_any_size(start_fast, monkey
 
 
 def test_deterministic_inference_is_refused_where_stock_would_attend(start_fast, monkeypatch):
-    monkeypatch.setattr(fast, "is_hopper", lambda device: False)
+    monkeypatch.setattr(choice, "is_hopper", lambda device: False)
     with pytest.raises(ValueError, match=r"cannot honour --enable-deterministic.*Hopper"):
         start_fast(enable_deterministic_inference=True)

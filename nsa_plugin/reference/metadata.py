@@ -59,12 +59,21 @@ def build_metadata(
                 live = first_token < (cache[owner] * used)[:, None]
                 part = table[:, : entries.shape[1]]
                 part.copy_(torch.where(live, entries, part))
-        if item.indexer_schedule is not None:
-            schedule = indexer_schedule(lengths.tolist(), len(item.indexer_schedule) - 1)
-            item.indexer_schedule.copy_(torch.tensor(schedule))
-        if item.topk_plan is not None:
-            plan = topk_plan(lengths.tolist(), topk_limits)
-            item.topk_plan[: len(plan)] = torch.tensor(plan)
+        for name, entries in schedules(item, lengths, topk_limits).items():
+            getattr(item, name)[: len(entries)] = entries
+
+
+def schedules(
+    metadata: Metadata, lengths: torch.Tensor, topk_limits: TopkLimits
+) -> dict[str, torch.Tensor]:
+    """Return the defined entries of each schedule that `metadata` has, but FlashMLA's."""
+    found = {}
+    if metadata.indexer_schedule is not None:
+        workers = len(metadata.indexer_schedule) - 1
+        found["indexer_schedule"] = indexer_schedule(lengths.tolist(), workers)
+    if metadata.topk_plan is not None:
+        found["topk_plan"] = topk_plan(lengths.tolist(), topk_limits)
+    return {name: lengths.new_tensor(entries) for name, entries in found.items()}
 
 
 def copy_metadata(src: Metadata, out: Metadata | Sequence[Metadata]) -> None:

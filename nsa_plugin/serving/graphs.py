@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from nsa_plugin.kernels.common.launch import is_capturing
 from nsa_plugin.serving.features import Feature, members
 from nsa_plugin.serving.hooks import around
 from nsa_plugin.verify.replays import Check, ReplayVerifier
@@ -50,7 +51,7 @@ class GraphWatcher:
         self, owner: Hashable, kind: str, check: Callable[..., None], *inputs: torch.Tensor
     ) -> None:
         """While a graph is captured, make it copy `inputs`, for `check(*copies)` after replays."""
-        if not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not is_capturing(inputs[0]):
             return
         copies = []
         for index, tensor in enumerate(inputs):

@@ -14,6 +14,7 @@ class ServerArgs(Protocol):
     enable_lora: bool | None
     lora_paths: object
     enable_two_batch_overlap: bool
+    enable_torch_compile: bool
     pp_size: int
     speculative_draft_attention_backend: str | None
 

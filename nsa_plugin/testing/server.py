@@ -30,6 +30,8 @@ TINY = (
     "--cuda-graph-bs-decode 1 4 8 --cuda-graph-backend-prefill disabled"
 )
 """What a tiny model's server starts with, unless later flags say otherwise."""
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+"""Built once: that loads the certificate store, which would count towards a timed request."""
 
 
 def eagle(steps: int) -> str:
@@ -104,9 +106,8 @@ class Server:
         self.wait()
         data = None if body is None else json.dumps(body).encode()
         url, headers = f"http://127.0.0.1:{self.port}{path}", {"Content-Type": "application/json"}
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with direct.open(urllib.request.Request(url, data, headers), timeout=900) as reply:
+            with _DIRECT.open(urllib.request.Request(url, data, headers), timeout=900) as reply:
                 yield from reply
         except (OSError, http.client.HTTPException) as error:
             raise ChildProcessError(f"{path} failed, {error}:\n{self.output()[-4000:]}") from error

@@ -134,14 +134,10 @@ def reference_schedules(
     metadata: Metadata, lengths: torch.Tensor, topk_limits: TopkLimits = TOPK_LIMITS
 ) -> dict[str, torch.Tensor]:
     """Return the reference's version of each schedule that `build_metadata` fills in `metadata`."""
-    schedules = {}
-    if metadata.indexer_schedule is not None:
-        entries = reference.indexer_schedule(lengths.tolist(), len(metadata.indexer_schedule) - 1)
-        schedules["indexer_schedule"] = lengths.new_tensor(entries)
-    if metadata.topk_plan is not None:
-        entries = reference.topk_plan(lengths.tolist(), topk_limits)
-        entries += [(-1, -1)] * (len(lengths) + 1 - len(entries))
-        schedules["topk_plan"] = lengths.new_tensor(entries)
+    schedules = reference.schedules(metadata, lengths, topk_limits)
+    if (plan := schedules.get("topk_plan")) is not None:
+        tail = plan.new_full((len(lengths) + 1 - len(plan), 2), -1)
+        schedules["topk_plan"] = torch.cat([plan, tail])
     return schedules
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nsa_plugin import VerificationError, compress_attention, plan_compress
-from nsa_plugin.kernels.compress import compress_into_cache
+from nsa_plugin.kernels.compress import compress_into_cache, kernel
 from nsa_plugin.reference.compress import bias_as_loaded, compress_sequence, read_cache
 from nsa_plugin.testing.arena import Arena, CheckFailure, expect_close
 from nsa_plugin.testing.cases.compress import Step, Trace, cache_shape, paged_plan, random_weights
@@ -240,6 +240,14 @@ def test_long_prefills_then_a_wide_decode(ratio, head, arena):
     Trace(ratio, head, [Step([20_000, 5])], ring, padding=9).cached(compress_into_cache, arena)
     steps = [Step([127 - request % 2 for request in range(200)]), *[Step([1] * 200)] * 2]
     Trace(ratio, head, steps, ring).cached(compress_into_cache, arena)
+
+
+@pytest.mark.parametrize("patience", [0, 1])
+def test_a_team_that_does_not_start_together_is_not_waited_for(patience, arena, monkeypatch):
+    """The interpreter runs one program at a time, so there no later member has even started."""
+    monkeypatch.setattr(kernel, "PATIENCE", patience)
+    steps = [Step([127, 126, 127, 300]), *[Step([1] * 4)] * 2]
+    Trace(128, 512, steps, 256).cached(compress_into_cache, arena)  # this checks the mailbox too
 
 
 @pytest.mark.gpu

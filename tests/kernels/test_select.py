@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nsa_plugin import SparsePagedDecode, gather_kv_pages, gather_kv_slots
+from nsa_plugin.kernels.select.indexer import index_queries
 from nsa_plugin.reference import select as reference
 from nsa_plugin.testing.arena import Arena, expect_equal
 from nsa_plugin.testing.cases.select import Selection
@@ -107,3 +108,18 @@ def test_bad_input_is_named(arena):
         SparsePagedDecode(1, 6, 4, 128, 16)
     with pytest.raises(ValueError, match=r"^device"):
         SparsePagedDecode(1, 8, 4, 128, 16, device="cpu")
+
+
+@pytest.mark.gpu
+def test_a_tokens_index_query_has_the_same_bits_in_a_small_batch_and_a_large_one(arena):
+    queries = (arena.normal(4096, 64, 128) * 4 ** arena.normal(4096, 64, 128)).bfloat16().cuda()
+    by_token = (queries, arena.normal(4096, 64).cuda(), torch.arange(4096).cuda())
+    table = arena.normal(4096, 64).cuda()
+    small = [
+        index_queries(*few, table, 1.0)
+        for few in zip(*(t.split(16) for t in by_token), strict=True)
+    ]
+    for whole, parts in zip(
+        index_queries(*by_token, table, 1.0), zip(*small, strict=True), strict=True
+    ):
+        assert torch.equal(whole.view(torch.uint8), torch.cat([p.view(torch.uint8) for p in parts]))

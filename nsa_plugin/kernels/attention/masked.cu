@@ -64,7 +64,8 @@ DEVICE int find_request(const Arguments& a, int target, Start start) {
 }
 
 // A block builds one query's row, as far as the query sees.
-extern "C" __global__ void __launch_bounds__(GROUP) mask_kernel(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(GROUP)
+mask_kernel(const __grid_constant__ Arguments a) {
   constexpr int WINDOW = 32768, BATCH = 16;
   __shared__ u32 words[WINDOW / 32];
   await_previous();
@@ -106,7 +107,8 @@ struct Work {
 };
 
 template <int BOXES, int BYTES>
-DEVICE void copy_boxes(u8 (&to)[BOXES][BYTES], const TileMap& map, int head, int token, Barrier& landed) {
+DEVICE void copy_boxes(u8 (&to)[BOXES][BYTES], const TileMap& map, int head, int token,
+                       Barrier& landed) {
   if (threadIdx.x == 0) {
     landed.arrive_expecting(BOXES * BYTES);
     UNROLL for (int box = 0; box < BOXES; ++box)
@@ -116,7 +118,8 @@ DEVICE void copy_boxes(u8 (&to)[BOXES][BYTES], const TileMap& map, int head, int
 }
 
 // The first warp's part.
-DEVICE void copy_in(Stages& s, const Work& work, const TileMap& q, const TileMap& k, const TileMap& v) {
+DEVICE void copy_in(Stages& s, const Work& work, const TileMap& q, const TileMap& k,
+                    const TileMap& v) {
   const Request& request = work.request;
   copy_boxes(s.queries, q, work.head, request.first_query + work.first, s.queries_landed);
   // Keys run one tile ahead of values, as they are used.
@@ -124,7 +127,8 @@ DEVICE void copy_in(Stages& s, const Work& work, const TileMap& q, const TileMap
     if (tile < work.tiles) {
       int stage = tile % STAGES;
       if (tile >= STAGES) s.keys_read[stage].wait(tile / STAGES - 1);
-      copy_boxes(s.keys[stage], k, work.head, request.first_key + tile * KEYS, s.keys_landed[stage]);
+      copy_boxes(s.keys[stage], k, work.head, request.first_key + tile * KEYS,
+                 s.keys_landed[stage]);
     }
     if (tile == 0) continue;
     int behind = tile - 1, stage = behind % STAGES, own_rows = request.keys - behind * KEYS;
@@ -177,7 +181,8 @@ struct Attention {
     UNROLL for (auto& half : sums) pin(half);
     begin_products();
     UNROLL for (int step = 0; step < KEYS / 16; ++step) UNROLL for (int h = 0; h < HALVES; ++h)
-      add_product(sums[h], probabilities[step], values + (2 * h * BOX + 16 * step * BOX_ROW_BYTES) / 16);
+      add_product(sums[h], probabilities[step],
+                  values + (2 * h * BOX + 16 * step * BOX_ROW_BYTES) / 16);
     commit_products();
   }
 
@@ -322,10 +327,10 @@ masked_kernel(const __grid_constant__ TileMap q, const __grid_constant__ TileMap
   work.tiles = (work.request.visible(a, last) + KEYS - 1) / KEYS;
 
   if (threadIdx.x < GROUP) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    keep_registers<40>();
     if (threadIdx.x < 32 && work.tiles > 0) copy_in(s, work, q, k, v);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    take_registers<232>();
     attend(s, a, work);
   }
 }

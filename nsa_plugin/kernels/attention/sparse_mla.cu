@@ -5,11 +5,13 @@
 // A block serves one query row, and takes its selection 32 tokens at a time. Tokens are the
 // matrices' rows and heads their columns, so few heads waste no tensor-core work. Each of the four
 // warps owns 128 latent channels, which share one FP8 scale, and 16 rotary channels. So scales
-// multiply scores and probabilities, never keys. The blocks of a cluster share a row's tiles, and
-// merge their sums through each other's shared memory.
+// multiply scores and probabilities, never keys. Four more warps only fetch. The blocks of a
+// cluster share a row's tiles, and merge their sums through each other's shared memory.
 #include "hopper.cuh"
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 32, LATENT = 512, MOST_STAGES = 4;
+constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 32, LATENT = 512;
+constexpr int STAGES = 2;  // more were no faster; at the end they hold the sums
+constexpr int RESIDENT = FP8 && HEADS == 8 ? 3 : 2;  // blocks a multiprocessor, without spills
 constexpr int OCTETS = HEADS / 8;  // a product has eight columns
 constexpr int STEPS = LATENT / WARPS / 16;
 constexpr int ROW_BYTES = FP8 ? 656 : 1152, SCALES_AT = 512, ROPE_AT = FP8 ? 528 : 1024;
@@ -27,7 +29,7 @@ struct Arguments {
   const int* slots;
   u16* out;
   i64 nope_row, nope_head, rope_row, rope_head, slots_row, out_row, out_head;  // strides
-  int cache_slots, selected, heads, splits, stages;
+  int cache_slots, selected, heads, splits;
   float scale;  // times log2(e)
 };
 
@@ -36,54 +38,75 @@ struct Exchange {
   u16 probabilities[HEADS][TILE + 8];
   float corrections[HEADS];
   float2 highest_and_total[HEADS];
-  Barrier landed[MOST_STAGES];
+  Barrier landed[STAGES], read[STAGES], counted;
   int tiles[WARPS];
 };
 
 extern __shared__ __align__(128) u8 stages[];
 
-// Brings this block's tiles into the stages. Warp w fetches tokens 8w to 8w + 7 of each.
-struct Fetcher {
+DEVICE void sync_attending_warps() { asm volatile("bar.sync 1, %0;" :: "n"(THREADS) : "memory"); }
+
+// This block's tiles of a row's slots.
+struct Selection {
   const Arguments& a;
   const int* slots;
   int split;
-  u32 skipped = 0;  // by stage, for this thread's token
 
   DEVICE int slot_at(int tile, int token) const {
     i64 entry = (i64)(tile * a.splits + split) * TILE + token;
     return entry < a.selected ? slots[entry] : -1;
   }
-  DEVICE int own_slot(int tile) const { return slot_at(tile, threadIdx.x / 4); }
   DEVICE bool is_valid(int slot) const { return (u32)slot < (u32)a.cache_slots; }
   DEVICE int all_tiles() const { return ((a.selected - 1) / TILE + a.splits - split) / a.splits; }
 
-  // One past the last tile with a valid entry, among those that this warp looks at.
-  DEVICE int used_tiles() const {
-    int used = 0, all = all_tiles();
+  // These are fetched before we know where the selection ends.
+  DEVICE int early_tiles() const { return min(STAGES, all_tiles()); }
+
+  // Each attending warp finds the last tile with a valid entry, among those that it looks at.
+  DEVICE void count_tiles(Exchange& exchange) const {
+    int used = early_tiles(), all = all_tiles();
     _Pragma("unroll 16") for (int tile = warp(); tile < all; tile += WARPS)
-      if (is_valid(slot_at(tile, lane()))) used = tile + 1;
-    return __reduce_max_sync(ALL_LANES, used);
+      if (is_valid(slot_at(tile, lane()))) used = max(used, tile + 1);
+    used = __reduce_max_sync(ALL_LANES, used);
+    if (lane() == 0) exchange.tiles[warp()] = used, exchange.counted.arrive();
   }
 
-  DEVICE void fetch(int slot, int stage, Barrier& landed) {
-    bool valid = is_valid(slot);
-    skipped = (skipped & ~(1u << stage)) | (u32)!valid << stage;
-    u8* to = stages + (stage * TILE + threadIdx.x / 4) * PITCH;
-    int copies = __popc(__ballot_sync(ALL_LANES, valid)) / 4;
-    if (copies < 8) {
-      // A skipped token gets zeros, so that no stale NaN meets its probability of zero.
-      if (!valid)
-        for (int at = lane() % 4 * 16; at < ROW_BYTES; at += 64)
-          *(uint4*)(to + at) = make_uint4(0, 0, 0, 0);
-      fence_async();
-      __syncwarp();
-    }
-    if (lane() == 0) landed.arrive_expecting(copies * ROW_BYTES);
-    if (valid && lane() % 4 == 0)
-      copy_bytes(offset_of(to), a.cache + (i64)slot * ROW_BYTES, ROW_BYTES, landed);
-    __syncwarp();
+  DEVICE static int await_count(Exchange& exchange) {
+    exchange.counted.wait(0);
+    int tiles = 0;
+    UNROLL for (int seen : exchange.tiles) tiles = max(tiles, seen);
+    return tiles;
   }
 };
+
+// Start the copy of this thread's token. Four neighbouring lanes share a token.
+DEVICE void fetch_token(const Selection& selection, int slot, u8* to, Barrier& landed) {
+  bool valid = selection.is_valid(slot), copies = valid && lane() % 4 == 0;
+  if (!valid) {
+    // A skipped token gets zeros, so that no stale NaN meets its probability of zero.
+    for (int at = lane() % 4 * 16; at < ROW_BYTES; at += 64)
+      *(uint4*)(to + at) = make_uint4(0, 0, 0, 0);
+    fence_async();
+  }
+  __syncwarp();
+  landed.arrive_expecting(copies ? ROW_BYTES : 0);
+  if (copies)
+    copy_bytes(offset_of(to), selection.a.cache + (i64)slot * ROW_BYTES, ROW_BYTES, landed);
+  __syncwarp();
+}
+
+// The fetching warps' part. Starting a tile's copies takes about as long as attending to it.
+DEVICE void fetch(const Selection& selection, Exchange& exchange) {
+  int token = (threadIdx.x - THREADS) / 4, slot = selection.slot_at(0, token);
+  int early = selection.early_tiles();
+  for (int tile = 0, tiles = early; tile < tiles; ++tile) {
+    int stage = tile % STAGES, next_slot = selection.slot_at(tile + 1, token);
+    if (tile >= STAGES) exchange.read[stage].wait(tile / STAGES - 1);
+    fetch_token(selection, slot, stages + (stage * TILE + token) * PITCH, exchange.landed[stage]);
+    slot = next_slot;
+    if (tile + 1 == early) tiles = selection.await_count(exchange);
+  }
+}
 
 // This warp's channels of the block's queries, as the second operand of a product.
 struct Queries {
@@ -174,8 +197,8 @@ struct Softmax {
       float4 part = exchange.scores[w][head][token];
       scores[0] += part.x, scores[1] += part.y, scores[2] += part.z, scores[3] += part.w;
     }
-    float best = scale * lanes_max<8>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])));
-    best = fmaxf(best, highest);
+    float best = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
+    best = fmaxf(scale * lanes_max<8>(best), highest);
     float correction = fast_exp2(highest - best);
     highest = best;
     total *= correction;
@@ -274,9 +297,10 @@ struct Values {
 
 // Each block of the cluster merges and writes an equal share of the channels.
 template <int SPLITS>
-DEVICE void merge(const Arguments& a, const Exchange& exchange, i64 row, int first_head, int split) {
+DEVICE void merge(const Arguments& a, const Exchange& exchange, i64 row, int first_head,
+                  int split) {
   constexpr int QUADS = LATENT / 4 / SPLITS;
-  SPLITS > 1 ? cluster_share() : __syncthreads();
+  SPLITS > 1 ? cluster_share() : sync_attending_warps();
   UNROLL for (int first = 0; first < HEADS * QUADS; first += THREADS) {
     int item = first + threadIdx.x;
     int head = min(item / QUADS, HEADS - 1), channel = 4 * (split * QUADS + item % QUADS);
@@ -305,55 +329,62 @@ DEVICE void merge(const Arguments& a, const Exchange& exchange, i64 row, int fir
   if (SPLITS > 1) cluster_leave();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, FP8 || HEADS == 8 ? 3 : 2)
-sparse_mla_kernel(const __grid_constant__ Arguments a) {
-  __shared__ __align__(16) Exchange exchange;
-  int split = blockIdx.x % a.splits, first_head = blockIdx.y * HEADS;
-  i64 row = blockIdx.x / a.splits;
-  if (threadIdx.x < MOST_STAGES) exchange.landed[threadIdx.x].init(WARPS);
-  fence_async();
-  __syncthreads();
-  await_previous();
-
-  // The first tiles are fetched before we know where the selection ends.
-  Fetcher fetcher{a, a.slots + row * a.slots_row, split};
-  int early = min(a.stages, fetcher.all_tiles()), first_slots[MOST_STAGES];
-  UNROLL for (int s = 0; s < MOST_STAGES; ++s) first_slots[s] = fetcher.own_slot(s);
+// The attending warps' part.
+DEVICE void attend(const Selection& selection, Exchange& exchange, i64 row) {
+  const Arguments& a = selection.a;
+  int first_head = blockIdx.y * HEADS, token = threadIdx.x / 4, slot = selection.slot_at(0, token);
   Queries queries;
   queries.load(a, row, first_head);
-  UNROLL for (int s = 0; s < MOST_STAGES; ++s)
-    if (s < early) fetcher.fetch(first_slots[s], s, exchange.landed[s]);
-  int used = fetcher.used_tiles();
-  if (lane() == 0) exchange.tiles[warp()] = used;
+  selection.count_tiles(exchange);
   if (FP8) queries.narrow_to_fp16();
-  __syncthreads();
-  int tiles = early;
-  UNROLL for (int seen : exchange.tiles) tiles = max(tiles, seen);
+  int tiles = selection.await_count(exchange);
 
   Softmax softmax;
   Values values;
-  for (int tile = 0, stage = 0, round = 0; tile < tiles; ++tile) {
-    int next_slot = fetcher.own_slot(tile + a.stages);
+  for (int tile = 0; tile < tiles; ++tile) {
+    int stage = tile % STAGES;
+    bool skipped = !selection.is_valid(slot);
+    slot = selection.slot_at(tile + 1, token);
     const u8* tokens = stages + stage * TILE * PITCH;
-    exchange.landed[stage].wait(round);
-    score(queries, tokens, fetcher.skipped >> stage & 1, exchange);
+    exchange.landed[stage].wait(tile / STAGES);
+    score(queries, tokens, skipped, exchange);
     values.load(tokens);
     fence_async();  // a barrier alone lets the refill overtake these reads
-    __syncthreads();
+    exchange.read[stage].arrive();
+    sync_attending_warps();
     if (Softmax::has_work()) softmax.advance(a.scale, exchange);
-    if (tile + a.stages < tiles) fetcher.fetch(next_slot, stage, exchange.landed[stage]);
-    __syncthreads();
+    sync_attending_warps();
     values.add(exchange);
-    if (++stage == a.stages) stage = 0, ++round;
   }
 
   values.store((float*)stages);
   if (Softmax::has_work()) softmax.finish(exchange);
   switch (a.splits) {
-    case 1: return merge<1>(a, exchange, row, first_head, split);
-    case 2: return merge<2>(a, exchange, row, first_head, split);
-    case 4: return merge<4>(a, exchange, row, first_head, split);
-    case 8: return merge<8>(a, exchange, row, first_head, split);
-    default: return merge<16>(a, exchange, row, first_head, split);
+    case 1: return merge<1>(a, exchange, row, first_head, selection.split);
+    case 2: return merge<2>(a, exchange, row, first_head, selection.split);
+    case 4: return merge<4>(a, exchange, row, first_head, selection.split);
+    case 8: return merge<8>(a, exchange, row, first_head, selection.split);
+    default: return merge<16>(a, exchange, row, first_head, selection.split);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(2 * THREADS, RESIDENT)
+sparse_mla_kernel(const __grid_constant__ Arguments a) {
+  __shared__ __align__(16) Exchange exchange;
+  if (threadIdx.x < STAGES)
+    exchange.landed[threadIdx.x].init(THREADS), exchange.read[threadIdx.x].init(THREADS);
+  if (threadIdx.x == 0) exchange.counted.init(WARPS);
+  fence_async();
+  __syncthreads();
+  await_previous();
+
+  i64 row = blockIdx.x / a.splits;
+  Selection selection{a, a.slots + row * a.slots_row, (int)(blockIdx.x % a.splits)};
+  if (threadIdx.x >= THREADS) {
+    keep_registers<24>();
+    fetch(selection, exchange);
+  } else {
+    take_registers<RESIDENT == 2 ? 232 : 136>();
+    attend(selection, exchange, row);
   }
 }

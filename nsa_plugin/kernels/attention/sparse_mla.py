@@ -24,8 +24,19 @@ from nsa_plugin.kernels.common.operators import operator
 
 SOURCE = Path(__file__).with_suffix(".cu")
 SPLITS = (1, 2, 4, 8, 16)
-_THREADS, _TILE = 128, 32
+_THREADS, _STAGED_TOKENS = 256, 64
 _BF16_PITCH = 1168
+_WIDEST_CLUSTERS = 7
+"""So many clusters of 16 blocks run at once."""
+_BF16_SPLITS = {7: 16, 22: 8, 62: 4, 70: 2, 86: 8, 136: 1, 184: 4, 264: 1, 408: 2}
+_FP8_SPLITS = {
+    8: {7: 16, 44: 8, 92: 4, 132: 8, 196: 2, 280: 4, 396: 1, 600: 2},
+    16: {7: 16, 34: 8, 62: 4, 66: 2, 92: 4, 132: 2, 184: 4, 264: 1, 328: 2},
+}
+"""The fastest splits for up to so many rows, by a block's heads, on an H200. Past these it is 1.
+
+They do not fall steadily, because what counts is how full the last wave of blocks is.
+"""
 
 
 class Plan(NamedTuple):
@@ -33,15 +44,13 @@ class Plan(NamedTuple):
     """A block's share, 8 or 16."""
     splits: int
     """The blocks that share a row's selection. This alone changes the result's bits."""
-    stages: int
-    """Tiles in flight, up to 4. They also hold the sums at the end, which takes two FP8 tiles."""
 
 
 class _Arguments(ctypes.Structure):
     _fields_ = (
         ("tensors", ctypes.c_void_p * 5),
         ("strides", ctypes.c_int64 * 7),
-        ("sizes", ctypes.c_int32 * 5),
+        ("sizes", ctypes.c_int32 * 4),
         ("scale", ctypes.c_float),
     )
 
@@ -89,7 +98,7 @@ def sparse_mla_attention(
     if not out.numel():
         return out
     if cuda.is_hopper(device):
-        plan = choose_plan(rows, heads, kv_cache.dtype in layout.FP8, device)
+        plan = choose_plan(rows, heads, kv_cache.dtype in layout.FP8)
         plan = plan._replace(splits=int(splits or plan.splits))
         run_plan(plan, q_nope, q_rope, kv_cache, slots, scale, out)
     else:
@@ -109,22 +118,12 @@ def load(fp8: bool, heads: int, device: torch.device) -> cuda.CudaKernel:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_plan(rows: int, heads: int, fp8: bool, device: torch.device) -> Plan:
-    """Split rows until the GPU is full: a block a multiprocessor for bf16, and two for FP8."""
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    widest_clusters = processors // 18
-    own_heads = 8 if heads <= 8 or rows * math.ceil(heads / 8) <= widest_clusters else 16
-    blocks = rows * math.ceil(heads / own_heads)
-    if blocks <= widest_clusters:
-        return Plan(own_heads, 16, 2)
-    room = processors * (2 if fp8 else 1)
-    splits = max((count for count in SPLITS[:-1] if blocks * count <= room), default=1)
-    if not fp8 or splits > 2:
-        return Plan(own_heads, splits, 2)
-    # Three blocks fit a multiprocessor with two stages, and two with four. Fill whole waves.
-    if processors < blocks <= 1.5 * processors:
-        return Plan(own_heads, 2, 2)
-    return Plan(own_heads, splits, 4 if math.ceil(blocks * splits / processors) in (2, 4) else 2)
+def choose_plan(rows: int, heads: int, fp8: bool) -> Plan:
+    halves_fit = rows * math.ceil(heads / 8) <= _WIDEST_CLUSTERS
+    own_heads = 8 if heads <= 8 or halves_fit else 16
+    clusters = rows * math.ceil(heads / own_heads)
+    table = _FP8_SPLITS[own_heads] if fp8 else _BF16_SPLITS
+    return Plan(own_heads, next((splits for most, splits in table.items() if clusters <= most), 1))
 
 
 def run_plan(
@@ -141,13 +140,13 @@ def run_plan(
     arguments = _Arguments(
         tuple(tensor.data_ptr() for tensor in (q_nope, q_rope, kv_cache, slots, out)),
         (*q_nope.stride()[:2], *q_rope.stride()[:2], slots.stride(0), *out.stride()[:2]),
-        (len(kv_cache), slots.shape[1], heads, plan.splits, plan.stages),
+        (len(kv_cache), slots.shape[1], heads, plan.splits),
         scale * math.log2(math.e),
     )
     load(fp8, plan.heads, out.device).launch(
         (rows * plan.splits, math.ceil(heads / plan.heads), 1),
         _THREADS,
         [arguments],
-        shared_bytes=plan.stages * _TILE * (layout.FP8_ROW_BYTES if fp8 else _BF16_PITCH),
+        shared_bytes=_STAGED_TOKENS * (layout.FP8_ROW_BYTES if fp8 else _BF16_PITCH),
         cluster=plan.splits,
     )

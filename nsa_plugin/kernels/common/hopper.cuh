@@ -81,6 +81,13 @@ DEVICE void await_previous() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// A whole warpgroup gives up registers, or takes those that another gave up.
+template <int EACH>
+DEVICE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(EACH)); }
+
+template <int EACH>
+DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(EACH)); }
+
 // Barriers in shared memory, which count arrivals and copied bytes
 
 DEVICE u32 offset_of(const void* shared) { return (u32)__cvta_generic_to_shared(shared); }
@@ -122,7 +129,8 @@ DEVICE void copy_bytes(u32 to, const void* from, int bytes, Barrier& landed) {
                :: "r"(to), "l"(from), "r"(bytes), "r"(offset_of(&landed)) : "memory");
 }
 
-DEVICE void copy_tile(u32 to, const TileMap& map, int channel, int head, int token, Barrier& landed) {
+DEVICE void copy_tile(u32 to, const TileMap& map, int channel, int head, int token,
+                      Barrier& landed) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3, %4}], [%5];"
                :: "r"(to), "l"(&map), "r"(channel), "r"(head), "r"(token), "r"(offset_of(&landed))

@@ -41,6 +41,11 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager:
     return _STAY if is_current else torch.cuda.device(device)
 
 
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether work on `tensor` would now go into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **named: Any
 ) -> Any:

@@ -18,6 +18,7 @@ from nsa_plugin.kernels.common.launch import (
     launch,
     programs_per_row,
 )
+from nsa_plugin.kernels.compress import mail
 from nsa_plugin.kernels.compress.steps import (
     RING,
     Group,
@@ -35,6 +36,9 @@ from nsa_plugin.kernels.compress.steps import (
 MEMBER_CHANNELS = 32
 MEMBERS_PER_PROCESSOR = 4
 """A member's warps are given the registers that let this many be resident."""
+PATIENCE = 1 if INTERPRETED else 1024
+"""How often a member looks for its team's channels before it pools them itself: about 0.5 ms."""
+_CHANNELS_ALONE = tl.constexpr(128 if INTERPRETED else 8)
 
 
 @triton.jit
@@ -71,6 +75,26 @@ def _whole_group(
 
 
 @triton.jit
+def _pool_alone(
+    kv_score: tl.tensor,
+    state: tl.tensor,
+    group: Group,
+    ape: tl.tensor,
+    PLAN: tl.constexpr,
+    HEAD: tl.constexpr,
+) -> tl.tensor:
+    """All of a group's channels, a few at a time so that it takes few registers."""
+    FEW: tl.constexpr = _CHANNELS_ALONE
+    pooled = tl.zeros((HEAD // FEW, FEW), tl.float32)
+    for part in tl.range(HEAD // FEW, num_stages=1):
+        channel = part * FEW + tl.arange(0, FEW)
+        bias = load_bias(ape, channel, PLAN, 128, 128, HEAD)
+        value = pool(kv_score, state, group, bias, channel, PLAN, 128, 128, HEAD)
+        pooled = tl.where(tl.arange(0, HEAD // FEW)[:, None] == part, value[None, :], pooled)
+    return tl.reshape(pooled, (HEAD,))
+
+
+@triton.jit
 def _share_of_groups(
     kv_score: tl.tensor,
     state: tl.tensor,
@@ -87,14 +111,13 @@ def _share_of_groups(
     PAGE_SIZE: tl.constexpr,
     PAGE_BYTES: tl.constexpr,
     MEMBERS: tl.constexpr,
+    PATIENCE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Pool this member's channels of each of its team's rows, then finish one of those rows.
 
-    A team has up to MEMBERS rows. Members post their channels to a mailbox of zeros, with 0.0
-    sent as -0.0, so a row has arrived when no word of it is zero: that takes no fence and no
-    atomic. A member waits only after posting everything, and only for its own team, whose
-    programs are neighbours in the grid and so start together.
+    A team has up to MEMBERS rows. Its programs are neighbours in the grid, so they usually start
+    together. Where they do not, a member stops waiting and pools the whole of its row itself.
     """
     team, member = program // MEMBERS, (program % MEMBERS).to(tl.int32)
     turn = tl.arange(0, MEMBERS)
@@ -110,8 +133,7 @@ def _share_of_groups(
             if left & 1:
                 _sound, group = read_group(layout, row, PLAN, 128, 128)
                 value = pool(kv_score, state, group, bias, channel, PLAN, 128, 128, HEAD)
-                bits = value.to(tl.int32, bitcast=True)
-                tl.store(mailbox + row * HEAD + channel, tl.where(bits == 0, -(2**31), bits))
+                mail.post(mailbox + row * HEAD + channel, value)
             left >>= 1
             row += teams
 
@@ -121,12 +143,9 @@ def _share_of_groups(
         _own_is_sound, own = read_group(layout, own_row, PLAN, 128, 128)
         gain_and_turn = load_gain_and_turn(weights, own.position, 128, HEAD, ROPE)
         location = _location(target, own, own_row, PLAN)
-        box = mailbox + own_row * HEAD + whole
-        mail = tl.load(box, volatile=True)
-        while tl.min((mail != 0).to(tl.int32), 0) == 0:
-            mail = tl.load(box, volatile=True)
-        tl.store(box, 0)
-        pooled = mail.to(tl.float32, bitcast=True)
+        arrived, pooled = mail.collect(mailbox + own_row * HEAD + whole, PATIENCE)
+        if not arrived:
+            pooled = mail.as_posted(_pool_alone(kv_score, state, own, weights.ape, PLAN, HEAD))
         finish(pooled, gain_and_turn, weights.eps, target, location, HEAD, PAGE_SIZE, PAGE_BYTES)
     elif PLAN == RING:
         tl.store(target.out + own_row * HEAD + whole, 0.0, own_row < group_count)
@@ -170,6 +189,7 @@ def _compress_kernel(
     PAGE_SIZE: tl.constexpr,
     PAGE_BYTES: tl.constexpr,
     MEMBERS: tl.constexpr,
+    PATIENCE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
@@ -190,7 +210,7 @@ def _compress_kernel(
     else:
         _share_of_groups(
             kv_score, state, layout, weights, target, mailbox, program - write_count, teams,
-            group_count, PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES, MEMBERS, LATE,
+            group_count, PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES, MEMBERS, PATIENCE, LATE,
         )  # fmt: skip
     # Programs with no work leave without waiting, but this kernel must outlast the previous.
     if program == 0:
@@ -228,8 +248,7 @@ def launch_compress(
         )
         members = head // MEMBER_CHANNELS
         resident = programs_per_row(members, device, 2**16, MEMBERS_PER_PROCESSOR)
-        # The interpreter runs one program at a time, so there only the last may wait.
-        teams = rows if INTERPRETED else max(min(rows, resident), -(-rows // members))
+        teams = max(min(rows, resident), -(-rows // members))
         if mailbox is None or len(mailbox) < rows * head:
             mailbox = torch.zeros(rows * head, dtype=torch.int32, device=device)
     operands = (
@@ -258,6 +277,7 @@ def launch_compress(
         page_size,
         out.shape[1],
         members,
+        PATIENCE,
     )
     pooling, keeping = teams * members, len(writes)
     launches = [(keeping, pooling)] if disjoint else [(0, pooling), (keeping, 0)]

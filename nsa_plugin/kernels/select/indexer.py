@@ -23,7 +23,9 @@ WIDTH, ROTARY, PAGE_SIZE = 128, 64, 64
 PAGE_BYTES = PAGE_SIZE * (WIDTH + 4)
 """A page holds its keys, then a float32 scale for each."""
 _FLOAT32 = (torch.float32,)
-_QUERY_ROWS, _KEY_ROWS = 64, 16
+_NARROW, _WIDE = 16, 64
+"""A program's rows. Narrow programs finish sooner, and wide ones move more bytes."""
+MOST_NARROW_ROWS = 1024
 _PRODUCT_TYPE = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)
 """The interpreter cannot multiply matrices of bf16."""
 
@@ -185,9 +187,10 @@ def index_queries(
     check_scale("gate_scale", gate_scale)
     codes, weights = torch.empty_like(queries, dtype=torch.uint8), torch.empty_like(gates)
     if gates.numel():
+        each = _NARROW if gates.numel() <= MOST_NARROW_ROWS else _WIDE
         launch(
             _index_queries_kernel,
-            (triton.cdiv(gates.numel(), _QUERY_ROWS),),
+            (triton.cdiv(gates.numel(), each),),
             queries.device,
             queries=queries,
             gates=gates,
@@ -199,7 +202,7 @@ def index_queries(
             table_rows=len(cos_sin),
             gate_scale=float(gate_scale),
             HEADS=gates.shape[1],
-            ROWS=_QUERY_ROWS,
+            ROWS=each,
             **chained(queries.device),
         )
     return codes.view(torch.float8_e4m3fn), weights
@@ -233,7 +236,7 @@ def store_index_keys(
     if len(keys):
         launch(
             _index_keys_kernel,
-            (triton.cdiv(len(keys), _KEY_ROWS),),
+            (triton.cdiv(len(keys), _NARROW),),
             keys.device,
             keys=keys,
             gain=gain,
@@ -246,7 +249,7 @@ def store_index_keys(
             table_rows=len(cos_sin),
             cache_slots=len(cache) * PAGE_SIZE,
             eps=float(eps),
-            ROWS=_KEY_ROWS,
+            ROWS=_NARROW,
             **chained(keys.device),
         )
 

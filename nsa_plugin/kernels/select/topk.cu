@@ -146,7 +146,8 @@ struct Writer {
   DEVICE Writer(const Arguments& a, int row) : a(a), out(a.out + row * a.out_row) {
     if (a.offsets) offset = a.offsets[row];
     int table_row = a.table_rows ? a.table_rows[row] : row;
-    if (a.page_table && (u32)table_row < (u32)a.tables) table = a.page_table + table_row * a.table_row;
+    if (a.page_table && (u32)table_row < (u32)a.tables)
+      table = a.page_table + table_row * a.table_row;
   }
 
   DEVICE int translate(int position) const {
@@ -185,10 +186,13 @@ topk_kernel(const __grid_constant__ Arguments a) {
   Threshold threshold = find_threshold(s, stretch, a.k, blocks);
 
   int above = 0, tied = 0;
-  stretch.each([&](u32 key, int) { above += key > threshold.highest, tied += key >= threshold.lowest; });
+  stretch.each([&](u32 key, int) {
+    above += key > threshold.highest, tied += key >= threshold.lowest;
+  });
   above = __reduce_add_sync(ALL_LANES, above), tied = __reduce_add_sync(ALL_LANES, tied) - above;
   if (lane() < blocks)
-    *(blocks > 1 ? in_block(&s.counts[own_warp], lane()) : &s.counts[own_warp]) = make_int2(above, tied);
+    *(blocks > 1 ? in_block(&s.counts[own_warp], lane()) : &s.counts[own_warp]) =
+        make_int2(above, tied);
   blocks > 1 ? cluster_sync() : __syncthreads();
 
   // Where in the result the warps from number `first` on begin, and the ties before them.
@@ -220,7 +224,8 @@ topk_kernel(const __grid_constant__ Arguments a) {
   __syncthreads();
   for (int i = first + threadIdx.x; i < end; i += 2 * THREADS) {
     bool has_second = i + THREADS < end;  // so that two page look-ups are in flight
-    int one = writer.translate(s.picked[i]), two = writer.translate(s.picked[has_second ? i + THREADS : i]);
+    int one = writer.translate(s.picked[i]);
+    int two = writer.translate(s.picked[has_second ? i + THREADS : i]);
     writer.out[i] = one;
     if (has_second) writer.out[i + THREADS] = two;
   }

@@ -32,8 +32,8 @@ class DsaAdapter(Adapter):
         super().__init__(settings, watcher, selected)
         self._target: PluginBackend | None = None
         self._draft: PluginDraftBackend | None = None
-        self._fast: dict[bool, FastPath] = {}
-        """By whether the model is the draft."""
+        self._fast: dict[str, FastPath] = {}
+        """By model: "target" or "draft"."""
         self._draft_backend_flag: str | None = None
         self._metadata_watchers: list[MetadataWatcher] = []
 
@@ -86,8 +86,8 @@ class DsaAdapter(Adapter):
 
     def reports(self) -> list[Report]:
         reports = self._metadata_reports(self._target) if self._target else []
-        if fast := self._fast.get(False):
-            reports += fast.reports()
+        if "target" in self._fast:
+            reports += self._fast_reports()
         elif self._target:
             reports.append(Report.left("attention and the indexer", "NSA_PLUGIN_FAST is off"))
         if self._draft_backend_flag not in (None, *self.backend_names):
@@ -96,7 +96,7 @@ class DsaAdapter(Adapter):
         return reports + self.declined()
 
     def is_verified(self) -> bool:
-        is_fast = any(report.active for fast in self._fast.values() for report in fast.reports())
+        is_fast = any(r.active for fast in self._fast.values() for r in fast.choice.reports())
         return is_fast or any(watcher.has_graphs() for watcher in self._metadata_watchers)
 
     def token_table_bytes(self) -> int:
@@ -128,12 +128,26 @@ class DsaAdapter(Adapter):
             self._target = self._target or backend
 
     def _speed_up(self, backend: Any, runner: ModelRunner, deterministic: bool) -> None:
+        from nsa_plugin.serving.dsa.choice import Choice
         from nsa_plugin.serving.dsa.fast import FastPath
 
-        steps, is_draft = steps_of(backend), runner.is_draft_worker
-        if is_draft not in self._fast:
-            self._fast[is_draft] = FastPath(steps[0], runner, self.settings.fast, deterministic)
-        self._fast[is_draft].take_over(steps, self.watcher)
+        steps, model = steps_of(backend), "draft" if runner.is_draft_worker else "target"
+        if model not in self._fast:
+            choice = Choice(steps[0], runner, self.settings.fast, deterministic)
+            self._fast[model] = FastPath(choice, steps[0], self.watcher)
+        for step in steps:
+            self._fast[model].take_over(step)
+
+    def _fast_reports(self) -> list[Report]:
+        """The target's, and what the draft leaves to stock besides."""
+        reports = self._fast["target"].choice.reports()
+        active = {report.feature for report in reports if report.active}
+        drafts = self._fast["draft"].choice.reports() if "draft" in self._fast else []
+        return reports + [
+            Report.left(f"the draft's {report.feature}", report.reason)
+            for report in drafts
+            if not report.active and report.feature in active
+        ]
 
     def _metadata_reports(self, target: PluginBackend) -> list[Report]:
         reports = []

@@ -21,6 +21,8 @@ from nsa_plugin.kernels.attention.sparse_mla import sparse_mla_attention
 from nsa_plugin.serving.dsa import routes
 from nsa_plugin.serving.dsa.backend import PluginBackend
 from nsa_plugin.serving.dsa.buffers import MODES
+from nsa_plugin.serving.dsa.overlap import Overlap
+from nsa_plugin.serving.dsa.pairs import Pairs
 from nsa_plugin.serving.dsa.protocols import AttentionLayer, StockMetadata
 from nsa_plugin.serving.dsa.spot_checks import SpotChecks, sampled_rows
 from nsa_plugin.serving.dsa.topk import ExactTopk, kept_selection
@@ -47,9 +49,16 @@ class Kernels:
 class PluginFastBackend(PluginBackend):
     use_mha: bool
 
-    def setup_fast(self, kernels: Kernels, checks: SpotChecks | None) -> None:
+    def setup_fast(
+        self,
+        kernels: Kernels,
+        checks: SpotChecks | None,
+        overlap: Overlap | None,
+        pairs: Pairs | None,
+    ) -> None:
         """This must come before graph state is built, which depends on the decode kernel."""
         self.kernels, self._checks, self._masked = kernels, checks, False
+        self.overlap, self.pairs = overlap, pairs
         if kernels.gathered_decode:
             self.dsa_decode_impl = "fa3"
         if kernels.gathered_prefill:
@@ -81,6 +90,8 @@ class PluginFastBackend(PluginBackend):
         metadata = super().get_indexer_metadata(layer_id, forward_batch)
         if self._selects(forward_batch.forward_mode):
             ExactTopk.adopt(metadata, layer_id, self.place_of(forward_batch), self._checks)
+        if self.pairs:
+            self.pairs.expect(layer_id, forward_batch)
         return metadata
 
     def kernels_of(self, mode: ForwardMode) -> dict[str, str]:
@@ -94,7 +105,10 @@ class PluginFastBackend(PluginBackend):
         return self.kernels.gathered_decode if mode in MODES else self.kernels.gathered_prefill
 
     def _selects(self, mode: ForwardMode) -> bool:
-        return self.kernels.topk_decode if mode in MODES else self.kernels.topk_prefill
+        if mode not in MODES:
+            return self.kernels.topk_prefill
+        is_few = len(self.forward_metadata.dsa_seqlens_expanded) <= routes.MOST_TOPK_DECODE_ROWS
+        return self.kernels.topk_decode and (is_few or self.kernels.deterministic)
 
     def _attend(self, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         """Note the layer and the batch, which stock does not pass on to `_forward_fa3`."""
@@ -104,6 +118,8 @@ class PluginFastBackend(PluginBackend):
         return super()._attend(forward, *args, **kwargs)
 
     def _forward_fa3(self, **call: Any) -> torch.Tensor:
+        if self.overlap:
+            self.overlap.join()
         if not self._gathering:
             return super()._forward_fa3(**call)
         q_nope, q_rope, scale = call["q_nope"], call["q_rope"], call["sm_scale"]

@@ -6,8 +6,6 @@ replace its steps, keeping the rotation: without it, stock would misread our key
 
 from __future__ import annotations
 
-import functools
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,8 +13,10 @@ import torch
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
+from nsa_plugin.kernels.common.launch import is_capturing
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
 from nsa_plugin.serving.dsa.buffers import place_of
+from nsa_plugin.serving.dsa.overlap import Branch, Overlap, now
 from nsa_plugin.serving.protocols import ForwardBatch
 from nsa_plugin.verify.attention import PADDING_SLOTS
 from nsa_plugin.verify.indexer import check_keys, check_queries
@@ -28,32 +28,10 @@ MOST_ROWS_SIDE_BY_SIDE = 1024
 """With more, each projection fills the GPU by itself."""
 
 
-@functools.cache
-def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    """Our own: in decode, the model's second stream is busy with attention's queries."""
-    return torch.cuda.Stream(device)
-
-
-class _Branch:
-    """Work that forks from the current stream here, or without a number, stays on it."""
-
-    def __init__(self, device: torch.device, number: int | None) -> None:
-        self._side = None if number is None else _side_stream(device, number)
-        if self._side is not None:
-            self._side.wait_stream(torch.cuda.current_stream())
-
-    def stream(self) -> AbstractContextManager:
-        return nullcontext() if self._side is None else torch.cuda.stream(self._side)
-
-    def join(self) -> None:
-        if self._side is not None:
-            torch.cuda.current_stream().wait_stream(self._side)
-
-
 class FusedIndexer(stock.Indexer):
-    def setup(self, checks: SpotChecks | None) -> None:
+    def setup(self, checks: SpotChecks | None, overlap: Overlap | None = None) -> None:
         """Stands in for a constructor: the object is stock's, with its class replaced."""
-        self.use_dsa_indexer_fusion, self._checks = True, checks
+        self.use_dsa_indexer_fusion, self._checks, self._overlap = True, checks, overlap
 
     def _maybe_rotate(self, x: torch.Tensor) -> torch.Tensor:
         return stock.rotate_activation(x)
@@ -98,15 +76,17 @@ class FusedIndexer(stock.Indexer):
         real = slice(num_tokens)
         positions, slots = positions[real], forward_batch.out_cache_loc[real]
         # The three projections read different weights, and each leaves most of the GPU idle.
-        forks = enable_dual_stream and len(x) <= MOST_ROWS_SIDE_BY_SIDE and _is_capturing(x)
-        key_branch, query_branch = (_Branch(x.device, n if forks else None) for n in range(2))
+        start = None
+        if enable_dual_stream and len(x) <= MOST_ROWS_SIDE_BY_SIDE and is_capturing(x):
+            start = (self._overlap and self._overlap.hidden_ready()) or now()
+        gate_branch, key_branch = (Branch(name, x.device, start) for name in ("gates", "keys"))
+        with gate_branch.stream():
+            gates = self._weights_proj_bf16_in_fp32_out(x)[real]
         with key_branch.stream():
             keys = self.wk(x)[0][real]
             self._fused_k_prepare_and_store(keys, positions, forward_batch, layer_id, None, slots)
-        with query_branch.stream():
-            queries = self.wq_b(q_lora)[0][real].view(-1, self.n_heads, self.head_dim)
-        gates = self._weights_proj_bf16_in_fp32_out(x)[real]
-        query_branch.join()
+        queries = self.wq_b(q_lora)[0][real].view(-1, self.n_heads, self.head_dim)
+        gate_branch.join()
         table, gate_scale = self._indexer_cos_sin_cache, self.softmax_scale * self.n_heads**-0.5
         codes, weights = index_queries(queries, gates, positions, table, gate_scale)
         if self._checks and self._checks.covers(layer_id, len(queries)):
@@ -116,7 +96,3 @@ class FusedIndexer(stock.Indexer):
             self._checks.add("index queries", place, layer_id, check, *inputs)
         key_branch.join()
         return codes, weights[..., None]
-
-
-def _is_capturing(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -21,6 +21,7 @@ class StockMetadata(Protocol):
     max_seq_len_k: int
     cu_seqlens_q: torch.Tensor
     cu_seqlens_k: torch.Tensor
+    dsa_seqlens_expanded: torch.Tensor
     real_page_table: torch.Tensor
     token_to_batch_idx: torch.Tensor | None
     paged_mqa_ctx_lens_2d: torch.Tensor | None

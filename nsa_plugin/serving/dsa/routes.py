@@ -1,6 +1,6 @@
-"""Who computes a batch's attention: our masked kernel, our gathering kernel, or stock.
+"""Who serves a batch: our masked kernel, our gathering kernel, our top-k, or stock.
 
-The figures come from `python -m benchmarks attention`.
+The figures come from `python -m benchmarks attention`, and top-k's from whole layers.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ WORKSPACE_BYTES = 2**29
 """The most that the masked form may take for a batch's expanded keys and values, and its mask."""
 MOST_GRAPH_TOKENS = 2048
 """Up to here, a prefill graph saves more in launches than the masked form would gain."""
+MOST_TOPK_DECODE_ROWS = 16
+"""Up to here a layer is faster with our top-k, which the attention kernel can start behind."""
 
 _GATHERED_ROW_NS = {("bf16", 8): 380, ("bf16", 16): 430, ("FP8", 8): 280, ("FP8", 16): 360}
 _OTHER_ROW_NS = {"bf16": 480, "FP8": 750}

@@ -42,7 +42,9 @@ SLOT_GATHERING = Feature(
     members(BACKEND, "_get_fused_topk_page_table", "get_topk_transform_method"),
 )
 
-_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer"
+_INDEXER_MODULE = "sglang.srt.layers.attention.dsa.dsa_indexer"
+_INDEXER = f"{_INDEXER_MODULE}.Indexer"
+DECODE_SCORES = f"{_INDEXER_MODULE}.deepgemm_paged_mqa_logits_split"
 PREFILL_TOPK = f"{_INDEXER}._get_topk_ragged"
 _PREFILL_GRAPHS = "sglang.srt.model_executor.runner.prefill_cuda_graph_runner"
 PREFILL_GRAPH_CHOICE = f"{_PREFILL_GRAPHS}.PrefillCudaGraphRunner.can_run_graph"
@@ -76,7 +78,15 @@ INDEXER_FRONT = Feature(
         "_indexer_cos_sin_cache",
     ),
 )
-TOPK_PREFILL = Feature("exact top-k in prefill", _SELECTING)
+OVERLAP = Feature(
+    "the indexer beside attention's queries",
+    ("sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.forward_absorb_prepare",),
+)
+PAIRED_SCORES = Feature(
+    "draft rows scored in pairs",
+    (DECODE_SCORES, f"{_INDEXER_MODULE}.deepgemm_paged_mqa_logits_native"),
+)
+TOPK_PREFILL = Feature("exact top-k in prefill", (*_SELECTING, PREFILL_TOPK))
 TOPK_DECODE = Feature("exact top-k in decode", _SELECTING)
 
 FAST_FEATURES = (
@@ -85,6 +95,8 @@ FAST_FEATURES = (
     MASKED_PREFILL,
     FP8_STORE,
     INDEXER_FRONT,
+    OVERLAP,
+    PAIRED_SCORES,
     TOPK_PREFILL,
     TOPK_DECODE,
 )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from nsa_plugin.kernels.common.launch import is_capturing
 from nsa_plugin.verify.report import Place, VerificationError
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class SpotChecks:
         samples = [tensor[rows] for tensor in inputs]
         verifier = self._watcher.verifier
         owner = (id(self), op, layer if verifier.every == 1 else None)
-        if inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(inputs[0]):
             self._watcher.record(owner, place.mode, check, *samples)
         elif verifier.is_due(owner):
             verifier.check_call(op, partial(check, *samples))

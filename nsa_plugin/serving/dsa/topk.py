@@ -31,6 +31,26 @@ def keep_selection(select: Callable[..., torch.Tensor], *args: Any, **kwargs: An
     return selection
 
 
+def select_in_place(
+    select: Callable[..., torch.Tensor],
+    indexer: Any,
+    dual_stream: bool,
+    batch: object,
+    layer_id: int,
+    queries: torch.Tensor,
+    weights: torch.Tensor,
+    metadata: object,
+    topk_result: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Wraps the indexer's prefill top-k, which would fill its result and then copy ours into it."""
+    if isinstance(metadata, ExactTopk):
+        lengths = metadata.get_seqlens_expanded()
+        if topk_result is None and len(lengths) == len(queries):
+            topk_result = lengths.new_empty(len(queries), indexer.index_topk)
+        object.__setattr__(metadata, "_result", topk_result)
+    return select(indexer, dual_stream, batch, layer_id, queries, weights, metadata, topk_result)
+
+
 def kept_selection(metadata: StockMetadata) -> torch.Tensor:
     return vars(metadata)[_KEPT]
 
@@ -41,6 +61,7 @@ class ExactTopk(DSAIndexerMetadata):
     _layer_id: int
     _place: Place
     _checks: SpotChecks | None
+    _result: torch.Tensor | None = None
 
     @classmethod
     def adopt(cls, stock: object, layer_id: int, place: Place, checks: SpotChecks | None) -> None:
@@ -74,7 +95,10 @@ class ExactTopk(DSAIndexerMetadata):
         rows: dict = {name: t[: len(logits)] for name, t in by_row.items() if t is not None}
         whole: dict = {} if shared_table is None else {"page_table": shared_table}
         usual = None if ks is None else batch.max_seq_len_k
-        picked = select_topk(**rows, **whole, k=topk, page_size=batch.page_size, usual_length=usual)
+        out = None if self._result is None or ke_offset is not None else self._result[: len(logits)]
+        picked = select_topk(
+            **rows, **whole, k=topk, page_size=batch.page_size, usual_length=usual, out=out
+        )
 
         if self._checks and self._checks.covers(self._layer_id, len(picked)):
             name, names = f"layer {self._layer_id} top-k", list(rows)

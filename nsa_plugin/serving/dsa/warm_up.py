@@ -38,10 +38,15 @@ def warm_up(kernels: Kernels, fp8_store: bool, index_heads: int, device: torch.d
 
 
 def _warm_indexer(heads: int, slots: torch.Tensor) -> None:
-    vectors = slots.new_zeros(1, heads, indexer.WIDTH, dtype=torch.bfloat16)
-    floats = slots.new_zeros(max(heads, indexer.WIDTH), dtype=torch.float32)
+    many = indexer.MOST_NARROW_ROWS // heads + 1
+    vectors = slots.new_zeros(many, heads, indexer.WIDTH, dtype=torch.bfloat16)
+    gates = slots.new_zeros(many, heads, dtype=torch.float32)
+    floats = gates.new_zeros(indexer.WIDTH)
     table, gain = floats[None, : indexer.ROTARY], floats[: indexer.WIDTH]
     cache = slots.new_zeros(1, indexer.PAGE_BYTES, dtype=torch.uint8)
-    for positions in map(slots.to, INDEX):
-        indexer.index_queries(vectors, floats[None, :heads], positions, table, 1.0)
-        indexer.store_index_keys(vectors[:, 0], gain, gain, 1e-6, positions, table, cache, slots)
+    for dtype in INDEX:
+        positions = slots.new_zeros(many, dtype=dtype)
+        for tokens in (slice(1), slice(many)):
+            indexer.index_queries(vectors[tokens], gates[tokens], positions[tokens], table, 1.0)
+        key, position = vectors[:1, 0], positions[:1]
+        indexer.store_index_keys(key, gain, gain, 1e-6, position, table, cache, slots)

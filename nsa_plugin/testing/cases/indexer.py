@@ -67,7 +67,7 @@ CASES = [
             f"{n} tokens of {h} heads",
             partial(_queries, tokens=n, heads=h, dtype=t),
         )
-        for n, h, t in ((5, 64, torch.int64), (19, 12, torch.int32), (0, 64, torch.int64))
+        for n, h, t in ((5, 64, torch.int64), (91, 12, torch.int32), (0, 64, torch.int64))
     ),
     *(
         Case("store_index_keys", name, partial(_keys, slots=slots, dtype=dtype, eps=eps))
