@@ -12,6 +12,7 @@ from benchmarks import stock_attention
 from benchmarks.timing import cold_us
 from nsa_plugin import masked_attention, sparse_mla_attention, store_fp8_kv
 from nsa_plugin.reference import attention as reference
+from nsa_plugin.serving.dsa.fast_backend import INVARIANT_SPLITS
 
 TOP_K, SCALE = 2048, 0.135
 DECODE = [(16, n) for n in (1, 4, 6, 16, 32, 48, 64, 80, 128, 160, 256, 512)] + [
@@ -47,6 +48,7 @@ def decode(kind, cache, heads, rows, selected=TOP_K):
     lengths = torch.full((rows,), selected, device="cuda", dtype=torch.int32)
     kernels = stock_attention.rivals("decode", q_nope, q_rope, cache, lengths, SCALE)
     kernels["plugin"] = partial(sparse_mla_attention, q_nope, q_rope, cache, scale=SCALE)
+    kernels["invariant"] = partial(kernels["plugin"], splits=INVARIANT_SPLITS)
     expected = reference.sparse_mla_attention(q_nope[:4], q_rope[:4], cache, picks[0, :4], SCALE)
     return {
         "kv": kind,

@@ -18,7 +18,7 @@ MOST_GRAPH_TOKENS = 2048
 MOST_TOPK_DECODE_ROWS = 16
 """Up to here a layer is faster with our top-k, which the attention kernel can start behind."""
 
-_GATHERED_ROW_NS = {("bf16", 8): 380, ("bf16", 16): 430, ("FP8", 8): 280, ("FP8", 16): 360}
+_GATHERED_ROW_NS = {("bf16", 8): 320, ("bf16", 16): 355, ("FP8", 8): 265, ("FP8", 16): 360}
 _OTHER_ROW_NS = {"bf16": 480, "FP8": 750}
 _ABSORBED_HEAD_NS = 1.0
 _MULTIPLY_ADD_NS = 2.75e-6
