@@ -12,12 +12,15 @@ from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCu
 
 from nsa_plugin import Mode, VerificationError, counters
 from nsa_plugin.reference import attention, select
-from nsa_plugin.serving.dsa import choice, fast, fast_backend, pairs
+from nsa_plugin.serving import graphs
+from nsa_plugin.serving.dsa import choice, fast, fast_backend, pairs, spot_checks
 from nsa_plugin.serving.dsa.buffers import FORWARD_MODES
 from nsa_plugin.serving.dsa.topk import keep_selection, select_in_place
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.settings import FAST_PARTS
 from nsa_plugin.testing.arena import expect_close
+from nsa_plugin.verify.replays import ReplayVerifier
+from nsa_plugin.verify.report import Place
 
 TOP_K, SCALE = 64, 0.1
 
@@ -121,6 +124,26 @@ def test_the_verifier_names_layer_row_and_head(start_fast, arena, monkeypatch):
         served.backends[Mode.DECODE].forward_decode(q_nope, None, None, layer(16), batch, **named)
 
 
+@pytest.mark.parametrize(("every", "expected"), [(1, "abcabc" * 4), (2, "abca")])
+def test_the_ops_of_a_sampled_replay_take_turns(every, expected, watcher, monkeypatch, tmp_path):
+    for module in (graphs, spot_checks):
+        monkeypatch.setattr(module, "is_capturing", lambda tensor: True)
+    monkeypatch.setattr(watcher, "verifier", ReplayVerifier(every, tmp_path))
+    monkeypatch.setattr(watcher, "_recorded", {})
+    checks, checked, owner = spot_checks.SpotChecks(watcher, [0]), [], object()
+
+    def capture(*_):
+        for op in "abc":
+            checks.add(
+                op, Place("decode", 1), 0, lambda _, op=op: checked.append(op), torch.ones(1)
+            )
+
+    watcher._capture(capture, owner, 1)
+    for _ in range(8):
+        watcher._replay(lambda *_: None, owner, 1)
+    assert "".join(checked) == expected
+
+
 def select_in_prefill(backend, batch, arena):
     """Return the selection as the indexer would get it, and the positions that it should name."""
     metadata = backend.get_indexer_metadata(0, batch)
@@ -216,12 +239,12 @@ def test_draft_rows_reach_deepgemm_in_pairs_under_one_schedule(start_fast, monke
 
 def test_a_prefill_graph_is_declined_only_for_a_long_masked_batch(start_fast):
     served = start_fast(index_topk=2048)
-    graphs = SimpleNamespace(
+    runner = SimpleNamespace(
         model_runner=SimpleNamespace(attn_backend=served.backends[Mode.DECODE])
     )
-    assert not PrefillCudaGraphRunner.can_run_graph(graphs, prefill_batch(served, [2500], [2500]))
+    assert not PrefillCudaGraphRunner.can_run_graph(runner, prefill_batch(served, [2500], [2500]))
     for new, total in (([2000], [2500]), ([2500], [200_000]), ([1500, 1500], [1500, 1500])):
-        assert fast._unless_masked(lambda *_: True, graphs, prefill_batch(served, new, total))
+        assert fast._unless_masked(lambda *_: True, runner, prefill_batch(served, new, total))
 
 
 def test_the_fp8_store_spares_the_padding_slot(start_fast, arena):

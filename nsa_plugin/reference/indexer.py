@@ -12,9 +12,13 @@ def rotated(vectors: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tenso
     angles = cos_sin[positions.long().clamp(0, len(cos_sin) - 1), None].double()
     real, imaginary, plain = vectors.double().split([32, 32, 64], -1)
     turned = torch.complex(real, imaginary) * torch.complex(*angles.chunk(2, -1))
-    butterfly = plain.new_tensor([[1, 1], [1, -1]]) / 2**0.5
-    hadamard = functools.reduce(torch.kron, [butterfly] * 7)
-    return torch.cat([turned.real, turned.imag, plain], -1) @ hadamard
+    return torch.cat([turned.real, turned.imag, plain], -1) @ _hadamard(vectors.device)
+
+
+@functools.cache
+def _hadamard(device: torch.device) -> torch.Tensor:
+    butterfly = torch.tensor([[1, 1], [1, -1]], dtype=torch.float64, device=device) / 2**0.5
+    return functools.reduce(torch.kron, [butterfly] * 7)
 
 
 def index_keys(

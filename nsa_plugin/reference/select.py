@@ -73,9 +73,9 @@ def select_topk(
     picked = lengths.new_full((len(scores), k), -1)
     firsts = [0] * len(scores) if starts is None else starts.clamp(min=0).tolist()
     for row, (first, length) in enumerate(zip(firsts, lengths.clamp(min=0).tolist(), strict=True)):
-        # An ascending stable sort puts NaN last, and keeps equal scores in order of position.
-        window = scores[row, first : first + length].cpu()
-        best = (0 - window).sort(stable=True).indices[:k].sort().values
+        # Infinities become the extreme finite values, which leaves room for NaN behind them.
+        rank = (0 - scores[row, first : first + length].double()).nan_to_num(nan=torch.inf)
+        best = rank.sort(stable=True).indices[:k].sort().values
         picked[row, : len(best)] = best
     if page_table is not None:
         picked = gather_kv_slots(page_table, picked, page_size, table_rows=table_rows)

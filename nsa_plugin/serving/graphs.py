@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple
@@ -28,6 +29,7 @@ VERIFIER = Feature(
 class _Recorded(NamedTuple):
     kind: str
     check: Check
+    takes_turns: bool
 
 
 class GraphWatcher:
@@ -38,6 +40,7 @@ class GraphWatcher:
         self.verifier = verifier
         self._recording: list[_Recorded] = []
         self._recorded: dict[Hashable, list[_Recorded]] = {}
+        self._turns: Counter[Hashable] = Counter()
         self._copies: dict[Hashable, torch.Tensor] = {}
         for backend in _GRAPH_BACKENDS:
             # Backends get no call after a capture or a replay, so the graphs' owners are wrapped.
@@ -48,9 +51,17 @@ class GraphWatcher:
         return any(self._recorded.values())
 
     def record(
-        self, owner: Hashable, kind: str, check: Callable[..., None], *inputs: torch.Tensor
+        self,
+        owner: Hashable,
+        kind: str,
+        check: Callable[..., None],
+        *inputs: torch.Tensor,
+        takes_turns: bool = False,
     ) -> None:
-        """While a graph is captured, make it copy `inputs`, for `check(*copies)` after replays."""
+        """While a graph is captured, make it copy `inputs`, for `check(*copies)` after replays.
+
+        Of the checks that take turns, a checked replay runs one.
+        """
         if not is_capturing(inputs[0]):
             return
         copies = []
@@ -60,7 +71,7 @@ class GraphWatcher:
             if key not in self._copies or self._copies[key].numel() < tensor.numel():
                 self._copies[key] = tensor.new_empty(tensor.numel())
             copies.append(self._copies[key][: tensor.numel()].view(tensor.shape).copy_(tensor))
-        self._recording.append(_Recorded(kind, partial(check, *copies)))
+        self._recording.append(_Recorded(kind, partial(check, *copies), takes_turns))
 
     def _capture(
         self, capture: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object
@@ -77,6 +88,10 @@ class GraphWatcher:
         result = replay(graphs, key, *args, **kwargs)
         recorded = self._recorded.get((id(graphs), key))
         if recorded and self.verifier.is_due(id(graphs)):
-            self.verifier.expect(id(graphs), recorded[0].kind, [each.check for each in recorded])
+            checks = [each.check for each in recorded if not each.takes_turns]
+            if waiting := [each.check for each in recorded if each.takes_turns]:
+                checks.append(waiting[self._turns[id(graphs)] % len(waiting)])
+                self._turns[id(graphs)] += 1
+            self.verifier.expect(id(graphs), recorded[0].kind, checks)
         self.verifier.after_replay()
         return result

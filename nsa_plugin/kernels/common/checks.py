@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -33,9 +34,7 @@ def check_tensor(
     """
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.ndim != len(shape) or any(
-        size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
-    ):
+    if not _fits(tensor.shape, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
     if tensor.dtype not in dtypes:
@@ -49,6 +48,16 @@ def check_tensor(
         raise ValueError(f"{name} must be contiguous{where}, got strides {tensor.stride()}")
 
 
+def _fits(actual: torch.Size, wanted: Sequence[int | None]) -> bool:
+    """A plain loop, since a generator would double the cost of the check."""
+    if len(actual) != len(wanted):
+        return False
+    for axis, size in enumerate(wanted):  # noqa: SIM110
+        if size is not None and size != actual[axis]:
+            return False
+    return True
+
+
 def check_scale(name: str, value: object) -> None:
     if not isinstance(value, int | float) or not 1e-20 <= value <= 1e6:
         raise ValueError(f"{name} must be a number from 1e-20 to 1e6, got {value!r}")
@@ -56,9 +65,11 @@ def check_scale(name: str, value: object) -> None:
 
 def check_aligned(name: str, tensor: torch.Tensor, boundary: int) -> None:
     """Every run along the last axis must start at a multiple of `boundary` bytes."""
-    steps = zip(tensor.shape[:-1], tensor.stride(), strict=False)
-    strides = [stride * tensor.itemsize for size, stride in steps if size > 1]
-    if tensor.numel() and any(offset % boundary for offset in (tensor.data_ptr(), *strides)):
+    step, itemsize = tensor.data_ptr(), tensor.itemsize
+    for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False):
+        if size > 1:
+            step = math.gcd(step, stride * itemsize)
+    if step % boundary and tensor.numel():
         raise ValueError(
             f"{name} must have rows aligned to {boundary} bytes, got strides {tensor.stride()} "
             f"and storage offset {tensor.storage_offset()}"

@@ -200,14 +200,14 @@ def gather_kv_pages(
     """
     planes = [2] if isinstance(page_table, torch.Tensor) and page_table.ndim == 3 else []
     check_tensor("page_table", page_table, [None, *planes, None], INT32)
-    batch_size, width, device = len(page_table), page_table.shape[-1], page_table.device
+    batch_size, width, device = page_table.shape[0], page_table.shape[-1], page_table.device
     check_tensor("seq_lens", seq_lens, [batch_size], INDEX, device)
     check_tensor("indices", indices, [None, None], INDEX, device, strided=True)
     check_tensor("offsets", offsets, [batch_size + 1], INDEX, device)
     check_int("page_size", page_size, 1, 2**29 // max(width, 1))
     block_size = page_size if block_size is None else block_size
     check_int("block_size", block_size, 1, 2**29)
-    heads = len(indices)
+    heads, total = indices.shape
     if out is None:
         pages, lens = _empty_results(page_table, indices)
     elif not isinstance(out, tuple | list) or len(out) != 2:
@@ -228,8 +228,8 @@ def gather_kv_pages(
     # The most pages that a block touches, starting as late in a page as a block can.
     span = -(-(page_size - math.gcd(page_size, block_size) + block_size) // page_size)
     # A block of 64 to 2,048 places, to hold the average request's selection.
-    levels = min(max((indices.shape[1] * span // max(batch_size, 1) - 1).bit_length(), 6), 11)
-    may_mark = indices.shape[1] * span > MOST_PASSES.value << levels
+    levels = min(max((total * span // max(batch_size, 1) - 1).bit_length(), 6), 11)
+    may_mark = total * span > MOST_PASSES.value << levels
     marks = page_table.new_empty(heads * batch_size * width, dtype=torch.int8) if may_mark else None
     launch(
         _gather_kernel,
@@ -243,7 +243,7 @@ def gather_kv_pages(
         lens,
         marks,
         batch_size,
-        indices.shape[1],
+        total,
         indices.stride(0),
         width,
         1 + len(planes),

@@ -35,15 +35,21 @@ if TYPE_CHECKING:
     from nsa_plugin.serving.graphs import GraphWatcher
 
 
+Work = tuple[tuple[str, str], ...]
+"""Each part of a batch's work, and who does it."""
+
+
 class _Graph(NamedTuple):
     forward_mode: ForwardMode
     refresh: Refresh
     metadata: StockMetadata
+    work: Work
 
 
 class _DraftGraph(NamedTuple):
     refreshes: list[Refresh]
     metadata_by_step: list[StockMetadata]
+    work: Work
 
 
 class PluginBackend(DeepseekSparseAttnBackend):
@@ -112,20 +118,22 @@ class PluginBackend(DeepseekSparseAttnBackend):
             if graph is None:
                 stock = self.lay_out(size, mode)
                 refresh = prepare_refresh(self, stock, mode)
-                graph = self._graphs[size] = _Graph(forward_mode, refresh, stock)
+                work = self.graph_work(forward_mode, stock)
+                graph = self._graphs[size] = _Graph(forward_mode, refresh, stock, work)
         self.forward_metadata, self.use_mha = graph.metadata, False
         graph.refresh(forward_batch.seq_lens, forward_batch.req_pool_indices)
         if not in_capture:
-            self.count_batch("fused", forward_mode)
+            BATCHES.add_each(graph.work)
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         super().init_forward_metadata(forward_batch)
-        self.count_batch("stock", forward_batch.forward_mode)
+        kernels = self.kernels_of(forward_batch.forward_mode)
+        BATCHES.add_each([("metadata", "stock"), *kernels.items()])
 
-    def count_batch(self, metadata: str, mode: ForwardMode) -> None:
-        BATCHES.add("metadata", metadata)
-        for part, kernel in self.kernels_of(mode).items():
-            BATCHES.add(part, kernel)
+    def graph_work(self, mode: ForwardMode, metadata: StockMetadata) -> Work:
+        """Make a graph's batch the current one, and say who serves it."""
+        self.forward_metadata, self.use_mha = metadata, False
+        return (("metadata", "fused"), *self.kernels_of(mode).items())
 
     def kernels_of(self, mode: ForwardMode) -> dict[str, str]:
         """Say who does each part of the current batch's work, other than its metadata."""
@@ -196,13 +204,13 @@ class PluginDraftBackend(DeepseekSparseAttnMultiStepBackend):
         self, forward_batch: ForwardBatch, in_capture: bool = False
     ) -> None:
         size = forward_batch.batch_size
-        refreshes, layouts = self._graphs.get(size) or self._prepare(size)
+        refreshes, layouts, work = self._graphs.get(size) or self._prepare(size)
         for refresh in refreshes:
             refresh(forward_batch.seq_lens, forward_batch.req_pool_indices)
         for step, stock in zip(self.attn_backends, layouts, strict=False):
             step.forward_metadata, step.use_mha = stock, False
         if not in_capture:
-            self.attn_backends[0].count_batch("fused", StockMode.DECODE)
+            BATCHES.add_each(work)
 
     def _prepare(self, size: int) -> _DraftGraph:
         steps = self.attn_backends
@@ -216,5 +224,6 @@ class PluginDraftBackend(DeepseekSparseAttnMultiStepBackend):
             source, *targets = (as_metadata(stock, Mode.DECODE) for stock in layouts)
             copy_to_rest = prepare_copy(source, targets)
             refreshes.append(lambda seq_lens, req_pool_indices: copy_to_rest())
-        self._graphs[size] = _DraftGraph(refreshes, layouts)
+        work = steps[0].graph_work(StockMode.DECODE, layouts[0])
+        self._graphs[size] = _DraftGraph(refreshes, layouts, work)
         return self._graphs[size]
