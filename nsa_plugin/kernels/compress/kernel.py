@@ -37,7 +37,7 @@ MEMBER_CHANNELS = 32
 MEMBERS_PER_PROCESSOR = 4
 """A member's warps are given the registers that let this many be resident."""
 PATIENCE = 1 if INTERPRETED else 1024
-"""How often a member looks for its team's channels before it pools them itself: about 0.5 ms."""
+"""How often a member looks for its team's channels before it pools them itself."""
 _CHANNELS_ALONE = tl.constexpr(128 if INTERPRETED else 8)
 
 

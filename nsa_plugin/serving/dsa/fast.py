@@ -60,7 +60,7 @@ class FastPath:
     def take_over(self, step: Any) -> None:
         """`step` is a `PluginBackend` of this model."""
         pairs, draft_tokens = None, step.speculative_num_draft_tokens
-        if self.choice.runs(seams.PAIRED_SCORES) and draft_tokens % 2 == 0:
+        if self.choice.runs(seams.PAIRED_SCORES) and draft_tokens and draft_tokens % 2 == 0:
             pairs = Pairs(self._selecting_ids[0], draft_tokens)
         step.__class__ = PluginFastBackend
         step.setup_fast(self._kernels, self._checks(), self._overlap, pairs)
