@@ -34,15 +34,14 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, cause, tm
 @pytest.mark.gpu
 def test_a_shallow_rank_is_served_timed_and_traced():
     loads = "--layers 4 --first-token 8K --rounds 1x8K 8x3000 --runs 2 --kernels --json"
-    loads += " --columns stock fast"
     flags = "--max-total-tokens 65536 --mem-fraction-static 0.9 --cuda-graph-bs-prefill 64 2048"
     command = [sys.executable, "-m", "nsa_plugin", "bench", "v32", *f"{loads} -- {flags}".split()]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
-    stock, fast = json.loads(result.stdout)["results"].values()
-    assert "fused replay metadata" in fast["active"] and not stock["active"]
-    assert fast["round_ms"].keys() == {"1x8K", "8x3000"}
-    for kernels in stock["kernels"].values():
+    stock, plugin, fast = json.loads(result.stdout)["results"].values()
+    assert "fused replay metadata" in plugin["active"] and not stock["active"]
+    assert plugin["round_ms"].keys() == {"1x8K", "8x3000"}
+    for kernels in plugin["kernels"].values():
         assert any("mqa_logits" in kernel["kernel"] for kernel in kernels)
     traced = {kernel["kernel"] for kernels in fast["kernels"].values() for kernel in kernels}
     assert traced >= {"masked_kernel", "sparse_mla_kernel", "topk_kernel", "_index_keys_kernel"}

@@ -66,7 +66,7 @@ def test_the_same_bits_however_a_request_is_served(model, kv, serve):
     assert not any(gaps.values())
     status = first.state()["nsa_plugin"]
     assert "attention stock" not in status["batches"]
-    # Only the first server has these, so they too were shown to change no bit.
+    # These need graphs and drafts, which only the first server has.
     active = {report["feature"] for report in status["features"] if report["active"]}
     assert active >= {seams.OVERLAP.name, seams.PAIRED_SCORES.name}
 
