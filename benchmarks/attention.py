@@ -15,9 +15,8 @@ from nsa_plugin.reference import attention as reference
 from nsa_plugin.serving.dsa.fast_backend import INVARIANT_SPLITS
 
 TOP_K, SCALE = 2048, 0.135
-DECODE = [(16, n) for n in (1, 4, 6, 16, 32, 48, 64, 80, 128, 160, 256, 512)] + [
-    (8, n) for n in (1, 6, 48, 192)
-]
+DECODE = [(16, n) for n in (1, 4, 6, 16, 32, 48, 64, 80, 128, 160, 256, 512)]
+DECODE += [(8, n) for n in (1, 6, 48, 192)]
 DECODE += [(16, 4, 300), (16, 128, 300)]
 PREFILL = [(16, 8192, total) for total in (8192, 16384, 32768, 131072)]
 PREFILL += [(8, 8192, 8192), (8, 8192, 131072)]

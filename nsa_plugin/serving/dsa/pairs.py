@@ -13,9 +13,8 @@ import torch
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 from sglang.srt.model_executor.forward_context import get_attn_backend
 
+from nsa_plugin.kernels.select.indexer import PAGE_SIZE
 from nsa_plugin.serving.protocols import ForwardBatch
-
-_PAGE_SIZE = 64
 
 
 class Pairs:
@@ -40,7 +39,7 @@ class Pairs:
         if self._schedule is None:
             workers = stock.deep_gemm.get_num_sms()
             self._schedule = stock.deep_gemm.get_paged_mqa_logits_metadata(
-                lengths, _PAGE_SIZE, workers
+                lengths, PAGE_SIZE, workers
             )
         return self._schedule
 

@@ -41,8 +41,7 @@ def _warm_indexer(heads: int, slots: torch.Tensor) -> None:
     many = indexer.MOST_NARROW_ROWS // heads + 1
     vectors = slots.new_zeros(many, heads, indexer.WIDTH, dtype=torch.bfloat16)
     gates = slots.new_zeros(many, heads, dtype=torch.float32)
-    floats = gates.new_zeros(indexer.WIDTH)
-    table, gain = floats[None, : indexer.ROTARY], floats[: indexer.WIDTH]
+    table, gain = gates.new_zeros(1, indexer.ROTARY), gates.new_zeros(indexer.WIDTH)
     cache = slots.new_zeros(1, indexer.PAGE_BYTES, dtype=torch.uint8)
     for dtype in INDEX:
         positions = slots.new_zeros(many, dtype=dtype)
