@@ -41,6 +41,11 @@ def varying(results):
     return [way for way, pairs in results.items() if pairs != results["among 0"]]
 
 
+def active(server):
+    features = server.state()["nsa_plugin"]["features"]
+    return {report["feature"] for report in features if report["active"]}
+
+
 def prefill_minus_decode(server, own):
     """Generate, then score the same tokens as a prompt. Training with RL compares these."""
     pairs = among(server, own, 0)
@@ -54,7 +59,8 @@ def prefill_minus_decode(server, own):
 )
 def test_the_same_bits_however_a_request_is_served(model, kv, serve):
     flags = f"{FLAG} {kv} {ROOM}"
-    first = serve("nsa_plugin", f"{flags} {eagle(3)} {PREFILL_GRAPHS}", model, **TRITON_GEMMS)
+    probed = TRITON_GEMMS | {"PROBE_STREAMS": "1"}
+    first = serve("nsa_plugin", f"{flags} {eagle(3)} {PREFILL_GRAPHS}", model, **probed)
     second = serve("nsa_plugin", f"{flags} {NO_GRAPHS}", model, **TRITON_GEMMS)
     varied, gaps = {}, {}
     for own in PROMPTS:
@@ -64,11 +70,11 @@ def test_the_same_bits_however_a_request_is_served(model, kv, serve):
     print(f"{model}: varied {varied}, and prefill differs from decode by {gaps}")
     assert not any(varied.values())
     assert not any(gaps.values())
-    status = first.state()["nsa_plugin"]
-    assert "attention stock" not in status["batches"]
+    state = first.state()
+    assert "attention stock" not in state["nsa_plugin"]["batches"]
     # These need graphs and drafts, which only the first server has.
-    active = {report["feature"] for report in status["features"] if report["active"]}
-    assert active >= {seams.OVERLAP.name, seams.PAIRED_SCORES.name}
+    assert active(first) - active(second) >= {seams.OVERLAP.name, seams.PAIRED_SCORES.name}
+    assert state["probe"]["forked"] > state["probe"]["in line"] == 0
 
 
 def test_a_real_size_rank_with_fp8_weights_and_a_control_without_the_flag(tmp_path):

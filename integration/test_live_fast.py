@@ -98,6 +98,7 @@ def test_one_wrong_slot_or_mask_bit_fails_and_is_reported(serve, tiny_model, tmp
     )
     env = FAST | VERIFY | {"PROBE_FAULT": "selection", "NSA_PLUGIN_ON_MISMATCH": "warn"}
     wrong = serve("nsa_plugin", f"{BF16_DEFAULT} --enable-metrics", "v32:16", **env)
+    sampling = serve("nsa_plugin", BF16_DEFAULT, "v32:16", **env | {"NSA_PLUGIN_VERIFY": "10"})
     answers(wrong, LONG[:1], [1])
     expected = errors(stock, tiny_model("v32:16"))
     assert not worse_than(expected, errors(right, tiny_model("v32:16")))
@@ -124,3 +125,6 @@ def test_one_wrong_slot_or_mask_bit_fails_and_is_reported(serve, tiny_model, tmp
     assert metric("checks") > metric("mismatches") == status["mismatches"] > MOST_REPORTS
     assert metric("batches", 'kernel="masked"') == 3
     assert metric("batches", 'kernel="gathered"') >= 3 * (REPLY - 1)
+
+    answers(sampling, SHORT[:1], [REPLY])
+    assert re.search(r"mode decode, .* layer \d attention\[row 0", sampling.output())

@@ -1,6 +1,7 @@
 """The fast backend under SGLang's real methods, with a stand-in for the model and the cache."""
 
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -132,11 +133,13 @@ def test_the_ops_of_a_sampled_replay_take_turns(every, expected, watcher, monkey
     monkeypatch.setattr(watcher, "_recorded", {})
     checks, checked, owner = spot_checks.SpotChecks(watcher, [0]), [], object()
 
+    def note(op, _):
+        checked.append(op)
+        return []
+
     def capture(*_):
         for op in "abc":
-            checks.add(
-                op, Place("decode", 1), 0, lambda _, op=op: checked.append(op), torch.ones(1)
-            )
+            checks.add(op, Place("decode", 1), 0, partial(note, op), torch.ones(1))
 
     watcher._capture(capture, owner, 1)
     for _ in range(8):
@@ -274,6 +277,16 @@ def test_what_is_left_to_stock_is_named(flags, left, start_fast):
     backend = start_fast(sizes=(), **flags).steps(Mode.DECODE)[0]
     assert all(cause in features()[name] for name, cause in left.items())
     assert (backend.dsa_decode_impl == "fa3") == (features().get("decode attention") == "")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "reason"), [((2,), ""), ((), "no decode CUDA graph was captured")]
+)
+def test_the_indexers_own_stream_is_active_only_with_graphs(sizes, reason, start_fast, monkeypatch):
+    monkeypatch.setattr(choice.Choice, "_overlap_obstacle", lambda self: None)
+    monkeypatch.setattr(fast, "Overlap", lambda layers: None)
+    start_fast(sizes=sizes)
+    assert features()["the indexer beside attention's queries"] == reason
 
 
 def test_deterministic_inference_takes_one_kernel_at_any_size(start_fast, monkeypatch):

@@ -4,6 +4,7 @@ It counts graph replays and compiles by itself, and takes the run-to-run variati
 PROBE_FAULT plants a fault: "page" corrupts one page-table entry, "bias" mislays V4's bias, and
 "selection" spoils one entry of each row that our attention kernels get.
 PROBE_BESIDE_STOCK also runs each V4 compressor call through stock, and compares the caches.
+PROBE_STREAMS counts the layers of captured graphs whose top-k ran on another stream than attention.
 """
 
 import functools
@@ -18,8 +19,9 @@ ATTENTION = "sglang.srt.layers.attention"
 V4_BACKEND = "nsa_plugin.serving.v4.backend.PluginV4Backend"
 FAST_BACKEND = "nsa_plugin.serving.dsa.fast_backend"
 FAULT = os.environ.get("PROBE_FAULT")
-COUNTS = {"replays": 0, "compiles": []}
+COUNTS = {"replays": 0, "compiles": [], "forked": 0, "in line": 0}
 CACHE_BYTES = {}
+SELECTING_STREAMS = []
 
 
 def install():
@@ -45,6 +47,9 @@ def create(factory, runner):
         if FAULT == "selection":
             around(f"{FAST_BACKEND}.sparse_mla_attention", with_one_wrong_slot)
             around(f"{FAST_BACKEND}.masked_attention", with_one_wrong_bit)
+        if os.environ.get("PROBE_STREAMS"):
+            around("nsa_plugin.serving.dsa.topk.select_topk", note_stream)
+            around(f"{FAST_BACKEND}.sparse_mla_attention", compare_stream)
         if os.environ.get("PROBE_BESIDE_STOCK"):
             around(f"{V4_BACKEND}._forward_compress_all_in_one", beside_stock)
     return backend
@@ -61,6 +66,19 @@ def replay(backend, original, graph):
 def count_nvrtc(original, *args):
     COUNTS["compiles"].append("nsa_plugin, through NVRTC")
     return original(*args)
+
+
+def note_stream(original, *args, **kwargs):
+    if torch.cuda.is_current_stream_capturing():
+        SELECTING_STREAMS.append(torch.cuda.current_stream())
+    return original(*args, **kwargs)
+
+
+def compare_stream(original, *args, **kwargs):
+    if SELECTING_STREAMS:
+        is_same = SELECTING_STREAMS.pop() == torch.cuda.current_stream()
+        COUNTS["in line" if is_same else "forked"] += 1
+    return original(*args, **kwargs)
 
 
 def report(original, *args):

@@ -54,6 +54,8 @@ class Figure(TypedDict):
     median: float
     min: float
     max: float
+    mean: float
+    """For a cost that only some runs meet, such as a sampling verifier's."""
 
 
 class Result(TypedDict):
@@ -153,4 +155,5 @@ def _trace_kernels(client: Client, plan: Plan) -> dict[str, list[trace.KernelTim
 
 def _figure(times: Sequence[float]) -> Figure:
     median, least, most = statistics.median(times), min(times), max(times)
-    return Figure(median=round(median, 3), min=round(least, 3), max=round(most, 3))
+    mean = round(statistics.mean(times), 3)
+    return Figure(median=round(median, 3), min=round(least, 3), max=round(most, 3), mean=mean)

@@ -8,6 +8,8 @@ import torch
 
 from nsa_plugin.reference.select import selected_pages
 
+_ROWS_AT_ONCE = 4
+
 
 def sparse_attention(
     query: torch.Tensor,
@@ -48,11 +50,17 @@ def sparse_mla_attention(
     splits: int | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    """This does not wait for the device, so the verifier can run it between replays."""
     queries = torch.cat([q_nope, q_rope], -1).double()
     result = torch.zeros_like(queries[..., :512])
-    for row, own in enumerate(slots.long()):
-        keys = read_kv(kv_cache, own[(own >= 0) & (own < len(kv_cache))])
-        result[row] = (queries[row] @ keys.T * scale).softmax(-1) @ keys[:, :512]
+    for first in range(0, len(slots) if len(kv_cache) else 0, _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        own = slots[rows].long()
+        skipped = (own < 0) | (own >= len(kv_cache))
+        keys = read_kv(kv_cache, own.masked_fill(skipped, 0).flatten()).view(*own.shape, 576)
+        keys.masked_fill_(skipped[..., None], 0)
+        scores = (queries[rows] @ keys.mT * scale).masked_fill(skipped[:, None], -torch.inf)
+        result[rows] = scores.softmax(-1).masked_fill(skipped[:, None], 0) @ keys[..., :512]
     return result if out is None else out.copy_(result)
 
 

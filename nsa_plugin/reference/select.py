@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+_SCORES_AT_ONCE = 2**22
+
 
 def selected_pages(indices: list[int], length: int, page_size: int, block_size: int) -> list[int]:
     pages: set[int] = set()
@@ -70,16 +72,29 @@ def select_topk(
     usual_length: int | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    """This does not wait for the device, so the verifier can run it between replays."""
     picked = lengths.new_full((len(scores), k), -1)
-    firsts = [0] * len(scores) if starts is None else starts.clamp(min=0).tolist()
-    for row, (first, length) in enumerate(zip(firsts, lengths.clamp(min=0).tolist(), strict=True)):
-        # Infinities become the extreme finite values, which leaves room for NaN behind them.
-        rank = (0 - scores[row, first : first + length].double()).nan_to_num(nan=torch.inf)
-        best = rank.sort(stable=True).indices[:k].sort().values
-        picked[row, : len(best)] = best
+    firsts = torch.zeros_like(lengths) if starts is None else starts.clamp(min=0)
+    step = _SCORES_AT_ONCE // max(scores.shape[1], 1) + 1
+    for rows in (slice(first, first + step) for first in range(0, len(scores), step)):
+        best = _best_positions(scores[rows], firsts[rows, None], lengths[rows, None], k)
+        picked[rows, : best.shape[1]] = best
     if page_table is not None:
         picked = gather_kv_slots(page_table, picked, page_size, table_rows=table_rows)
     elif offsets is not None:
         moved = picked.long() + offsets[:, None]
         picked = moved.where((picked >= 0) & (moved >= 0) & (moved < 2**31), -1).int()
     return picked if out is None else out.copy_(picked)
+
+
+def _best_positions(
+    scores: torch.Tensor, firsts: torch.Tensor, lengths: torch.Tensor, k: int
+) -> torch.Tensor:
+    width = scores.shape[1]
+    position = torch.arange(width, device=scores.device) - firsts
+    is_outside = (position < 0) | (position >= lengths)
+    # float64 has room behind every float32: for a score of -inf, then NaN, then what is outside.
+    rank = (0 - scores.double()).nan_to_num(posinf=1e300, nan=1e301)
+    columns = rank.masked_fill(is_outside, torch.inf).sort(stable=True).indices[:, :k]
+    best = position.masked_fill(is_outside, width).gather(1, columns).sort().values
+    return best.masked_fill(best == width, -1)

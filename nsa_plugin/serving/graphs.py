@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from nsa_plugin.kernels.common.launch import is_capturing
 from nsa_plugin.serving.features import Feature, members
 from nsa_plugin.serving.hooks import around
+from nsa_plugin.verify.comparison import Comparison
 from nsa_plugin.verify.replays import Check, ReplayVerifier
 
 _RUNNERS = "sglang.srt.model_executor.runner_backend"
@@ -54,7 +55,7 @@ class GraphWatcher:
         self,
         owner: Hashable,
         kind: str,
-        check: Callable[..., None],
+        check: Callable[..., Sequence[Comparison] | None],
         *inputs: torch.Tensor,
         takes_turns: bool = False,
     ) -> None:
@@ -87,7 +88,7 @@ class GraphWatcher:
     ) -> object:
         result = replay(graphs, key, *args, **kwargs)
         recorded = self._recorded.get((id(graphs), key))
-        if recorded and self.verifier.is_due(id(graphs)):
+        if recorded and self.verifier.is_replay_due(id(graphs)):
             checks = [each.check for each in recorded if not each.takes_turns]
             if waiting := [each.check for each in recorded if each.takes_turns]:
                 checks.append(waiting[self._turns[id(graphs)] % len(waiting)])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from nsa_plugin.reference import attention, select
-from nsa_plugin.verify.report import Place, VerificationError, first_difference
+from nsa_plugin.verify.comparison import Comparison, compare
+from nsa_plugin.verify.report import Place, VerificationError
 
 TOLERANCE = 0.02
 """Of a head's output, relative to its norm. A right kernel's error is about a tenth of this."""
@@ -15,7 +17,7 @@ PADDING_SLOTS = 64
 """A graph's padding requests all write to the first page, so what was read there is unknown."""
 
 
-def check_gathered(
+def compare_gathered(
     place: Place,
     name: str,
     kv_cache: torch.Tensor,
@@ -24,20 +26,21 @@ def check_gathered(
     q_rope: torch.Tensor,
     slots: torch.Tensor,
     out: torch.Tensor,
-) -> None:
+) -> list[Comparison]:
     expected = attention.sparse_mla_attention(q_nope, q_rope, kv_cache, slots, scale)
-    expected[((slots >= 0) & (slots < PADDING_SLOTS)).any(1)] = torch.nan
-    _compare_heads(place, name, expected, out)
+    is_unknown = ((slots >= 0) & (slots < PADDING_SLOTS)).any(1)
+    expected.masked_fill_(is_unknown[:, None, None], torch.nan)
+    return [_compare_heads(place, name, expected, out)]
 
 
-def check_masked(
+def compare_masked(
     place: Place, name: str, inputs: tuple, rows: Sequence[int], out: torch.Tensor
-) -> None:
+) -> list[Comparison]:
     """`inputs` are `masked_attention`'s, whole."""
-    _compare_heads(place, name, attention.masked_attention(*inputs, rows=list(rows)), out)
+    return [_compare_heads(place, name, attention.masked_attention(*inputs, rows=list(rows)), out)]
 
 
-def check_topk(
+def compare_topk(
     place: Place,
     name: str,
     page_size: int,
@@ -45,23 +48,31 @@ def check_topk(
     picked: torch.Tensor,
     *tensors: torch.Tensor,
     **whole: torch.Tensor,
-) -> None:
+) -> list[Comparison]:
     """`names` say which of `select_topk`'s arguments `tensors` are. `whole` has the others."""
     named: dict = dict(zip(names, tensors, strict=True)) | whole
     expected = select.select_topk(**named, k=picked.shape[1], page_size=page_size)
-    if error := first_difference(place, name, expected, picked):
-        raise error
+    return [compare(place, name, expected, picked)]
 
 
-def _compare_heads(place: Place, name: str, expected: torch.Tensor, actual: torch.Tensor) -> None:
+def _compare_heads(
+    place: Place, name: str, expected: torch.Tensor, actual: torch.Tensor
+) -> Comparison:
     """Where an input was not finite, nothing is expected."""
     difference, size = (actual - expected).norm(dim=2), expected.norm(dim=2)
     wrong = size.isfinite() & ~(difference <= TOLERANCE * size)
-    if not wrong.any():
-        return
+    return Comparison(
+        wrong.any(), partial(_first_head, place, name, expected, actual.clone(), wrong)
+    )
+
+
+def _first_head(
+    place: Place, name: str, expected: torch.Tensor, actual: torch.Tensor, wrong: torch.Tensor
+) -> VerificationError:
     row, head = wrong.nonzero()[0].tolist()
-    channel = int((actual[row, head] - expected[row, head]).abs().argmax())
-    raise VerificationError(
+    difference = actual[row, head] - expected[row, head]
+    channel = int(difference.abs().argmax())
+    return VerificationError(
         *place,
         name,
         row,
@@ -69,5 +80,5 @@ def _compare_heads(place: Place, name: str, expected: torch.Tensor, actual: torc
         round(expected[row, head, channel].item(), 5),
         round(actual[row, head, channel].item(), 5),
         int(wrong.sum()),
-        note=f"head {head}, relative error {difference[row, head] / size[row, head]:.2g}",
+        note=f"head {head}, relative error {difference.norm() / expected[row, head].norm():.2g}",
     )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import torch
 
 from nsa_plugin.reference import indexer as reference
-from nsa_plugin.verify.report import Place, first_difference
+from nsa_plugin.verify.comparison import Comparison, compare
+from nsa_plugin.verify.report import Place
 
 _ROUNDING = 2**-7
 """What the steps' roundings to bf16 may add, relative to a vector's largest value."""
 
 
-def check_queries(
+def compare_queries(
     place: Place,
     name: str,
     cos_sin: torch.Tensor,
@@ -21,8 +22,8 @@ def check_queries(
     positions: torch.Tensor,
     codes: torch.Tensor,
     weights: torch.Tensor,
-) -> None:
-    """Check `index_queries`. Rows are tokens, and columns heads or all their channels."""
+) -> list[Comparison]:
+    """Judge `index_queries`. Rows are tokens, and columns heads or all their channels."""
     expected = reference.rotated(queries, positions, cos_sin)
     least, gate = _least_scale(expected), gates.double()[..., None] * gate_scale
     codes = codes.view(torch.float8_e4m3fn).double()
@@ -31,11 +32,14 @@ def check_queries(
     took_upper = weights[..., None].abs() > 1.5 * (gate * lower).abs()
     took_upper |= (gate == 0) & (codes.abs().amax(-1, keepdim=True) < 336)
     scale = torch.where(took_upper, upper, lower)
-    _expect(place, f"{name} weights", gate * scale, weights[..., None], (gate * scale).abs() * 1e-5)
-    _expect(place, f"{name} queries", expected, codes * scale, _bound(expected, scale))
+    weight = gate * scale
+    return [
+        _within(place, f"{name} weights", weight, weights[..., None], weight.abs() * 1e-5),
+        _within(place, f"{name} queries", expected, codes * scale, _bound(expected, scale)),
+    ]
 
 
-def check_keys(
+def compare_keys(
     place: Place,
     name: str,
     norm: tuple[torch.Tensor, torch.Tensor, float],
@@ -45,14 +49,16 @@ def check_keys(
     positions: torch.Tensor,
     slots: torch.Tensor,
     first_slot: int = 0,
-) -> None:
-    """Check `store_index_keys`, for the tokens whose slots are `first_slot` or later."""
+) -> list[Comparison]:
+    """Judge `store_index_keys`, for the tokens whose slots are `first_slot` or later."""
     own = (slots >= first_slot) & (slots < len(cache) * 64)
     expected = reference.index_keys(keys, *norm, positions, cos_sin).where(own[:, None], torch.nan)
     codes, scale = reference.read_index_keys(cache, slots * own)
     least = _least_scale(expected)
-    _expect(place, f"{name} key scales", least, scale, least * 2 * _ROUNDING)
-    _expect(place, f"{name} keys", expected, codes * scale, _bound(expected, least))
+    return [
+        _within(place, f"{name} key scales", least, scale, least * 2 * _ROUNDING),
+        _within(place, f"{name} keys", expected, codes * scale, _bound(expected, least)),
+    ]
 
 
 def _least_scale(vectors: torch.Tensor) -> torch.Tensor:
@@ -64,10 +70,9 @@ def _bound(expected: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return expected.abs() / 16 + scale * (2**-10 + 448 * _ROUNDING)
 
 
-def _expect(
+def _within(
     place: Place, name: str, expected: torch.Tensor, actual: torch.Tensor, bound: torch.Tensor
-) -> None:
+) -> Comparison:
     """Where an input was not finite, nothing is expected."""
     wrong = expected.isfinite() & ~((expected - actual).abs() <= bound)
-    if error := first_difference(place, name, expected, actual, wrong.flatten(1)):
-        raise error
+    return compare(place, name, expected, actual, wrong.flatten(1))

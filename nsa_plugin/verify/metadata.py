@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from nsa_plugin.kernels.metadata.checks import check_batch, check_metadata
 from nsa_plugin.metadata import TABLES, TOPK_LIMITS, Metadata, TopkLimits
 from nsa_plugin.reference import metadata as reference
+from nsa_plugin.verify.comparison import Comparison, confirm
 from nsa_plugin.verify.report import Evidence, Place, VerificationError, first_difference
 
 SCHEDULES = ("indexer_schedule", "topk_plan", "flashmla_metadata", "flashmla_num_splits")
@@ -36,7 +38,7 @@ def _with_spare_rows(table: torch.Tensor) -> torch.Tensor:
 
 
 class ExpectedMetadata:
-    """What `actual` must hold for a batch. Making it does not wait for the device; `check` does.
+    """What `actual` must hold for a batch. Only `check` waits for the device.
 
     Outside their live region, the tables are expected to stay as they are now. Made before the
     buffers are refreshed, with `spare_rows`, this therefore also catches stray writes.
@@ -94,22 +96,28 @@ class ExpectedMetadata:
         self._expected.update(schedules)
 
     def check(self) -> None:
-        pairs = {
-            name: (meaningful(name, expected), meaningful(name, self._actual[name]))
-            for name, expected in self._expected.items()
-        }
-        if not torch.stack(
-            [(expected != actual).any() for expected, actual in pairs.values()]
-        ).any():
-            return
-        for name, (expected, actual) in pairs.items():
-            if error := first_difference(self._place, name, expected, actual):
-                if name in TABLES:
-                    self._explain_row(error, expected[error.row], actual[error.row])
-                else:
-                    tensors = self._inputs | {"expected": expected, "actual": actual}
-                    error.evidence = Evidence(self._settings, tensors)
-                raise error
+        confirm(self.comparisons())
+
+    def comparisons(self) -> list[Comparison]:
+        """Compare the buffers as they are now."""
+        found = []
+        for name, buffer in self._expected.items():
+            expected = meaningful(name, buffer)
+            actual = meaningful(name, self._actual[name]).clone()
+            explain = partial(self._explain, name, expected, actual)
+            found.append(Comparison((expected != actual).any(), explain))
+        return found
+
+    def _explain(
+        self, name: str, expected: torch.Tensor, actual: torch.Tensor
+    ) -> VerificationError | None:
+        if error := first_difference(self._place, name, expected, actual):
+            if name in TABLES:
+                self._explain_row(error, expected[error.row], actual[error.row])
+            else:
+                tensors = self._inputs | {"expected": expected, "actual": actual}
+                error.evidence = Evidence(self._settings, tensors)
+        return error
 
     def _explain_row(
         self, error: VerificationError, expected: torch.Tensor, actual: torch.Tensor

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from nsa_plugin import counters
 from nsa_plugin.verify import origin
+from nsa_plugin.verify.comparison import Comparison, Verdict
 from nsa_plugin.verify.dump import save_dump
 from nsa_plugin.verify.report import VerificationError
 
-Check = Callable[[], None]
+Check = Callable[[], Sequence[Comparison] | None]
+"""It returns its comparisons, or waits for them itself and raises `VerificationError`."""
 MOST_REPORTS = 20
 """That one worker logs and dumps. Later mismatches are only counted."""
 logger = logging.getLogger("nsa_plugin")
@@ -25,7 +28,11 @@ class _Pending(NamedTuple):
 
 
 class ReplayVerifier:
-    """Checks are queued while a replay is prepared, and run by `after_replay`."""
+    """Checks are queued while a replay is prepared, and run by `after_replay`.
+
+    A wait for the device costs the host its lead over the GPU. So unless every replay is checked,
+    a verdict is read after a later replay, once it has arrived.
+    """
 
     def __init__(self, every: int, dump_dir: Path, stop_on_mismatch: bool = True) -> None:
         self.every, self.dump_dir, self.stop_on_mismatch = every, dump_dir, stop_on_mismatch
@@ -35,12 +42,18 @@ class ReplayVerifier:
         self.verified_calls: Counter[str] = Counter()
         """The kernel calls outside graphs that passed, by op."""
         self._seen: Counter[Hashable] = Counter()
+        self._delays: dict[Hashable, int] = {}
         self._pending: dict[Hashable, _Pending] = {}
+        self._awaited: deque[tuple[str, Verdict]] = deque()
 
-    def is_due(self, owner: Hashable) -> bool:
+    def is_due(self, owner: Hashable, delay: int = 0) -> bool:
         """Whether to check this turn. Owners count apart, or N = 3 would see one EAGLE phase."""
         self._seen[owner] += 1
-        return (self._seen[owner] - 1) % self.every == 0
+        return (self._seen[owner] - 1 - delay) % self.every == 0
+
+    def is_replay_due(self, owner: Hashable) -> bool:
+        """Each owner gets another round, because the host's lead hides only one's checks."""
+        return self.is_due(owner, self._delays.setdefault(owner, len(self._delays)))
 
     def expect(self, owner: Hashable, kind: str, checks: Sequence[Check]) -> None:
         """Queue checks, in place of any from `owner` that no replay followed."""
@@ -50,18 +63,25 @@ class ReplayVerifier:
         self.replays += 1
         counters.REPLAYS.add()
         pending, self._pending = list(self._pending.values()), {}
-        if pending and self._passes([check for each in pending for check in each.checks]):
-            self.verified[pending[0].kind] += 1
+        if pending:
+            with self._reporting():
+                verdict = _run([check for each in pending for check in each.checks])
+                self._awaited.append((pending[0].kind, verdict))
+        while self._awaited and (self.every == 1 or self._awaited[0][1].has_arrived()):
+            kind, verdict = self._awaited.popleft()
+            with self._reporting():
+                verdict.confirm()
+                self.verified[kind] += 1
 
     def check_call(self, op: str, check: Check) -> None:
-        if self._passes([check]):
+        with self._reporting():
+            _run([check]).confirm()
             self.verified_calls[op] += 1
 
-    def _passes(self, checks: Sequence[Check]) -> bool:
-        counters.CHECKS.add()
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
         try:
-            for check in checks:
-                check()
+            yield
         except VerificationError as error:
             self.mismatches += 1
             counters.MISMATCHES.add()
@@ -69,8 +89,6 @@ class ReplayVerifier:
                 self._report(error)
             if self.stop_on_mismatch:
                 raise
-            return False
-        return True
 
     def _report(self, error: VerificationError) -> None:
         error.origin = origin.describe()
@@ -83,3 +101,8 @@ class ReplayVerifier:
             logger.error("nsa_plugin found a mismatch, and keeps serving: %s", error)
             if self.mismatches == MOST_REPORTS:
                 logger.error("nsa_plugin: further mismatches are counted, but not reported")
+
+
+def _run(checks: Sequence[Check]) -> Verdict:
+    counters.CHECKS.add()
+    return Verdict([comparison for check in checks for comparison in check() or ()])

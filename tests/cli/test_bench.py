@@ -54,7 +54,7 @@ def test_stock_and_the_plugin_get_the_same_flags_and_layers_are_cut(started, cap
     assert report["layers"] < report["model_layers"] == 61
     assert f"Cut to {report['layers']} layers" in output.err
     assert [result["kv_gib"] for result in report["results"].values()][:2] == [12, 13]
-    assert report["results"]["stock"]["round_ms"]["2x1K"].keys() == {"median", "min", "max"}
+    assert report["results"]["stock"]["round_ms"]["2x1K"].keys() == {"median", "min", "max", "mean"}
     differing = [
         pair for pair in zip(stock["argv"], plugin["argv"], strict=True) if len({*pair}) > 1
     ]

@@ -8,7 +8,8 @@ from nsa_plugin.kernels.select.indexer import index_queries
 from nsa_plugin.reference import select as reference
 from nsa_plugin.testing.arena import Arena, expect_equal
 from nsa_plugin.testing.cases.select import Selection
-from nsa_plugin.verify.indexer import check_queries
+from nsa_plugin.verify.comparison import confirm
+from nsa_plugin.verify.indexer import compare_queries
 from nsa_plugin.verify.report import Place
 
 
@@ -122,7 +123,7 @@ def test_a_tokens_index_query_has_the_same_bits_in_a_small_batch_and_a_large_one
         for few in zip(*(t.split(16) for t in by_token), strict=True)
     ]
     last = (t[-16:] for t in by_token)
-    check_queries(Place("test", 16), "index", table, 1.0, *last, *small[-1])
+    confirm(compare_queries(Place("test", 16), "index", table, 1.0, *last, *small[-1]))
     for whole, parts in zip(
         index_queries(*by_token, table, 1.0), zip(*small, strict=True), strict=True
     ):

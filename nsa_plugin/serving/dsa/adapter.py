@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from nsa_plugin.serving.dsa.watch import MetadataWatcher
     from nsa_plugin.serving.graphs import GraphWatcher
 
+_NO_GRAPHS = "no decode CUDA graph was captured"
+
 
 class DsaAdapter(Adapter):
     models = "DeepSeek-V3.2, GLM-5"
@@ -86,8 +88,8 @@ class DsaAdapter(Adapter):
 
     def reports(self) -> list[Report]:
         reports = self._metadata_reports(self._target) if self._target else []
-        if "target" in self._fast:
-            reports += self._fast_reports()
+        if self._target and "target" in self._fast:
+            reports += self._fast_reports(self._target.has_graphs())
         elif self._target:
             reports.append(Report.left("attention and the indexer", "NSA_PLUGIN_FAST is off"))
         if self._draft_backend_flag not in (None, *self.backend_names):
@@ -138,9 +140,12 @@ class DsaAdapter(Adapter):
         for step in steps:
             self._fast[model].take_over(step)
 
-    def _fast_reports(self) -> list[Report]:
+    def _fast_reports(self, has_graphs: bool) -> list[Report]:
         """The target's, and what the draft leaves to stock besides."""
         reports = self._fast["target"].choice.reports()
+        if not has_graphs:
+            idle = Report.left(seams.OVERLAP.name, _NO_GRAPHS)
+            reports = [idle if r.active and r.feature == idle.feature else r for r in reports]
         active = {report.feature for report in reports if report.active}
         drafts = self._fast["draft"].choice.reports() if "draft" in self._fast else []
         return reports + [
@@ -159,7 +164,7 @@ class DsaAdapter(Adapter):
                 reports.append(Report.running("no token table"))
             reports.append(Report.left("metadata outside decode graphs", "it is not replayed"))
         else:
-            reports.append(Report.left("all metadata", "no decode CUDA graph was captured"))
+            reports.append(Report.left("all metadata", _NO_GRAPHS))
         if target.gathers_slots:
             reports.append(Report.running(SLOT_GATHERING.name))
         if self._draft and self._draft.has_graphs():

@@ -27,7 +27,7 @@ from nsa_plugin.serving.dsa.protocols import AttentionLayer, StockMetadata
 from nsa_plugin.serving.dsa.spot_checks import SpotChecks, sampled_rows
 from nsa_plugin.serving.dsa.topk import ExactTopk, kept_selection
 from nsa_plugin.serving.protocols import ForwardBatch, ForwardMode
-from nsa_plugin.verify.attention import check_gathered, check_masked
+from nsa_plugin.verify.attention import compare_gathered, compare_masked
 
 INVARIANT_SPLITS = 8
 """Deterministic inference needs one count for every batch. This one is never far from the best."""
@@ -128,7 +128,7 @@ class PluginFastBackend(PluginBackend):
         out = sparse_mla_attention(q_nope, q_rope, cache, slots, scale, splits=splits)
         layer, place = self._layer_id, self._place
         if self._checks and place and self._checks.covers(layer, len(out)):
-            check = partial(check_gathered, place, f"layer {layer} attention", cache, scale)
+            check = partial(compare_gathered, place, f"layer {layer} attention", cache, scale)
             self._checks.add("gathered attention", place, layer, check, q_nope, q_rope, slots, out)
         return out
 
@@ -158,6 +158,6 @@ class PluginFastBackend(PluginBackend):
         if self._checks and self._checks.covers(layer.layer_id, len(out)):
             place, name = self.place_of(forward_batch), f"layer {layer.layer_id} attention"
             rows = range(len(out))[sampled_rows(len(out))]
-            check = partial(check_masked, place, name, inputs, rows)
+            check = partial(compare_masked, place, name, inputs, rows)
             self._checks.add("masked attention", place, layer.layer_id, check, out)
         return out

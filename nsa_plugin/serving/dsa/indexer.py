@@ -19,7 +19,7 @@ from nsa_plugin.serving.dsa.buffers import place_of
 from nsa_plugin.serving.dsa.overlap import Branch, Overlap, now
 from nsa_plugin.serving.protocols import ForwardBatch
 from nsa_plugin.verify.attention import PADDING_SLOTS
-from nsa_plugin.verify.indexer import check_keys, check_queries
+from nsa_plugin.verify.indexer import compare_keys, compare_queries
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.dsa.spot_checks import SpotChecks
@@ -57,7 +57,7 @@ class FusedIndexer(stock.Indexer):
         store_index_keys(key_raw, *norm, positions, table, cache, slots)
         if self._checks and self._checks.covers(layer_id, len(key_raw)):
             place = place_of(forward_batch)
-            check = partial(check_keys, place, f"layer {layer_id} index", norm, table, cache)
+            check = partial(compare_keys, place, f"layer {layer_id} index", norm, table, cache)
             check = partial(check, first_slot=PADDING_SLOTS)
             self._checks.add("index keys", place, layer_id, check, key_raw, positions, slots)
 
@@ -91,7 +91,7 @@ class FusedIndexer(stock.Indexer):
         codes, weights = index_queries(queries, gates, positions, table, gate_scale)
         if self._checks and self._checks.covers(layer_id, len(queries)):
             place = place_of(forward_batch)
-            check = partial(check_queries, place, f"layer {layer_id} index", table, gate_scale)
+            check = partial(compare_queries, place, f"layer {layer_id} index", table, gate_scale)
             inputs = (queries, gates, positions, codes.view(torch.uint8), weights)
             self._checks.add("index queries", place, layer_id, check, *inputs)
         key_branch.join()

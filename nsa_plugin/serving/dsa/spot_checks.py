@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from nsa_plugin.kernels.common.launch import is_capturing
+from nsa_plugin.verify.comparison import Comparison
 from nsa_plugin.verify.report import Place, VerificationError
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.graphs import GraphWatcher
 
 SAMPLED_ROWS = 4
+_RowCheck = Callable[..., list[Comparison]]
 
 
 def sampled_rows(rows: int) -> slice:
@@ -37,7 +39,7 @@ class SpotChecks:
         return rows > 0 and (everywhere or layer == self._layers[rows % len(self._layers)])
 
     def add(
-        self, op: str, place: Place, layer: int, check: Callable[..., None], *inputs: torch.Tensor
+        self, op: str, place: Place, layer: int, check: _RowCheck, *inputs: torch.Tensor
     ) -> None:
         """Have `check(*inputs)` run on sampled rows: now, or after each replay of this graph."""
         rows = sampled_rows(len(inputs[0]))
@@ -51,9 +53,10 @@ class SpotChecks:
             verifier.check_call(op, partial(check, *samples))
 
 
-def _in_batch_rows(step: int, check: Callable[..., None], *samples: torch.Tensor) -> None:
-    try:
-        check(*samples)
-    except VerificationError as error:
-        error.row *= step
-        raise
+def _in_batch_rows(step: int, check: _RowCheck, *samples: torch.Tensor) -> list[Comparison]:
+    def explain(comparison: Comparison) -> VerificationError | None:
+        if error := comparison.explain():
+            error.row *= step
+        return error
+
+    return [Comparison(each.differs, partial(explain, each)) for each in check(*samples)]

@@ -13,7 +13,7 @@ from sglang.srt.layers.attention.dsa_backend import DSAIndexerMetadata
 from nsa_plugin.kernels.select.topk import select_topk
 from nsa_plugin.serving.dsa.protocols import StockMetadata
 from nsa_plugin.serving.dsa.spot_checks import SpotChecks
-from nsa_plugin.verify.attention import check_topk
+from nsa_plugin.verify.attention import compare_topk
 from nsa_plugin.verify.report import Place
 
 _KEPT = "nsa_plugin_selection"
@@ -102,7 +102,7 @@ class ExactTopk(DSAIndexerMetadata):
 
         if self._checks and self._checks.covers(self._layer_id, len(picked)):
             name, names = f"layer {self._layer_id} top-k", list(rows)
-            check = partial(check_topk, self._place, name, batch.page_size, names, **whole)
+            check = partial(compare_topk, self._place, name, batch.page_size, names, **whole)
             self._checks.add("top-k", self._place, self._layer_id, check, picked, *rows.values())
         return picked
 

@@ -35,7 +35,7 @@ class MetadataWatcher:
     def __call__(self, forward_batch: ForwardBatch, in_capture: bool = False) -> None:
         mode = Mode.DECODE if self._is_draft else MODES.get(forward_batch.forward_mode)
         size = forward_batch.batch_size
-        if mode is None or in_capture or not self._verifier.is_due(self):
+        if mode is None or in_capture or not self._verifier.is_replay_due(self):
             self._refresh(forward_batch, in_capture=in_capture)
             if mode and in_capture:
                 self._addresses[size] = self._current_addresses(mode)
@@ -68,7 +68,7 @@ class MetadataWatcher:
                 spare_rows=self._strict,
             )
             expected.expect_schedules(library_schedules(step, expected.metadata, actual.buffers()))
-            checks[id(stock)] = expected.check
+            checks[id(stock)] = expected.comparisons
         return list(checks.values())
 
     def _current_addresses(self, mode: Mode) -> list[dict[str, int]]:

@@ -9,7 +9,8 @@ import torch
 
 from nsa_plugin.testing.arena import POISON, Arena, CheckFailure
 from nsa_plugin.testing.cases.case import Case
-from nsa_plugin.verify.indexer import check_keys, check_queries
+from nsa_plugin.verify.comparison import confirm
+from nsa_plugin.verify.indexer import compare_keys, compare_queries
 from nsa_plugin.verify.report import Place
 
 POSITIONS, PAGES = 500, 3
@@ -36,7 +37,7 @@ def _queries(kernel: Callable, arena: Arena, tokens: int, heads: int, dtype: tor
     if forms != (queries.shape, torch.float8_e4m3fn, gates.shape, torch.float32):
         raise CheckFailure(f"the results have the wrong shapes or types: {forms}")
     recorded = (queries, gates, positions, codes, weights)
-    check_queries(Place("check", tokens), "index", cos_sin, gate_scale, *recorded)
+    confirm(compare_queries(Place("check", tokens), "index", cos_sin, gate_scale, *recorded))
 
 
 def _keys(
@@ -53,7 +54,7 @@ def _keys(
     where = arena.input("slots", slots, dtype)
     kernel(keys, gain, bias, eps, positions, cos_sin, cache, where)
     place = Place("check", len(slots))
-    check_keys(place, "index", (gain, bias, eps), cos_sin, cache, keys, positions, where)
+    confirm(compare_keys(place, "index", (gain, bias, eps), cos_sin, cache, keys, positions, where))
     for page, nth in (divmod(slot, 64) for slot in slots if 0 <= slot < PAGES * 64):
         cache[page, nth * 128 : nth * 128 + 128] = cache[page, 8192 + nth * 4 :][:4] = POISON
     if (cache != POISON).any():
