@@ -7,6 +7,7 @@ import filelock
 import pytest
 
 from integration.served import start, watcher  # noqa: F401 (fixtures)
+from integration.served_fast import start_fast  # noqa: F401 (fixture)
 from nsa_plugin.testing.server import Server
 from nsa_plugin.testing.tiny_model import write_tiny_model
 

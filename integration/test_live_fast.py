@@ -8,6 +8,7 @@ import torch
 
 from integration.oracle import exact_logprobs, served_logprobs
 from integration.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
+from nsa_plugin.serving.dsa import seams
 from nsa_plugin.testing.server import BF16_DEFAULT, FP8, eagle
 from nsa_plugin.verify.replays import MOST_REPORTS
 
@@ -15,6 +16,8 @@ pytestmark = pytest.mark.gpu
 TOP_K, EARLY, REPLY = 2048, 256, 160
 SHORT = [prompt(length, length) for length in (40, 90, 130)]
 LONG = [prompt(length, length) for length in (3000, 2300, 2600)]
+TOGETHER = [prompt(length, length) for length in (1200, 1300)]
+"""A batch for a large prefill graph, in which no request passes top-k."""
 MARGIN = 1.25
 """Each stretch's median is of about 500 tokens or more, so chance moves a ratio by up to 8%."""
 
@@ -36,6 +39,9 @@ def errors(server, checkpoint):
         stretches["prefill under top-k"].append(prefill[EARLY:TOP_K])
         stretches["prefill past top-k"].append(prefill[TOP_K:])
         stretches["decode past top-k"].append(decode)
+    sequences, actual = served_logprobs(server, TOGETHER, 1)
+    for own, exact in zip(actual, exact_logprobs(checkpoint, sequences, "cuda"), strict=True):
+        stretches["a batch under top-k"].append((own - exact).abs())
     return {name: round(float(torch.cat(parts).median()), 4) for name, parts in stretches.items()}
 
 
@@ -44,9 +50,9 @@ def worse_than(stock, ours):
     return {name for name in stock if not ours[name] <= MARGIN * stock[name]}
 
 
-def after_a_prefix_hit(server):
-    """Return the log-probabilities of 200 given tokens, after a cached prefix and from scratch."""
-    whole = LONG[0] + prompt(200, "more")
+def after_a_prefix_hit(server, tokens):
+    """Return the log-probabilities of given tokens, after a cached prefix and from scratch."""
+    whole = LONG[0] + prompt(tokens, "more")
     _, (fresh,) = served_logprobs(server, [whole], 1)
     (reply,) = server.generate([whole], [1], return_logprob=True, logprob_start_len=len(LONG[0]))
     assert reply["meta_info"]["cached_tokens"] > TOP_K
@@ -58,7 +64,9 @@ def after_a_prefix_hit(server):
     ("model", "flags"),
     [
         pytest.param("v32:16", f"{FP8} {eagle(3)} {PREFILL_GRAPHS}", id="v32-fp8-eagle"),
-        pytest.param("glm-shared:8", f"{BF16_DEFAULT} {eagle(3)}", id="glm-index-sharing"),
+        pytest.param(
+            "glm-shared:8", f"{BF16_DEFAULT} {eagle(3)} {PREFILL_GRAPHS}", id="glm-index-sharing"
+        ),
         pytest.param(
             "glm:8",
             f"{FP8} --chunked-prefill-size 1280 --enable-mixed-chunk --cuda-graph-bs-decode 1 2",
@@ -74,8 +82,16 @@ def test_as_right_as_stock(model, flags, serve, tiny_model):
     expected = errors(stock, tiny_model(model))
     assert max(expected.values()) < 0.3, "unrelated log-probabilities would differ by about 1"
     assert not worse_than(expected, errors(ours, tiny_model(model)))
-    cached, fresh = after_a_prefix_hit(ours)
-    assert (cached - fresh).abs().median() < 2 * expected["prefill past top-k"]
+    for tokens in (200, 2200):
+        before = ours.state()["nsa_plugin"]["batches"]["attention masked"]
+        cached, fresh = after_a_prefix_hit(ours, tokens)
+        assert (cached - fresh).abs().median() < 2 * expected["prefill past top-k"]
+    if PREFILL_GRAPHS in flags:
+        # That last prompt was masked twice: whole, and after its prefix in a graph.
+        assert ours.state()["nsa_plugin"]["batches"]["attention masked"] == before + 2
+        assert re.search(
+            r"new-token: 2[23]\d\d, #cached-token: 29\d\d,.*graph: True", ours.output()
+        )
     answers(ours, [LONG[0] + prompt(5, "few")], [4])  # too few new tokens for the masked kernel
 
     state = ours.state()
@@ -84,6 +100,7 @@ def test_as_right_as_stock(model, flags, serve, tiny_model):
     assert min(status["batches"][f"attention {kernel}"] for kernel in ("masked", "gathered")) > 0
     left = {report["feature"] for report in status["features"] if not report["active"]}
     assert ("the draft's masked prefill attention" in left) == ("EAGLE" in flags)
+    assert (seams.MASKED_IN_GRAPHS in left) == (PREFILL_GRAPHS not in flags)
     ops = {"masked attention", "gathered attention", "top-k"}
     ops |= {"index keys", "index queries"} if model.startswith("v32") else set()
     assert status["verified_calls"].keys() == ops

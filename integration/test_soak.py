@@ -9,6 +9,7 @@ import pytest
 
 from integration.traffic import (
     FAST,
+    PREFILL_GRAPHS,
     VERIFY,
     accepting,
     assert_every_replay_verified,
@@ -45,6 +46,7 @@ def wave(server, seed):
 )
 def test_soak(model, env, serve):
     flags = f"{FP8} {eagle(3)} --context-length {LIMIT} --max-total-tokens 6144"
+    flags += "" if env is VERIFY else f" {PREFILL_GRAPHS}"
     # The scheduler then admits by prompt length alone, so the running requests outgrow the cache.
     overbook = {"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "1"}
     server = serve("nsa_plugin", flags, model, **overbook, **accepting(2), **env)

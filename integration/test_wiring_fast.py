@@ -1,87 +1,22 @@
 """The fast backend under SGLang's real methods, with a stand-in for the model and the cache."""
 
-from collections import defaultdict
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from sglang.srt import utils
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
 
+from integration.served_fast import SCALE, TOP_K, features, layer, prefill_batch, select_in_prefill
 from nsa_plugin import Mode, VerificationError, counters
 from nsa_plugin.reference import attention, select
 from nsa_plugin.serving import graphs
-from nsa_plugin.serving.dsa import choice, fast, fast_backend, pairs, spot_checks
+from nsa_plugin.serving.dsa import choice, fast, fast_backend, pairs, routes, spot_checks
 from nsa_plugin.serving.dsa.buffers import FORWARD_MODES
-from nsa_plugin.serving.dsa.topk import keep_selection, select_in_place
-from nsa_plugin.serving.runtime import runtime
-from nsa_plugin.settings import FAST_PARTS
+from nsa_plugin.serving.dsa.topk import select_in_place
 from nsa_plugin.testing.arena import expect_close
 from nsa_plugin.verify.replays import ReplayVerifier
 from nsa_plugin.verify.report import Place
-
-TOP_K, SCALE = 64, 0.1
-
-
-def layer(heads, width=576, value_width=512):
-    counts = dict.fromkeys(("tp_q_head_num", "tp_k_head_num", "tp_v_head_num"), heads)
-    widths = {"head_dim": width, "v_head_dim": value_width}
-    others = {"layer_id": 0, "scaling": SCALE, "logit_cap": 0.0, "is_cross_attention": False}
-    return SimpleNamespace(**counts, **widths, **others)
-
-
-@pytest.fixture
-def start_fast(start, monkeypatch, arena):
-    monkeypatch.setattr(choice, "is_hopper", lambda device: True)
-    monkeypatch.setattr(utils, "get_device_sm", lambda: 90)
-    monkeypatch.setattr(counters.BATCHES, "counts", defaultdict(int))
-
-    def with_a_layer(runner):
-        module = torch.nn.Module()
-        module.attn_mha, module.layer_id, module.skip_topk = None, 0, False
-        runner.model.add_module("attention", module)
-        pool = runner.token_to_kv_pool
-        keys = arena.normal(int(runner.req_to_token_pool.req_to_token.max()) + 1, 576).bfloat16()
-        if pool.dsa_kv_cache_store_fp8:
-            keys = attention.as_fp8_rows(keys[:, :512], keys[:, 512:])
-        pool.keys, pool.size, pool.page_size = keys.to(arena.device), len(keys), 64
-        pool.get_key_buffer = lambda layer_id: pool.keys[:, None]
-
-    def start_fast(steps=0, **flags):
-        flags = {"fast": FAST_PARTS, "heads": 16, "index_topk": TOP_K, "width": 2600} | flags
-        return start(steps, edit=with_a_layer, **flags)
-
-    return start_fast
-
-
-def features():
-    return {report["feature"]: report["reason"] for report in runtime().status()["features"]}
-
-
-def prefill_batch(served, new, total):
-    def on_device(values):
-        return torch.tensor(values, device=served.pool.device)
-
-    prefix = [whole - own for own, whole in zip(new, total, strict=True)]
-    batch = vars(served.batch(Mode.DECODE, total, None)) | {
-        "forward_mode": ForwardMode.EXTEND,
-        "seq_lens": on_device(total),
-        "req_pool_indices": on_device(range(1, len(new) + 1)),
-        "seq_lens_cpu": torch.tensor(total),
-        "seq_lens_sum": sum(total),
-        "extend_seq_lens": on_device(new).int(),
-        "extend_seq_lens_cpu": new,
-        "extend_prefix_lens": on_device(prefix).int(),
-        "extend_prefix_lens_cpu": prefix,
-        "extend_num_tokens": sum(new),
-        "input_ids": range(sum(new)),
-        "get_max_chunk_capacity": lambda: 2**17,
-    }
-    unset = ("attn_cp_metadata", "global_num_tokens_cpu", "dp_padding_mode")
-    return SimpleNamespace(**batch, **dict.fromkeys(unset))
 
 
 def queries(arena, rows, heads):
@@ -147,19 +82,9 @@ def test_the_ops_of_a_sampled_replay_take_turns(every, expected, watcher, monkey
     assert "".join(checked) == expected
 
 
-def select_in_prefill(backend, batch, arena):
-    """Return the selection as the indexer would get it, and the positions that it should name."""
-    metadata = backend.get_indexer_metadata(0, batch)
-    starts, _ = metadata.get_indexer_kvcache_range()
-    scores = arena.normal(len(starts), batch.seq_lens_sum).to(arena.device)
-    picked = keep_selection(lambda m: m.topk_transform(scores, TOP_K, ks=starts), metadata)
-    lengths = metadata.get_seqlens_expanded()
-    return picked, select.select_topk(scores, lengths, TOP_K, starts=starts), starts
-
-
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_masked_batch_gets_rows_of_its_expanded_keys(fp8, start_fast, arena, monkeypatch):
-    monkeypatch.setattr(fast.routes, "masked_wins", lambda *_: True)
+    monkeypatch.setattr(routes, "masked_wins", lambda *_: True)
     served = start_fast(fp8=fp8, heads=2)
     backend, batch = served.backends[Mode.DECODE], prefill_batch(served, [9, 5], [2100, 70])
     backend.init_forward_metadata(batch)
@@ -238,16 +163,6 @@ def test_draft_rows_reach_deepgemm_in_pairs_under_one_schedule(start_fast, monke
             pairs.score_in_pairs(None, kernel, *inputs, None, 512, q_offset=8)
     assert calls == [((4, 2), [[501, 502], [503, 504], [41, 42], [43, 44]], [0, 0, 1, 1], 7)] * 3
     assert len(plans) == 2, "once for each forward pass"
-
-
-def test_a_prefill_graph_is_declined_only_for_a_long_masked_batch(start_fast):
-    served = start_fast(index_topk=2048)
-    runner = SimpleNamespace(
-        model_runner=SimpleNamespace(attn_backend=served.backends[Mode.DECODE])
-    )
-    assert not PrefillCudaGraphRunner.can_run_graph(runner, prefill_batch(served, [2500], [2500]))
-    for new, total in (([2000], [2500]), ([2500], [200_000]), ([1500, 1500], [1500, 1500])):
-        assert fast._unless_masked(lambda *_: True, runner, prefill_batch(served, new, total))
 
 
 def test_the_fp8_store_spares_the_padding_slot(start_fast, arena):

@@ -39,6 +39,8 @@ class GraphWatcher:
     def __init__(self, verifier: ReplayVerifier) -> None:
         VERIFIER.require("NSA_PLUGIN_VERIFY")
         self.verifier = verifier
+        self.in_capture = False
+        """Then a breakable graph's pauses run on memory that nothing has written yet."""
         self._recording: list[_Recorded] = []
         self._recorded: dict[Hashable, list[_Recorded]] = {}
         self._turns: Counter[Hashable] = Counter()
@@ -78,10 +80,11 @@ class GraphWatcher:
         self, capture: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object
     ) -> object:
         self._recording = self._recorded[id(graphs), key] = []
+        self.in_capture = True
         try:
             return capture(graphs, key, *args, **kwargs)
         finally:
-            self._recording = []
+            self._recording, self.in_capture = [], False
 
     def _replay(
         self, replay: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object

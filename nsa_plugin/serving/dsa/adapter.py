@@ -142,7 +142,7 @@ class DsaAdapter(Adapter):
 
     def _fast_reports(self, has_graphs: bool) -> list[Report]:
         """The target's, and what the draft leaves to stock besides."""
-        reports = self._fast["target"].choice.reports()
+        reports = self._fast["target"].reports()
         if not has_graphs:
             idle = Report.left(seams.OVERLAP.name, _NO_GRAPHS)
             reports = [idle if r.active and r.feature == idle.feature else r for r in reports]

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from nsa_plugin.kernels.attention.store import store_fp8_kv
-from nsa_plugin.serving.dsa import routes, seams
+from nsa_plugin.serving.dsa import seams
 from nsa_plugin.serving.dsa.choice import Choice
 from nsa_plugin.serving.dsa.fast_backend import Kernels, PluginFastBackend
 from nsa_plugin.serving.dsa.indexer import FusedIndexer
 from nsa_plugin.serving.dsa.overlap import Overlap
 from nsa_plugin.serving.dsa.pairs import Pairs, score_in_pairs
+from nsa_plugin.serving.dsa.prefill_graphs import PrefillGraphs
 from nsa_plugin.serving.dsa.spot_checks import SpotChecks
 from nsa_plugin.serving.dsa.topk import keep_selection, select_in_place
 from nsa_plugin.serving.dsa.warm_up import warm_up
+from nsa_plugin.serving.features import Report
 from nsa_plugin.serving.hooks import around
-from nsa_plugin.serving.protocols import ForwardBatch
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.graphs import GraphWatcher
@@ -44,6 +44,7 @@ class FastPath:
         selecting = [layer for layer in choice.layers if not layer.skip_topk] or choice.layers
         self._selecting_ids = [layer.layer_id for layer in selecting]
         self._overlap = Overlap(selecting) if choice.runs(seams.OVERLAP) else None
+        self._graphs = PrefillGraphs(choice.layers) if choice.runs(seams.MASKED_PREFILL) else None
         self._hook_stock()
         if choice.runs(seams.FP8_STORE):
             backend.token_to_kv_pool._write_mla_kv_buffer = _store
@@ -63,7 +64,15 @@ class FastPath:
         if self.choice.runs(seams.PAIRED_SCORES) and draft_tokens and draft_tokens % 2 == 0:
             pairs = Pairs(self._selecting_ids[0], draft_tokens)
         step.__class__ = PluginFastBackend
-        step.setup_fast(self._kernels, self._checks(), self._overlap, pairs)
+        step.setup_fast(self._kernels, self._checks(), self._overlap, pairs, self._graphs)
+
+    def reports(self) -> list[Report]:
+        """Once graphs are captured."""
+        reports = self.choice.reports()
+        if self._graphs:
+            obstacle = self._graphs.obstacle()
+            reports.append(Report(seams.MASKED_IN_GRAPHS, not obstacle, obstacle or ""))
+        return reports
 
     def _checks(self) -> SpotChecks | None:
         """Layers that share an index run only some of our kernels, so they are not sampled."""
@@ -76,8 +85,6 @@ class FastPath:
             _hook_once(seams.DECODE_SCORES, score_in_pairs)
         if self.choice.runs(seams.MASKED_PREFILL):
             _hook_once(seams.PREFILL_TOPK, keep_selection)
-            # A prefill graph forces the absorbed form, and asks no backend whether it should run.
-            _hook_once(seams.PREFILL_GRAPH_CHOICE, _unless_masked)
 
 
 def _store(
@@ -86,15 +93,3 @@ def _store(
     # Slot 0 takes the padding rows, whose values may be NaN, and stock's kernels may read it.
     parts = (k_nope.flatten(1), k_rope.flatten(1))
     store_fp8_kv(*parts, cache.flatten(1), slots.contiguous(), first_slot=1)
-
-
-def _unless_masked(can_run: Callable[[Any, ForwardBatch], bool], graphs: Any, batch: Any) -> bool:
-    """Data-parallel ranks have already agreed on the graph, so none of them may decline it."""
-    backend = graphs.model_runner.attn_backend
-    declines = (
-        isinstance(backend, PluginFastBackend)
-        and batch.global_num_tokens_cpu is None
-        and len(batch.input_ids) > routes.MOST_GRAPH_TOKENS
-        and backend.prefers_masked(batch)
-    )
-    return not declines and can_run(graphs, batch)

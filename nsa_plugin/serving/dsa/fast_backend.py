@@ -23,6 +23,7 @@ from nsa_plugin.serving.dsa.backend import PluginBackend
 from nsa_plugin.serving.dsa.buffers import MODES
 from nsa_plugin.serving.dsa.overlap import Overlap
 from nsa_plugin.serving.dsa.pairs import Pairs
+from nsa_plugin.serving.dsa.prefill_graphs import PrefillGraphs
 from nsa_plugin.serving.dsa.protocols import AttentionLayer, StockMetadata
 from nsa_plugin.serving.dsa.spot_checks import SpotChecks, sampled_rows
 from nsa_plugin.serving.dsa.topk import ExactTopk, kept_selection
@@ -55,16 +56,21 @@ class PluginFastBackend(PluginBackend):
         checks: SpotChecks | None,
         overlap: Overlap | None,
         pairs: Pairs | None,
+        prefill_graphs: PrefillGraphs | None,
     ) -> None:
         """This must come before graph state is built, which depends on the decode kernel."""
         self.kernels, self._checks, self._masked = kernels, checks, False
-        self.overlap, self.pairs = overlap, pairs
+        self.overlap, self.pairs, self._prefill_graphs = overlap, pairs, prefill_graphs
         if kernels.gathered_decode:
             self.dsa_decode_impl = "fa3"
         if kernels.gathered_prefill:
             self.dsa_prefill_impl, self.enable_auto_select_prefill_impl = "fa3", False
 
-    def prefers_masked(self, batch: ForwardBatch) -> bool:
+    def is_masked(self, mode: ForwardMode | None) -> bool:
+        """Whether the current batch is. A decode graph does not reset the last prefill's choice."""
+        return self._masked and mode not in MODES
+
+    def _prefers_masked(self, batch: ForwardBatch) -> bool:
         if not (self.kernels.masked_prefill and batch.forward_mode.is_extend_without_speculative()):
             return False
         new, total = batch.extend_seq_lens_cpu, batch.seq_lens_cpu.tolist()
@@ -75,14 +81,15 @@ class PluginFastBackend(PluginBackend):
         self._masked = False
         if self.kernels.deterministic:
             self.use_mha = False
-        elif not self.use_mha and forward_batch and self.prefers_masked(forward_batch):
+        elif not self.use_mha and forward_batch and self._prefers_masked(forward_batch):
             # Ask again without the limit on length, so that stock's other conditions still hold.
             with envs.SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD.override(sys.maxsize):
                 super().set_dsa_prefill_impl(forward_batch)
-            self._masked = self.use_mha
+            graphs, tokens = self._prefill_graphs, sum(forward_batch.extend_seq_lens_cpu)
+            self._masked = self.use_mha or bool(graphs and graphs.can_mask(tokens))
 
     def get_topk_transform_method(self, forward_mode: ForwardMode | None = None) -> Any:
-        if self._masked and self.use_mha:
+        if self.is_masked(forward_mode):
             return TopkTransformMethod.RAGGED  # rows of the expanded keys
         return super().get_topk_transform_method(forward_mode)
 
@@ -95,10 +102,10 @@ class PluginFastBackend(PluginBackend):
         return metadata
 
     def kernels_of(self, mode: ForwardMode) -> dict[str, str]:
-        if self.use_mha:
-            attention = "masked" if self._masked else "stock"
+        if self.is_masked(mode):
+            attention = "masked"
         else:
-            attention = "gathered" if self._gathers(mode) else "stock"
+            attention = "gathered" if self._gathers(mode) and not self.use_mha else "stock"
         return {"attention": attention, "top-k": "exact" if self._selects(mode) else "stock"}
 
     def _gathers(self, mode: ForwardMode) -> bool:
@@ -145,18 +152,24 @@ class PluginFastBackend(PluginBackend):
             return super()._forward_standard_mha(q, k, v, layer, forward_batch, metadata)
         heads, key_width, value_width, _ = self.kernels.rank
         q, k = q.view(-1, heads, key_width), k.view(-1, heads, key_width)
-        inputs = (
-            q,
-            k,
-            v.view(-1, heads, value_width),
-            kept_selection(metadata)[: len(q)],
-            metadata.cu_seqlens_q,
-            metadata.cu_seqlens_k,
-            layer.scaling,
-        )
-        out = masked_attention(*inputs, max_seqlen_k=metadata.max_seq_len_k)
+        rows = kept_selection(metadata)[: len(q)]
+        return self.attend_masked(q, k, v.view(-1, heads, value_width), rows, layer, forward_batch)
+
+    def attend_masked(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        selection: torch.Tensor,
+        layer: AttentionLayer,
+        batch: ForwardBatch,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        metadata = self.forward_metadata
+        inputs = (q, k, v, selection, metadata.cu_seqlens_q, metadata.cu_seqlens_k, layer.scaling)
+        out = masked_attention(*inputs, max_seqlen_k=metadata.max_seq_len_k, out=out)
         if self._checks and self._checks.covers(layer.layer_id, len(out)):
-            place, name = self.place_of(forward_batch), f"layer {layer.layer_id} attention"
+            place, name = self.place_of(batch), f"layer {layer.layer_id} attention"
             rows = range(len(out))[sampled_rows(len(out))]
             check = partial(compare_masked, place, name, inputs, rows)
             self._checks.add("masked attention", place, layer.layer_id, check, out)

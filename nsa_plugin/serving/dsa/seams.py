@@ -46,8 +46,7 @@ _INDEXER_MODULE = "sglang.srt.layers.attention.dsa.dsa_indexer"
 _INDEXER = f"{_INDEXER_MODULE}.Indexer"
 DECODE_SCORES = f"{_INDEXER_MODULE}.deepgemm_paged_mqa_logits_split"
 PREFILL_TOPK = f"{_INDEXER}._get_topk_ragged"
-_PREFILL_GRAPHS = "sglang.srt.model_executor.runner.prefill_cuda_graph_runner"
-PREFILL_GRAPH_CHOICE = f"{_PREFILL_GRAPHS}.PrefillCudaGraphRunner.can_run_graph"
+_LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
 _GATHERING = members(BACKEND, "_forward_fa3", "set_dsa_prefill_impl")
 _SELECTING = (f"{BACKEND}.get_indexer_metadata", f"{MODULE}.DSAIndexerMetadata.topk_transform")
 
@@ -59,9 +58,20 @@ MASKED_PREFILL = Feature(
         *members(BACKEND, "_forward_standard_mha", "get_topk_transform_method"),
         "sglang.srt.environ.envs.SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD",
         PREFILL_TOPK,
-        PREFILL_GRAPH_CHOICE,
+        f"{MODULE}.DSAMetadata.page_table_1_flattened",
+        *members(
+            _LAYER,
+            "forward_absorb_core",
+            "_make_mla_bmm_fusion_plan",
+            "_set_mla_kv_buffer",
+            "_get_mla_kv_buffer",
+            "_get_mla_kv_buffer_from_fp8_for_dsa",
+            "_concat_and_cast_mha_k",
+        ),
     ),
 )
+MASKED_IN_GRAPHS = "masked attention in prefill graphs"
+"""A part of `MASKED_PREFILL` that is reported by itself, since it depends on what was captured."""
 FP8_STORE = Feature(
     "fused FP8 KV store",
     ("sglang.srt.mem_cache.memory_pool.MLATokenToKVPool._write_mla_kv_buffer",),
@@ -80,7 +90,7 @@ INDEXER_FRONT = Feature(
 )
 OVERLAP = Feature(
     "the indexer beside attention's queries",
-    ("sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.forward_absorb_prepare",),
+    (f"{_LAYER}.forward_absorb_prepare",),
 )
 PAIRED_SCORES = Feature(
     "draft rows scored in pairs",

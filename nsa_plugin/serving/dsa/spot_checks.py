@@ -49,7 +49,7 @@ class SpotChecks:
         owner = (id(self), op, layer if verifier.every == 1 else None)
         if is_capturing(inputs[0]):
             self._watcher.record(owner, place.mode, check, *samples, takes_turns=verifier.every > 1)
-        elif verifier.is_due(owner):
+        elif not self._watcher.in_capture and verifier.is_due(owner):
             verifier.check_call(op, partial(check, *samples))
 
 
