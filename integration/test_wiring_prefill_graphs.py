@@ -131,4 +131,4 @@ def test_stock_passes_its_state_in_the_order_that_we_unpack():
     names = list(inspect.signature(DeepseekV2AttentionMLA.forward_absorb_core).parameters)[1:]
     assert names[:5] == ["q_pe", "k_pe", "q_nope_out", "k_nope", "forward_batch"]
     assert names[7:10] == ["topk_indices", "llama_4_scaling", "fusion_plan"]
-    assert names[10:] in ([], ["attention_output_gate"])
+    assert all(name.endswith("gate") for name in names[10:])

@@ -49,7 +49,7 @@ def main():
 
     for module in (compress, indexer, masked, metadata, select, softmax, sparse_mla, topk):
         for name in dir(module):
-            if name.startswith(("expect_", "check_")) or name == "verify_metadata":
+            if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right
 
     every = {case.name: case for case in metadata.CASES if case.op == "build_metadata"}
