@@ -13,6 +13,7 @@ from nsa_plugin.kernels.common.launch import is_capturing
 from nsa_plugin.serving.features import Feature, members
 from nsa_plugin.serving.hooks import around
 from nsa_plugin.verify.comparison import Comparison
+from nsa_plugin.verify.copies import Copier, Copy
 from nsa_plugin.verify.replays import Check, ReplayVerifier
 
 _RUNNERS = "sglang.srt.model_executor.runner_backend"
@@ -39,16 +40,19 @@ class GraphWatcher:
     def __init__(self, verifier: ReplayVerifier) -> None:
         VERIFIER.require("NSA_PLUGIN_VERIFY")
         self.verifier = verifier
-        self.in_capture = False
-        """Then a breakable graph's pauses run on memory that nothing has written yet."""
-        self._recording: list[_Recorded] = []
+        self._recording: list[_Recorded] | None = None
         self._recorded: dict[Hashable, list[_Recorded]] = {}
         self._turns: Counter[Hashable] = Counter()
-        self._copies: dict[Hashable, torch.Tensor] = {}
+        self._copier = Copier()
         for backend in _GRAPH_BACKENDS:
             # Backends get no call after a capture or a replay, so the graphs' owners are wrapped.
             around(f"{backend}.capture_one", self._capture)
             around(f"{backend}.replay", self._replay)
+
+    @property
+    def in_capture(self) -> bool:
+        """Then a breakable graph's pauses run on memory that nothing has written yet."""
+        return self._recording is not None
 
     def has_recordings(self) -> bool:
         return any(self._recorded.values())
@@ -65,26 +69,18 @@ class GraphWatcher:
 
         Of the checks that take turns, a checked replay runs one.
         """
-        if not is_capturing(inputs[0]):
-            return
-        copies = []
-        for index, tensor in enumerate(inputs):
-            # The largest graph is captured first, and the smaller ones reuse its memory.
-            key = (owner, index, tensor.dtype)
-            if key not in self._copies or self._copies[key].numel() < tensor.numel():
-                self._copies[key] = tensor.new_empty(tensor.numel())
-            copies.append(self._copies[key][: tensor.numel()].view(tensor.shape).copy_(tensor))
-        self._recording.append(_Recorded(kind, partial(check, *copies), takes_turns))
+        if self._recording is not None and is_capturing(inputs[0]):
+            copies = self._copier.copy(owner, inputs)
+            self._recording.append(_Recorded(kind, partial(_on_copies, check, copies), takes_turns))
 
     def _capture(
         self, capture: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object
     ) -> object:
         self._recording = self._recorded[id(graphs), key] = []
-        self.in_capture = True
         try:
             return capture(graphs, key, *args, **kwargs)
         finally:
-            self._recording, self.in_capture = [], False
+            self._recording = None
 
     def _replay(
         self, replay: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object
@@ -99,3 +95,9 @@ class GraphWatcher:
             self.verifier.expect(id(graphs), recorded[0].kind, checks)
         self.verifier.after_replay()
         return result
+
+
+def _on_copies(
+    check: Callable[..., Sequence[Comparison] | None], copies: list[Copy]
+) -> Sequence[Comparison] | None:
+    return check(*(copy.read() for copy in copies))
