@@ -190,7 +190,7 @@ def index_queries(
         each = _NARROW if gates.numel() <= MOST_NARROW_ROWS else _WIDE
         launch(
             _index_queries_kernel,
-            (triton.cdiv(gates.numel(), each),),
+            (-(-gates.numel() // each),),
             queries.device,
             queries=queries,
             gates=gates,
@@ -236,7 +236,7 @@ def store_index_keys(
     if len(keys):
         launch(
             _index_keys_kernel,
-            (triton.cdiv(len(keys), _NARROW),),
+            (-(-len(keys) // _NARROW),),
             keys.device,
             keys=keys,
             gain=gain,

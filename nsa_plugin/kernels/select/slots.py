@@ -86,7 +86,7 @@ def gather_kv_slots(
         )
     launch(
         _slots_kernel,
-        (rows * triton.cdiv(k, BLOCK.value),),
+        (rows * -(-k // BLOCK.value),),
         device,
         page_table,
         token_indices,
