@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from integration.oracle import exact_logprobs, served_logprobs
-from integration.traffic import FAST, OUR_PAUSES, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
+from integration.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
 from nsa_plugin.serving.dsa import seams
 from nsa_plugin.testing.server import BF16_DEFAULT, FP8, eagle
 from nsa_plugin.verify.replays import MOST_REPORTS
@@ -77,7 +77,7 @@ def after_a_prefix_hit(server, tokens):
 def test_as_right_as_stock(model, flags, serve, tiny_model):
     env = accepting(2) if "EAGLE" in flags else {}
     stock = serve("dsa", flags, model, **env)
-    ours = serve("nsa_plugin", flags, model, **env, **FAST, **VERIFY, **OUR_PAUSES)
+    ours = serve("nsa_plugin", flags, model, **env, **FAST, **VERIFY)
     compiled = len(ours.state()["probe"]["compiles"])
     expected = errors(stock, tiny_model(model))
     assert max(expected.values()) < 0.3, "unrelated log-probabilities would differ by about 1"
@@ -101,6 +101,8 @@ def test_as_right_as_stock(model, flags, serve, tiny_model):
     left = {report["feature"] for report in status["features"] if not report["active"]}
     assert ("the draft's masked prefill attention" in left) == ("EAGLE" in flags)
     assert (seams.MASKED_IN_GRAPHS in left) == (PREFILL_GRAPHS not in flags)
+    assert (seams.GRAPH_FRONT.name in left) == (PREFILL_GRAPHS not in flags)
+    assert ("prefill graph" in status["verified"]) == model.startswith("v32")
     ops = {"masked attention", "gathered attention", "top-k"}
     ops |= {"index keys", "index queries"} if model.startswith("v32") else set()
     assert status["verified_calls"].keys() == ops

@@ -1,6 +1,5 @@
 """From the operator's flags to a resolved configuration, through SGLang's own plugin loader."""
 
-import argparse
 import dataclasses
 import importlib
 import json
@@ -15,7 +14,6 @@ import torch
 from packaging.version import Version
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import ServerArgs
 from transformers import AutoTokenizer
 
 from nsa_plugin.serving import hooks
@@ -26,28 +24,6 @@ from nsa_plugin.testing.server import FP8, eagle
 from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
-
-
-@pytest.fixture
-def resolve(tmp_path, monkeypatch):
-    """Return a function from command-line flags to the resolved arguments."""
-    load_plugins()
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # resolving sets variables
-
-    def resolve(flags, config=CONFIGS["v32"]):
-        model = tmp_path / config["model_type"]
-        model.mkdir(exist_ok=True)
-        (model / "config.json").write_text(json.dumps(config))
-        parser = argparse.ArgumentParser()
-        ServerArgs.add_cli_args(parser)
-        parsed = parser.parse_args(f"--model-path {model} --device cuda {flags}".split())
-        server_args = ServerArgs.from_cli_args(parsed)
-        getattr(server_args, "resolve_once", tuple)()
-        return server_args
-
-    return resolve
 
 
 def resolved(server_args):

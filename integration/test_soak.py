@@ -9,7 +9,6 @@ import pytest
 
 from integration.traffic import (
     FAST,
-    OUR_PAUSES,
     PREFILL_GRAPHS,
     VERIFY,
     accepting,
@@ -42,7 +41,7 @@ def wave(server, seed):
 
 @pytest.mark.parametrize(
     ("model", "env"),
-    [("v32", VERIFY), ("v32:16", FAST | OUR_PAUSES | {"NSA_PLUGIN_VERIFY": "20"})],
+    [("v32", VERIFY), ("v32:16", FAST | {"NSA_PLUGIN_VERIFY": "20"})],
     ids=["exact", "fast"],
 )
 def test_soak(model, env, serve):

@@ -6,8 +6,6 @@ import time
 VERIFY = {"NSA_PLUGIN_VERIFY": "1"}
 FAST = {"NSA_PLUGIN_FAST": "1"}
 PREFILL_GRAPHS = "--cuda-graph-backend-prefill breakable --cuda-graph-bs-prefill 64 4096"
-OUR_PAUSES = {"PROBE_PAUSE_ABOVE": "2048"}
-"""Has the larger of those graphs count as large."""
 
 
 def prompt(length, seed):

@@ -4,7 +4,6 @@ It counts graph replays and compiles by itself, and takes the run-to-run variati
 PROBE_FAULT plants a fault: "page" corrupts one page-table entry, "bias" mislays V4's bias, and
 "selection" spoils one entry of each row that our attention kernels get.
 PROBE_BESIDE_STOCK also runs each V4 compressor call through stock, and compares the caches.
-PROBE_PAUSE_ABOVE is the size above which prefill graphs pause our way, for shorter prompts.
 PROBE_STREAMS counts the layers of captured graphs whose top-k ran on another stream than attention.
 """
 
@@ -48,10 +47,6 @@ def create(factory, runner):
         if FAULT == "selection":
             around(f"{FAST_BACKEND}.sparse_mla_attention", with_one_wrong_slot)
             around(f"{FAST_BACKEND}.masked_attention", with_one_wrong_bit)
-        if tokens := os.environ.get("PROBE_PAUSE_ABOVE"):
-            from nsa_plugin.serving.dsa import prefill_graphs
-
-            prefill_graphs.MOST_STOCK_GRAPH_TOKENS = int(tokens)
         if os.environ.get("PROBE_STREAMS"):
             around("nsa_plugin.serving.dsa.topk.select_topk", note_stream)
             around(f"{FAST_BACKEND}.sparse_mla_attention", compare_stream)

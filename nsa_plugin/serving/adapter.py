@@ -52,6 +52,10 @@ class Adapter(ABC):
     def check_flags(resolved: ResolvedFlags, settings: Settings) -> None:
         """Raise `ValueError` for flags that the plugin cannot serve this family with."""
 
+    @staticmethod  # noqa: B027 (most families need none)
+    def add_graphs(resolved: ResolvedFlags, settings: Settings) -> None:
+        """Add to the graphs that SGLang would capture. The operator has left those to it."""
+
     @abstractmethod
     def serve(self, backend: object, runner: ModelRunner, role: str) -> None:
         """Turn a new stock backend into ours, and have it watched if the verifier is on.

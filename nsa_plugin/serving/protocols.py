@@ -11,12 +11,18 @@ class ServerArgs(Protocol):
     model_path: str
     attention_backend: str | None
     enable_metrics: bool
-    enable_lora: bool | None
-    lora_paths: object
-    enable_two_batch_overlap: bool
-    enable_torch_compile: bool
-    pp_size: int
     speculative_draft_attention_backend: str | None
+
+
+class PhaseGraphs(Protocol):
+    backend: str
+    bs: list[int]
+    """In prefill, each graph's tokens."""
+    max_bs: int
+
+
+class GraphConfig(Protocol):
+    prefill: PhaseGraphs
 
 
 class ResolvedFlags(Protocol):
@@ -28,6 +34,18 @@ class ResolvedFlags(Protocol):
     speculative_adaptive: bool
     speculative_adaptive_config: str | None
     enable_deterministic_inference: bool
+    device: str
+    cuda_graph_config: GraphConfig
+    chunked_prefill_size: int
+    max_total_tokens: int | None
+    enable_dp_attention: bool
+    pp_size: int
+    attn_cp_size: int
+    moe_a2a_backend: str
+    enable_lora: bool | None
+    lora_paths: object
+    enable_two_batch_overlap: bool
+    enable_torch_compile: bool
 
 
 class HfConfig(Protocol):

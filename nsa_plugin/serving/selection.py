@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from nsa_plugin.serving.adapter import Adapter
 from nsa_plugin.serving.compat import flags, release
 from nsa_plugin.serving.families import FAMILIES
 from nsa_plugin.serving.hooks import warn_once
@@ -18,6 +19,13 @@ NAME = "nsa_plugin"
 SELECTED = "_nsa_plugin_selected"
 _TARGET_FLAGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 _DRAFT_FLAG = "speculative_draft_attention_backend"
+_MEMORY_FLAGS = (
+    "cuda_graph_config",
+    "cuda_graph_bs_prefill",
+    "cuda_graph_max_bs_prefill",
+    "mem_fraction_static",
+)
+"""With any of these, the operator has chosen the prefill graphs, or the room that they have."""
 _STOCK_NAMES = {name for family in FAMILIES for name in family.backend_names}
 _selected_models: set[str] = set()
 
@@ -44,10 +52,13 @@ def resolve_flags(resolve: Callable[[ServerArgs], None], server_args: ServerArgs
     if given[_DRAFT_FLAG] == NAME:
         setattr(server_args, _DRAFT_FLAG, None)
     setattr(server_args, SELECTED, True)
+    is_memory_tuned = any(getattr(server_args, flag) is not None for flag in _MEMORY_FLAGS)
     with flags.deterministic_backends(_STOCK_NAMES):  # each family then answers for itself
         resolve(server_args)
     _selected_models.add(server_args.model_path)
-    _check_model(server_args, settings)
+    family = _check_model(server_args, settings)
+    if not is_memory_tuned:
+        family.add_graphs(flags.resolved(server_args), settings)
 
 
 def _warn_if_copied(server_args: ServerArgs) -> None:
@@ -63,7 +74,8 @@ def _warn_if_copied(server_args: ServerArgs) -> None:
         )
 
 
-def _check_model(server_args: ServerArgs, settings: Settings) -> None:
+def _check_model(server_args: ServerArgs, settings: Settings) -> type[Adapter]:
+    """Return the model's family, once it has accepted the flags."""
     config, resolved = flags.hf_config(server_args), flags.resolved(server_args)
     family = next((family for family in FAMILIES if family.recognises(config)), None)
     if family is None:
@@ -78,3 +90,4 @@ def _check_model(server_args: ServerArgs, settings: Settings) -> None:
             f"attention backend with {resolved.attention_backend}"
         )
     family.check_flags(resolved, settings)
+    return family

@@ -30,6 +30,11 @@ def resolved(server_args: ServerArgs) -> ResolvedFlags:
     return resolved_view(server_args)
 
 
+def has_dp_attention(flags: ResolvedFlags) -> bool:
+    """From 0.5.22, the switch resolves to a size."""
+    return flags.enable_dp_attention or getattr(flags, "attn_dp_size", 1) > 1
+
+
 def is_deterministic() -> bool:
     from sglang.srt.runtime_context import get_exec
 

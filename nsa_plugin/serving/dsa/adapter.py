@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from nsa_plugin.serving.dsa.watch import MetadataWatcher
     from nsa_plugin.serving.graphs import GraphWatcher
 
-_NO_GRAPHS = "no decode CUDA graph was captured"
-
 
 class DsaAdapter(Adapter):
     models = "DeepSeek-V3.2, GLM-5"
@@ -57,6 +55,13 @@ class DsaAdapter(Adapter):
         draft = resolved.speculative_draft_attention_backend
         if draft not in (None, *DsaAdapter.backend_names):
             refuse_determinism(f"the draft model would run on {draft}")
+
+    @staticmethod
+    def add_graphs(resolved: ResolvedFlags, settings: Settings) -> None:
+        if "prefill" in settings.fast:
+            from nsa_plugin.serving.dsa.graph_sizes import add_large_graphs
+
+            add_large_graphs(resolved)
 
     def serve(self, backend: Any, runner: ModelRunner, role: str) -> None:
         deterministic = self.selected and flags.is_deterministic()
@@ -142,10 +147,7 @@ class DsaAdapter(Adapter):
 
     def _fast_reports(self, has_graphs: bool) -> list[Report]:
         """The target's, and what the draft leaves to stock besides."""
-        reports = self._fast["target"].reports()
-        if not has_graphs:
-            idle = Report.left(seams.OVERLAP.name, _NO_GRAPHS)
-            reports = [idle if r.active and r.feature == idle.feature else r for r in reports]
+        reports = self._fast["target"].reports(has_graphs)
         active = {report.feature for report in reports if report.active}
         drafts = self._fast["draft"].choice.reports() if "draft" in self._fast else []
         return reports + [
@@ -164,7 +166,7 @@ class DsaAdapter(Adapter):
                 reports.append(Report.running("no token table"))
             reports.append(Report.left("metadata outside decode graphs", "it is not replayed"))
         else:
-            reports.append(Report.left("all metadata", _NO_GRAPHS))
+            reports.append(Report.left("all metadata", seams.NO_DECODE_GRAPHS))
         if target.gathers_slots:
             reports.append(Report.running(SLOT_GATHERING.name))
         if self._draft and self._draft.has_graphs():

@@ -15,6 +15,7 @@ from nsa_plugin.kernels.common.cuda import is_hopper
 from nsa_plugin.kernels.select.topk import MOST_K
 from nsa_plugin.serving.adapter import DETERMINISTIC, refuse_determinism
 from nsa_plugin.serving.compat import dsa as compat
+from nsa_plugin.serving.compat import flags
 from nsa_plugin.serving.dsa import routes, seams
 from nsa_plugin.serving.dsa.indexer import FusedIndexer
 from nsa_plugin.serving.features import Feature, Report
@@ -35,6 +36,7 @@ class Choice:
         self, backend: Any, runner: ModelRunner, parts: frozenset[str], deterministic: bool
     ) -> None:
         self._backend, self._runner = backend, runner
+        self._flags = flags.resolved(runner.server_args)
         self._parts, self.deterministic = parts, deterministic
         modules: list[Any] = list(runner.model.modules())
         self.layers = [module for module in modules if hasattr(module, "attn_mha")]
@@ -49,6 +51,7 @@ class Choice:
         if kv == "FP8":
             self._choose(seams.FP8_STORE, "decode", self._layout_obstacle)
         self._choose(seams.INDEXER_FRONT, "indexer", self._front_obstacle)
+        self._choose(seams.GRAPH_FRONT, "indexer", self._graph_front_obstacle)
         self._choose(seams.TOPK_PREFILL, "indexer", self._topk_obstacle)
         self._choose(seams.TOPK_DECODE, "indexer", self._topk_obstacle)
         self._choose(seams.OVERLAP, "indexer", self._overlap_obstacle)
@@ -133,11 +136,9 @@ class Choice:
             return f"heads of {rank.key_width} and {rank.value_width} channels"
         if not self._backend.use_fused_topk:
             return "unfused top-k"
-        if self._runner.server_args.pp_size > 1 and compat.shares_indices(
-            self._runner.model_config
-        ):
+        if self._flags.pp_size > 1 and compat.shares_indices(self._runner.model_config):
             return "pipeline stages do not pass on a shared index in multi-head form"
-        if self._runner.server_args.enable_two_batch_overlap:
+        if self._flags.enable_two_batch_overlap:
             return "two-batch overlap"
         return self._layout_obstacle()
 
@@ -145,26 +146,37 @@ class Choice:
         return any(type(i) is Indexer and i.use_dsa_indexer_fusion for i in self.indexers)
 
     def _has_lora(self) -> bool:
-        return bool(self._runner.server_args.enable_lora or self._runner.server_args.lora_paths)
+        return bool(self._flags.enable_lora or self._flags.lora_paths)
 
     def _front_obstacle(self) -> str | None:
         if self._is_fused_by_stock():
             return "stock's is fused already for this model"
+        known = (type(i) in (Indexer, FusedIndexer) and _is_v32s(i) for i in self.indexers)
+        is_known = self.indexers and all(known)
+        return self._key_store_obstacle() if is_known else "it is not DeepSeek-V3.2's"
+
+    def _graph_front_obstacle(self) -> str | None:
+        if not self.runs(seams.INDEXER_FRONT) and not self._is_fused_by_stock():
+            return "the front is not fused"
+        if flags.has_dp_attention(self._flags):
+            return "data-parallel ranks pad their batches"
+        return self._key_store_obstacle()
+
+    def _key_store_obstacle(self) -> str | None:
+        """Name what would add a step to projecting and storing the index keys."""
         if self._has_lora():
             return "LoRA"
-        if hasattr(self._backend.token_to_kv_pool, "_is_layer_owned"):
-            return "the cache is split by layer"
-        known = (type(i) in (Indexer, FusedIndexer) and _is_v32s(i) for i in self.indexers)
-        return None if self.indexers and all(known) else "it is not DeepSeek-V3.2's"
+        is_split = hasattr(self._backend.token_to_kv_pool, "_is_layer_owned")
+        return "the cache is split by layer" if is_split else None
 
     def _overlap_obstacle(self) -> str | None:
         if not self.runs(seams.GATHERED_DECODE):
             return "decode attention is stock's"
         if not self._backend.use_fused_topk:
             return "unfused top-k"
-        if self._runner.server_args.enable_two_batch_overlap:
+        if self._flags.enable_two_batch_overlap:
             return "two-batch overlap"
-        if self._runner.server_args.enable_torch_compile:
+        if self._flags.enable_torch_compile:
             return "torch.compile"
         if self._has_lora():
             return "LoRA"
@@ -173,7 +185,7 @@ class Choice:
     def _pairs_obstacle(self) -> str | None:
         if self._backend.speculative_num_draft_tokens % 2:
             return "an odd number of draft tokens"
-        return "two-batch overlap" if self._runner.server_args.enable_two_batch_overlap else None
+        return "two-batch overlap" if self._flags.enable_two_batch_overlap else None
 
     def _topk_obstacle(self) -> str | None:
         top_k = self._backend.dsa_index_topk

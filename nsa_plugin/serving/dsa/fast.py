@@ -11,6 +11,7 @@ from nsa_plugin.kernels.attention.store import store_fp8_kv
 from nsa_plugin.serving.dsa import seams
 from nsa_plugin.serving.dsa.choice import Choice
 from nsa_plugin.serving.dsa.fast_backend import Kernels, PluginFastBackend
+from nsa_plugin.serving.dsa.graph_front import GraphFront, capture_front
 from nsa_plugin.serving.dsa.indexer import FusedIndexer
 from nsa_plugin.serving.dsa.overlap import Overlap
 from nsa_plugin.serving.dsa.pairs import Pairs, score_in_pairs
@@ -45,6 +46,7 @@ class FastPath:
         self._selecting_ids = [layer.layer_id for layer in selecting]
         self._overlap = Overlap(selecting) if choice.runs(seams.OVERLAP) else None
         self._graphs = PrefillGraphs(choice.layers) if choice.runs(seams.MASKED_PREFILL) else None
+        self._front = GraphFront(choice.indexers) if choice.runs(seams.GRAPH_FRONT) else None
         self._hook_stock()
         if choice.runs(seams.FP8_STORE):
             backend.token_to_kv_pool._write_mla_kv_buffer = _store
@@ -66,9 +68,17 @@ class FastPath:
         step.__class__ = PluginFastBackend
         step.setup_fast(self._kernels, self._checks(), self._overlap, pairs, self._graphs)
 
-    def reports(self) -> list[Report]:
-        """Once graphs are captured."""
-        reports = self.choice.reports()
+    def reports(self, has_decode_graphs: bool) -> list[Report]:
+        """Once graphs are captured. A feature that lives in graphs is idle without them."""
+        idle = {}
+        if not has_decode_graphs:
+            idle[seams.OVERLAP.name] = seams.NO_DECODE_GRAPHS
+        if self._front and not self._front.was_captured:
+            idle[seams.GRAPH_FRONT.name] = "no breakable one was captured"
+        reports = [
+            Report.left(r.feature, idle[r.feature]) if r.active and r.feature in idle else r
+            for r in self.choice.reports()
+        ]
         if self._graphs:
             obstacle = self._graphs.obstacle()
             reports.append(Report(seams.MASKED_IN_GRAPHS, not obstacle, obstacle or ""))
@@ -81,6 +91,8 @@ class FastPath:
     def _hook_stock(self) -> None:
         if self.choice.runs(seams.TOPK_PREFILL):
             _hook_once(seams.PREFILL_TOPK, select_in_place)
+        if self.choice.runs(seams.GRAPH_FRONT):
+            _hook_once(seams.INDEXER_PAUSE, capture_front)
         if self.choice.runs(seams.PAIRED_SCORES):
             _hook_once(seams.DECODE_SCORES, score_in_pairs)
         if self.choice.runs(seams.MASKED_PREFILL):

@@ -15,11 +15,12 @@ from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
 from nsa_plugin.kernels.common.launch import is_capturing
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
-from nsa_plugin.serving.dsa.buffers import place_of
+from nsa_plugin.serving.dsa.buffers import MODES, place_of
 from nsa_plugin.serving.dsa.overlap import Branch, Overlap, now
 from nsa_plugin.serving.protocols import ForwardBatch
 from nsa_plugin.verify.attention import PADDING_SLOTS
 from nsa_plugin.verify.indexer import compare_keys, compare_queries
+from nsa_plugin.verify.report import Place
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.dsa.spot_checks import SpotChecks
@@ -56,7 +57,7 @@ class FusedIndexer(stock.Indexer):
         table = self._indexer_cos_sin_cache
         store_index_keys(key_raw, *norm, positions, table, cache, slots)
         if self._checks and self._checks.covers(layer_id, len(key_raw)):
-            place = place_of(forward_batch)
+            place = _place_of(forward_batch, key_raw)
             check = partial(compare_keys, place, f"layer {layer_id} index", norm, table, cache)
             check = partial(check, first_slot=PADDING_SLOTS)
             self._checks.add("index keys", place, layer_id, check, key_raw, positions, slots)
@@ -90,9 +91,15 @@ class FusedIndexer(stock.Indexer):
         table, gate_scale = self._indexer_cos_sin_cache, self.softmax_scale * self.n_heads**-0.5
         codes, weights = index_queries(queries, gates, positions, table, gate_scale)
         if self._checks and self._checks.covers(layer_id, len(queries)):
-            place = place_of(forward_batch)
+            place = _place_of(forward_batch, queries)
             check = partial(compare_queries, place, f"layer {layer_id} index", table, gate_scale)
             inputs = (queries, gates, positions, codes.view(torch.uint8), weights)
             self._checks.add("index queries", place, layer_id, check, *inputs)
         key_branch.join()
         return codes, weights[..., None]
+
+
+def _place_of(batch: ForwardBatch, tokens: torch.Tensor) -> Place:
+    """A prefill graph serves any number of requests, so its size is counted in tokens."""
+    in_prefill_graph = batch.forward_mode not in MODES and is_capturing(tokens)
+    return Place("prefill graph", len(tokens)) if in_prefill_graph else place_of(batch)

@@ -43,7 +43,10 @@ class PrefillGraphs:
         """Say why the graphs that were captured so far cannot take the masked form."""
         if self._refusal or self._has_paused:
             return self._refusal
-        return f"no breakable one has more than {MOST_STOCK_GRAPH_TOKENS:,} tokens"
+        return (
+            f"no breakable one has more than {MOST_STOCK_GRAPH_TOKENS:,} tokens: "
+            "see --cuda-graph-max-bs-prefill"
+        )
 
     def can_mask(self, tokens: int) -> bool:
         """Whether the batch is about to run in a graph that pauses our way."""

@@ -13,8 +13,8 @@ MOST_GATHERED_HEADS = {"bf16": 16, "FP8": 32}
 MOST_MASKED_HEADS = 64
 WORKSPACE_BYTES = 2**29
 """The most that the masked form may take for a batch's expanded keys and values, and its mask."""
-MOST_STOCK_GRAPH_TOKENS = 4096
-"""Up to here a slow host sets a prefill graph's pace, and the masked form has more launches."""
+MOST_STOCK_GRAPH_TOKENS = 2048
+"""Up to here a prefill graph keeps stock's pause for attention, which has fewer launches."""
 MOST_TOPK_DECODE_ROWS = 16
 """Up to here a layer is faster with our top-k, which the attention kernel can start behind."""
 

@@ -10,6 +10,7 @@ DRAFT_FACTORIES = {
     "draft": f"{drafts.FACTORY}._create_dsa_decode_backend",
     "draft_extend": f"{drafts.FACTORY}._create_dsa_prefill_backend",
 }
+NO_DECODE_GRAPHS = "no decode CUDA graph was captured"
 
 REPLAY_METADATA = Feature(
     "fused replay metadata",
@@ -45,6 +46,7 @@ SLOT_GATHERING = Feature(
 _INDEXER_MODULE = "sglang.srt.layers.attention.dsa.dsa_indexer"
 _INDEXER = f"{_INDEXER_MODULE}.Indexer"
 DECODE_SCORES = f"{_INDEXER_MODULE}.deepgemm_paged_mqa_logits_split"
+INDEXER_PAUSE = f"{_INDEXER_MODULE}.bcg_dsa_indexer_prefill_split"
 PREFILL_TOPK = f"{_INDEXER}._get_topk_ragged"
 _LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
 _GATHERING = members(BACKEND, "_forward_fa3", "set_dsa_prefill_impl")
@@ -88,6 +90,14 @@ INDEXER_FRONT = Feature(
         "_indexer_cos_sin_cache",
     ),
 )
+GRAPH_FRONT = Feature(
+    "the indexer's front in prefill graphs",
+    (
+        INDEXER_PAUSE,
+        PREFILL_TOPK,
+        *members(_INDEXER, "_fused_q_prepare_and_store", "_should_skip_logits_computation"),
+    ),
+)
 OVERLAP = Feature(
     "the indexer beside attention's queries",
     (f"{_LAYER}.forward_absorb_prepare",),
@@ -105,6 +115,7 @@ FAST_FEATURES = (
     MASKED_PREFILL,
     FP8_STORE,
     INDEXER_FRONT,
+    GRAPH_FRONT,
     OVERLAP,
     PAIRED_SCORES,
     TOPK_PREFILL,
