@@ -25,8 +25,8 @@ def add_large_graphs(resolved: ResolvedFlags) -> None:
     added = [size for size in _SIZES if max(graphs.bs) < size <= limit]
     if added and is_hopper(torch.device(resolved.device)):
         warn_once(
-            f"the fast path adds prefill graphs of up to {added[-1]:,} tokens, which take up to "
-            f"2 GiB. To keep SGLang's default, pass --cuda-graph-max-bs-prefill {graphs.max_bs}"
+            f"the fast path adds prefill graphs of up to {added[-1]:,} tokens, which take more "
+            f"memory. To keep SGLang's default, pass --cuda-graph-max-bs-prefill {graphs.max_bs}"
         )
         graphs.bs, graphs.max_bs = [*graphs.bs, *added], added[-1]
 
