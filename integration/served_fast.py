@@ -1,6 +1,5 @@
 """The fast backend without a server: stand-ins for the model, the cache and a prefill batch."""
 
-from collections import defaultdict
 from functools import partial
 from types import SimpleNamespace
 
@@ -30,7 +29,7 @@ def layer(heads, width=576, value_width=512):
 def start_fast(start, monkeypatch, arena):
     monkeypatch.setattr(choice, "is_hopper", lambda device: True)
     monkeypatch.setattr(utils, "get_device_sm", lambda: 90)
-    monkeypatch.setattr(counters.BATCHES, "counts", defaultdict(int))
+    monkeypatch.setattr(counters.BATCHES, "_events", {})
 
     def with_a_layer(module, runner):
         module.attn_mha, module.layer_id, module.skip_topk = layer(2, 192, 128), 0, False

@@ -93,9 +93,9 @@ def test_either_form_attends_to_the_selection(form, new, total, model, arena, mo
     assert "no breakable one" in features()[seams.MASKED_IN_GRAPHS]
     with in_graph(model, new, total, monkeypatch) as (backend, batch):
         attend(model, backend, batch, arena)
-        counters.BATCHES.counts.clear()
+        before = counters.BATCHES.counts
         (out, passed_on), q, keys, positions = attend(model, backend, batch, arena)
-    assert counters.BATCHES.counts["attention", form] == 1
+    assert (counters.BATCHES.counts - before)["attention", form] == 1
     assert features()[seams.MASKED_IN_GRAPHS] == "" and len(passed_on) == PADDED
     assert not backend.is_masked(model.served.batch(Mode.DECODE, [9], 1).forward_mode)
 

@@ -3,35 +3,64 @@
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
+
+Row = tuple[str, ...]
+"""A value for each of a tally's labels."""
+
+
+class Event:
+    """Counts several rows at once. A graph keeps its own, so that a replay costs one addition."""
+
+    def __init__(self) -> None:
+        self.times = 0
+        self.series: list[Any] = []
+
+    def add(self) -> None:
+        self.times += 1
+        for series in self.series:
+            series.inc()
 
 
 class Tally:
     def __init__(self, name: str, meaning: str, *labels: str) -> None:
         self.name, self.meaning, self.labels = name, meaning, labels
-        self.counts: collections.Counter[tuple[str, ...]] = collections.Counter()
-        self._series: Callable[..., Any] | None = None
+        self._events: dict[tuple[Row, ...], Event] = {}
+        self._metric: Any = None
+        self._worker: Row = ()
+
+    @property
+    def counts(self) -> collections.Counter[Row]:
+        counts: collections.Counter[Row] = collections.Counter()
+        for rows, event in self._events.items():
+            counts += collections.Counter(dict.fromkeys(rows, event.times))
+        return counts
 
     def add(self, *values: str) -> None:
         """`values` are those of the labels."""
-        self.add_each((values,))
+        self.event(values).add()
 
-    def add_each(self, rows: Iterable[tuple[str, ...]]) -> None:
-        for values in rows:
-            self.counts[values] += 1
-            if self._series:
-                self._series(*values).inc()
+    def event(self, *rows: Row) -> Event:
+        if rows not in self._events:
+            self._events[rows] = Event()
+            self._connect(rows)
+        return self._events[rows]
 
     def export(self, worker: Mapping[str, str]) -> None:
         """Count in Prometheus too. Its client must not be imported before SGLang has set it up."""
         from prometheus_client import Counter
 
-        metric = Counter(f"nsa_plugin:{self.name}", self.meaning, [*worker, *self.labels])
-        self._series = functools.cache(functools.partial(metric.labels, *worker.values()))
+        self._metric = Counter(f"nsa_plugin:{self.name}", self.meaning, [*worker, *self.labels])
+        self._worker = tuple(worker.values())
         if not self.labels:
-            self._series()  # shown as 0, so that an alert sees the first rise
+            self.event(())  # shown as 0, so that an alert sees the first rise
+        for rows in self._events:
+            self._connect(rows)
+
+    def _connect(self, rows: tuple[Row, ...]) -> None:
+        if self._metric is not None:
+            self._events[rows].series = [self._metric.labels(*self._worker, *row) for row in rows]
 
 
 REPLAYS = Tally("replays", "CUDA graph replays, while the verifier is on.")

@@ -19,7 +19,7 @@ from sglang.srt.layers.attention.dsa_backend import (
 )
 from sglang.srt.model_executor.forward_batch_info import ForwardMode as StockMode
 
-from nsa_plugin.counters import BATCHES
+from nsa_plugin.counters import BATCHES, Event
 from nsa_plugin.kernels.metadata.copy import prepare_copy
 from nsa_plugin.kernels.select.slots import gather_kv_slots
 from nsa_plugin.metadata import Mode
@@ -35,21 +35,17 @@ if TYPE_CHECKING:
     from nsa_plugin.serving.graphs import GraphWatcher
 
 
-Work = tuple[tuple[str, str], ...]
-"""Each part of a batch's work, and who does it."""
-
-
 class _Graph(NamedTuple):
     forward_mode: ForwardMode
     refresh: Refresh
     metadata: StockMetadata
-    work: Work
+    work: Event
 
 
 class _DraftGraph(NamedTuple):
     refreshes: list[Refresh]
     metadata_by_step: list[StockMetadata]
-    work: Work
+    work: Event
 
 
 class PluginBackend(DeepseekSparseAttnBackend):
@@ -123,17 +119,17 @@ class PluginBackend(DeepseekSparseAttnBackend):
         self.forward_metadata, self.use_mha = graph.metadata, False
         graph.refresh(forward_batch.seq_lens, forward_batch.req_pool_indices)
         if not in_capture:
-            BATCHES.add_each(graph.work)
+            graph.work.add()
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         super().init_forward_metadata(forward_batch)
         kernels = self.kernels_of(forward_batch.forward_mode)
-        BATCHES.add_each([("metadata", "stock"), *kernels.items()])
+        BATCHES.event(("metadata", "stock"), *kernels.items()).add()
 
-    def graph_work(self, mode: ForwardMode, metadata: StockMetadata) -> Work:
-        """Make a graph's batch the current one, and say who serves it."""
+    def graph_work(self, mode: ForwardMode, metadata: StockMetadata) -> Event:
+        """Make a graph's batch the current one, and return what counts it, by who serves it."""
         self.forward_metadata, self.use_mha = metadata, False
-        return (("metadata", "fused"), *self.kernels_of(mode).items())
+        return BATCHES.event(("metadata", "fused"), *self.kernels_of(mode).items())
 
     def kernels_of(self, mode: ForwardMode) -> dict[str, str]:
         """Say who does each part of the current batch's work, other than its metadata."""
@@ -210,7 +206,7 @@ class PluginDraftBackend(DeepseekSparseAttnMultiStepBackend):
         for step, stock in zip(self.attn_backends, layouts, strict=False):
             step.forward_metadata, step.use_mha = stock, False
         if not in_capture:
-            BATCHES.add_each(work)
+            work.add()
 
     def _prepare(self, size: int) -> _DraftGraph:
         steps = self.attn_backends
