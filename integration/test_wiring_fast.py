@@ -5,15 +5,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from sglang.srt.layers.attention.dsa import dsa_indexer as stock_indexer
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
 from integration.served_fast import SCALE, TOP_K, features, layer, prefill_batch, select_in_prefill
 from nsa_plugin import Mode, VerificationError, counters
 from nsa_plugin.reference import attention, select
 from nsa_plugin.serving import graphs
-from nsa_plugin.serving.dsa import choice, fast, fast_backend, pairs, routes, spot_checks
+from nsa_plugin.serving.dsa import choice, fast, fast_backend, pairs, routes, seams, spot_checks
+from nsa_plugin.serving.dsa.adapter import DsaAdapter
 from nsa_plugin.serving.dsa.buffers import FORWARD_MODES
 from nsa_plugin.serving.dsa.topk import select_in_place
+from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.testing.arena import expect_close
 from nsa_plugin.verify.replays import ReplayVerifier
 from nsa_plugin.verify.report import Place
@@ -60,7 +63,7 @@ def test_the_verifier_names_layer_row_and_head(start_fast, arena, monkeypatch):
         served.backends[Mode.DECODE].forward_decode(q_nope, None, None, layer(16), batch, **named)
 
 
-@pytest.mark.parametrize(("every", "expected"), [(1, "abcabc" * 4), (2, "abca")])
+@pytest.mark.parametrize(("every", "expected"), [(1, "abcABC" * 8), (2, "abca")])
 def test_the_ops_of_a_sampled_replay_take_turns(every, expected, watcher, monkeypatch, tmp_path):
     for module in (graphs, spot_checks):
         monkeypatch.setattr(module, "is_capturing", lambda tensor: True)
@@ -73,13 +76,29 @@ def test_the_ops_of_a_sampled_replay_take_turns(every, expected, watcher, monkey
         return []
 
     def capture(*_):
-        for op in "abc":
-            checks.add(op, Place("decode", 1), 0, partial(note, op), torch.ones(1))
+        for op in "abcABC":  # two draft steps
+            checks.add(op.lower(), Place("decode", 1), 0, partial(note, op), torch.ones(1))
 
     watcher._capture(capture, owner, 1)
     for _ in range(8):
         watcher._replay(lambda *_: None, owner, 1)
     assert "".join(checked) == expected
+
+
+@pytest.mark.parametrize(("every", "watched"), [(1, ["target", "draft"]), (100, ["target"])])
+def test_a_sample_takes_the_targets_front_for_the_drafts(every, watched, start_fast, watcher):
+    watcher.verifier.every, fronts = every, []
+    backend = start_fast(sizes=()).steps(Mode.DECODE)[0]
+    chosen = runtime().adapters[DsaAdapter]._fast["target"].choice
+    chosen.runs = lambda feature: feature is seams.INDEXER_FRONT
+    for model in ("target", "draft"):
+        indexer = stock_indexer.Indexer.__new__(stock_indexer.Indexer)
+        vars(indexer).update(n_heads=64)
+        chosen.indexers, chosen.is_draft = [indexer], model == "draft"
+        fast.FastPath(chosen, backend, watcher)
+        if indexer._checks:
+            fronts.append(model)
+    assert fronts == watched
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -31,7 +31,7 @@ VERIFIER = Feature(
 class _Recorded(NamedTuple):
     kind: str
     check: Check
-    takes_turns: bool
+    turn: str | None
 
 
 class GraphWatcher:
@@ -63,15 +63,18 @@ class GraphWatcher:
         kind: str,
         check: Callable[..., Sequence[Comparison] | None],
         *inputs: torch.Tensor,
-        takes_turns: bool = False,
+        turn: str | None = None,
     ) -> None:
         """While a graph is captured, make it copy `inputs`, for `check(*copies)` after replays.
 
-        Of the checks that take turns, a checked replay runs one.
+        Of the checks that name a `turn`, a graph keeps the first of each name, and a checked replay
+        runs one.
         """
-        if self._recording is not None and is_capturing(inputs[0]):
+        if self._recording is None or not is_capturing(inputs[0]):
+            return
+        if turn is None or all(each.turn != turn for each in self._recording):
             copies = self._copier.copy(owner, inputs)
-            self._recording.append(_Recorded(kind, partial(_on_copies, check, copies), takes_turns))
+            self._recording.append(_Recorded(kind, partial(_on_copies, check, copies), turn))
 
     def _capture(
         self, capture: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object
@@ -88,8 +91,8 @@ class GraphWatcher:
         result = replay(graphs, key, *args, **kwargs)
         recorded = self._recorded.get((id(graphs), key))
         if recorded and self.verifier.is_replay_due(id(graphs)):
-            checks = [each.check for each in recorded if not each.takes_turns]
-            if waiting := [each.check for each in recorded if each.takes_turns]:
+            checks = [each.check for each in recorded if not each.turn]
+            if waiting := [each.check for each in recorded if each.turn]:
                 checks.append(waiting[self._turns[id(graphs)] % len(waiting)])
                 self._turns[id(graphs)] += 1
             self.verifier.expect(id(graphs), recorded[0].kind, checks)

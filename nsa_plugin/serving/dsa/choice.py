@@ -37,6 +37,7 @@ class Choice:
     ) -> None:
         self._backend, self._runner = backend, runner
         self._flags = flags.resolved(runner.server_args)
+        self.is_draft = runner.is_draft_worker
         self._parts, self.deterministic = parts, deterministic
         modules: list[Any] = list(runner.model.modules())
         self.layers = [module for module in modules if hasattr(module, "attn_mha")]
@@ -55,7 +56,7 @@ class Choice:
         self._choose(seams.TOPK_PREFILL, "indexer", self._topk_obstacle)
         self._choose(seams.TOPK_DECODE, "indexer", self._topk_obstacle)
         self._choose(seams.OVERLAP, "indexer", self._overlap_obstacle)
-        if backend.speculative_num_draft_tokens and not runner.is_draft_worker:
+        if backend.speculative_num_draft_tokens and not self.is_draft:
             self._choose(seams.PAIRED_SCORES, "indexer", self._pairs_obstacle)
         if deterministic:
             self._require_invariance()
@@ -128,7 +129,7 @@ class Choice:
         rank = self.rank
         if self.deterministic:
             return "deterministic inference takes one kernel for every batch"
-        if self._runner.is_draft_worker:
+        if self.is_draft:
             return "it reuses its prefill's selection as slots"
         if not 1 < rank.heads <= routes.MOST_MASKED_HEADS:
             return f"stock is faster at {rank.heads} heads a rank"

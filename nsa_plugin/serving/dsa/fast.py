@@ -50,7 +50,8 @@ class FastPath:
         self._hook_stock()
         if choice.runs(seams.FP8_STORE):
             backend.token_to_kv_pool._write_mla_kv_buffer = _store
-        fused, checks = choice.indexers if choice.runs(seams.INDEXER_FRONT) else [], self._checks()
+        fused = choice.indexers if choice.runs(seams.INDEXER_FRONT) else []
+        checks = self._front_checks()
         for indexer in fused:
             indexer.__class__ = FusedIndexer
             indexer.setup(checks, self._overlap)
@@ -87,6 +88,11 @@ class FastPath:
     def _checks(self) -> SpotChecks | None:
         """Layers that share an index run only some of our kernels, so they are not sampled."""
         return SpotChecks(self._watcher, self._selecting_ids) if self._watcher else None
+
+    def _front_checks(self) -> SpotChecks | None:
+        """The front treats all tokens alike, so in a sample the target stands for the draft."""
+        samples = self._watcher and self._watcher.verifier.every > 1
+        return None if samples and self.choice.is_draft else self._checks()
 
     def _hook_stock(self) -> None:
         if self.choice.runs(seams.TOPK_PREFILL):

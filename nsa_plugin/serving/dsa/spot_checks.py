@@ -28,7 +28,8 @@ class SpotChecks:
     """A graph copies what is checked in every replay, checked or not.
 
     So unless every replay is checked, one layer stands for all, and its number follows the batch.
-    Its ops then take turns, since each check takes the host some milliseconds.
+    The first draft step stands for all steps. The ops then take turns, since each check takes the
+    host some milliseconds.
     """
 
     def __init__(self, watcher: GraphWatcher, layers: list[int]) -> None:
@@ -48,7 +49,8 @@ class SpotChecks:
         verifier = self._watcher.verifier
         owner = (id(self), op, layer if verifier.every == 1 else None)
         if is_capturing(inputs[0]):
-            self._watcher.record(owner, place.mode, check, *samples, takes_turns=verifier.every > 1)
+            turn = op if verifier.every > 1 else None
+            self._watcher.record(owner, place.mode, check, *samples, turn=turn)
         elif not self._watcher.in_capture and verifier.is_due(owner):
             verifier.check_call(op, partial(check, *samples))
 
