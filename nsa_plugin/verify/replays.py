@@ -46,6 +46,11 @@ class ReplayVerifier:
         self._pending: dict[Hashable, _Pending] = {}
         self._awaited: deque[tuple[str, Verdict]] = deque()
 
+    @property
+    def is_sampling(self) -> bool:
+        """Whether some replays go unchecked."""
+        return self.every > 1
+
     def is_due(self, owner: Hashable, delay: int = 0) -> bool:
         """Whether to check this turn. Owners count apart, or N = 3 would see one EAGLE phase."""
         self._seen[owner] += 1
@@ -67,7 +72,7 @@ class ReplayVerifier:
             with self._reporting():
                 verdict = _run([check for each in pending for check in each.checks])
                 self._awaited.append((pending[0].kind, verdict))
-        while self._awaited and (self.every == 1 or self._awaited[0][1].has_arrived()):
+        while self._awaited and (not self.is_sampling or self._awaited[0][1].has_arrived()):
             kind, verdict = self._awaited.popleft()
             with self._reporting():
                 verdict.confirm()

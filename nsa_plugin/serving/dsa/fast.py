@@ -91,7 +91,7 @@ class FastPath:
 
     def _front_checks(self) -> SpotChecks | None:
         """The front treats all tokens alike, so in a sample the target stands for the draft."""
-        samples = self._watcher and self._watcher.verifier.every > 1
+        samples = self._watcher and self._watcher.verifier.is_sampling
         return None if samples and self.choice.is_draft else self._checks()
 
     def _hook_stock(self) -> None:

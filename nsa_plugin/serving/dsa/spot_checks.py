@@ -36,7 +36,7 @@ class SpotChecks:
         self._watcher, self._layers = watcher, layers
 
     def covers(self, layer: int, rows: int) -> bool:
-        everywhere = self._watcher.verifier.every == 1
+        everywhere = not self._watcher.verifier.is_sampling
         return rows > 0 and (everywhere or layer == self._layers[rows % len(self._layers)])
 
     def add(
@@ -47,9 +47,9 @@ class SpotChecks:
         check = partial(_in_batch_rows, rows.step, check)
         samples = [tensor[rows] for tensor in inputs]
         verifier = self._watcher.verifier
-        owner = (id(self), op, layer if verifier.every == 1 else None)
+        owner = (id(self), op, None if verifier.is_sampling else layer)
         if is_capturing(inputs[0]):
-            turn = op if verifier.every > 1 else None
+            turn = op if verifier.is_sampling else None
             self._watcher.record(owner, place.mode, check, *samples, turn=turn)
         elif not self._watcher.in_capture and verifier.is_due(owner):
             verifier.check_call(op, partial(check, *samples))
