@@ -82,6 +82,18 @@ def test_a_captured_gather_follows_its_selection_at_a_million_tokens(page_size, 
         expect_equal("lens", out[1], expected[1])
 
 
+def test_pages_and_lengths_may_share_a_buffer_but_not_an_entry(arena):
+    table, seq_lens = arena.input("table", [[7, 5, 9]], torch.int32), arena.input("lengths", [150])
+    inputs = (table, seq_lens, arena.input("indices", [[2, 0]]), arena.input("offsets", [0, 2]))
+    both = table.new_zeros(4)
+    pages = both[:3].view(1, 1, 3)
+    with pytest.raises(ValueError, match=r"out\[1\] shares memory with out\[0\]"):
+        gather_kv_pages(*inputs, out=(pages, both[2:3].view(1, 1)))
+    assert not both.any()
+    gather_kv_pages(*inputs, out=(pages, both[3:].view(1, 1)))
+    assert both.tolist() == [7, 9, 0, 64 + 22]
+
+
 def test_slots_worked_out_on_paper(arena):
     table = arena.input("table", [[7, 2], [3, 9]], torch.int32)
     tokens = arena.input("tokens", [[5, -1, 0], [8, 7, 2**40]])

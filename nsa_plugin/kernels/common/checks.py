@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.autograd.graph import increment_version
@@ -78,15 +78,27 @@ def check_aligned(name: str, tensor: torch.Tensor, boundary: int) -> None:
 
 def claim_output(name: str, output: torch.Tensor, **inputs: torch.Tensor | None) -> None:
     """Check that an op may overwrite `output`, and tell autograd that it will."""
-    _check_distinct_rows(name, output)
-    check_apart(name, output, **inputs)
-    increment_version(output)
+    claim_outputs({name: output}, inputs)
+
+
+def claim_outputs(
+    outputs: Mapping[str, torch.Tensor], inputs: Mapping[str, torch.Tensor | None]
+) -> None:
+    """`claim_output` for several, which must also be apart from each other."""
+    storages = [t.untyped_storage().data_ptr() for t in inputs.values() if t is not None]
+    for name, output in outputs.items():
+        if not output.is_contiguous():
+            _check_distinct_rows(name, output)
+        storage = output.untyped_storage().data_ptr()
+        if storage in storages:
+            others = {other: tensor for other, tensor in outputs.items() if other != name}
+            check_apart(name, output, **inputs, **others)
+        storages.append(storage)
+    increment_version(outputs.values())
 
 
 def _check_distinct_rows(name: str, rows: torch.Tensor) -> None:
     """Refuse an output whose rows share memory, such as an expanded tensor."""
-    if rows.is_contiguous():
-        return
     reach = 1
     for stride, size in sorted(zip(rows.stride(), rows.shape, strict=True)):
         if size > 1 and stride < reach:
@@ -96,8 +108,6 @@ def _check_distinct_rows(name: str, rows: torch.Tensor) -> None:
 
 def check_apart(name: str, output: torch.Tensor, **inputs: torch.Tensor | None) -> None:
     """Refuse an output that lies within an input's stretch of memory, even between its rows."""
-    if not inputs:
-        return
     storage = output.untyped_storage().data_ptr()
     for other, tensor in inputs.items():
         if tensor is not None and tensor.untyped_storage().data_ptr() == storage:

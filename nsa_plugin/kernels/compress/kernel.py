@@ -236,7 +236,7 @@ def launch_compress(
     mailbox: torch.Tensor | None = None,
 ) -> None:
     """Launch once if the step's reads and writes of the state are disjoint, otherwise twice."""
-    ratio, head, rows, device = len(ape), len(norm_weight), len(groups), kv_score.device
+    ratio, head, rows, device = ape.shape[0], norm_weight.shape[0], groups.shape[0], kv_score.device
     options: dict[str, int] = dict(chained(device))
     # Wide programs finish sooner; narrow ones move more bytes once they fill the GPU.
     if ratio == 4:
@@ -259,16 +259,16 @@ def launch_compress(
         groups,
         writes,
         ring_size,
-        len(state),
-        len(kv_score),
-        len(freqs_cis),
+        state.shape[0],
+        kv_score.shape[0],
+        freqs_cis.shape[0],
         ape,
         norm_weight,
         torch.view_as_real(freqs_cis),
         float(eps),
         out,
         out_loc,
-        len(out),
+        out.shape[0],
         mailbox,
         layout,
         ratio,
@@ -279,7 +279,7 @@ def launch_compress(
         members,
         PATIENCE,
     )
-    pooling, keeping = teams * members, len(writes)
+    pooling, keeping = teams * members, writes.shape[0]
     launches = [(keeping, pooling)] if disjoint else [(0, pooling), (keeping, 0)]
     for write_count, programs in launches:
         if write_count + programs:

@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor, claim_output
+from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor, claim_outputs
 from nsa_plugin.kernels.common.launch import await_previous, chained, launch
 from nsa_plugin.kernels.common.operators import operator
 
@@ -222,8 +222,7 @@ def gather_kv_pages(
             "indices": indices,
             "offsets": offsets,
         }
-        claim_output("out[0]", pages, **inputs, lens=lens)
-        claim_output("out[1]", lens, **inputs)
+        claim_outputs({"out[0]": pages, "out[1]": lens}, inputs)
 
     # The most pages that a block touches, starting as late in a page as a block can.
     span = -(-(page_size - math.gcd(page_size, block_size) + block_size) // page_size)

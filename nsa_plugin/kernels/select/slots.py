@@ -70,7 +70,7 @@ def gather_kv_slots(
     """
     check_tensor("page_table", page_table, [None, None], INT32, strided=True)
     device = page_table.device
-    rows = len(page_table) if table_rows is None else None
+    rows = page_table.shape[0] if table_rows is None else None
     check_tensor("token_indices", token_indices, [rows, None], INDEX, device, strided=True)
     rows, k = token_indices.shape
     check_int("page_size", page_size, 1)
