@@ -44,7 +44,7 @@ class _Graph(NamedTuple):
 
 class _DraftGraph(NamedTuple):
     refreshes: list[Refresh]
-    metadata_by_step: list[StockMetadata]
+    steps: list[tuple[PluginBackend, StockMetadata]]
     work: Event
 
 
@@ -200,10 +200,10 @@ class PluginDraftBackend(DeepseekSparseAttnMultiStepBackend):
         self, forward_batch: ForwardBatch, in_capture: bool = False
     ) -> None:
         size = forward_batch.batch_size
-        refreshes, layouts, work = self._graphs.get(size) or self._prepare(size)
+        refreshes, steps, work = self._graphs.get(size) or self._prepare(size)
         for refresh in refreshes:
             refresh(forward_batch.seq_lens, forward_batch.req_pool_indices)
-        for step, stock in zip(self.attn_backends, layouts, strict=False):
+        for step, stock in steps:
             step.forward_metadata, step.use_mha = stock, False
         if not in_capture:
             work.add()
@@ -221,5 +221,5 @@ class PluginDraftBackend(DeepseekSparseAttnMultiStepBackend):
             copy_to_rest = prepare_copy(source, targets)
             refreshes.append(lambda seq_lens, req_pool_indices: copy_to_rest())
         work = steps[0].graph_work(StockMode.DECODE, layouts[0])
-        self._graphs[size] = _DraftGraph(refreshes, layouts, work)
+        self._graphs[size] = _DraftGraph(refreshes, list(zip(steps, layouts, strict=True)), work)
         return self._graphs[size]

@@ -47,7 +47,7 @@ def prepare_refresh(backend: Backend, stock: StockMetadata, mode: Mode) -> Refre
     if shaped is not None:
         differing.add("indexer_schedule")
     if not differing:
-        return build
+        return build.__call__  # a bound method is quicker to call than an object
     for name in sorted(differing):
         warn_once(f"left to stock: {name}, because this library lays it out differently from ours")
     build = prepare(out.without(differing))
