@@ -60,6 +60,7 @@ def test_every_op_that_can_run_here_has_a_wrong_kernel(device):
         "masked_attention=nsa_plugin.reference.attention:masked_attention",
         "store_fp8_kv=nsa_plugin.reference.attention:store_fp8_kv",
         "softmax=tests.cli.wrong_kernels:torch_softmax",
+        "softmax=tests.cli.wrong_kernels:four_lane_softmax",
         "log_softmax=tests.cli.wrong_kernels:torch_log_softmax",
     ],
 )

@@ -46,6 +46,15 @@ def torch_log_softmax(x, inplace=False):
     return x.copy_(x.log_softmax(-1)) if inplace else x.log_softmax(-1)
 
 
+def four_lane_softmax(x, inplace=False):
+    """Sums in float32 as a CPU with 128-bit vectors does, whichever CPU runs the test."""
+    powers = (x.float() - x.amax(-1, keepdim=True)).exp()
+    lanes = torch.nn.functional.pad(powers, (0, -x.shape[1] % 4)).unflatten(1, (-1, 4))
+    totals = powers.new_tensor(lanes.cpu().numpy().cumsum(1)[:, -1]).sum(-1, keepdim=True)
+    result = (powers / totals).to(x.dtype)
+    return x.copy_(result) if inplace else result
+
+
 def exits(*args, **kwargs):
     sys.exit(0)
 
@@ -150,6 +159,12 @@ def clears_the_tail_of_out(*inputs, out=None):
 def drops_the_smallest_probabilities(x, inplace=False):
     result = torch_softmax(x, inplace)
     return result.masked_fill_(result < 1e-9, 0)
+
+
+@wrong("softmax", "262144 wrong")
+def leaves_a_block_out_of_a_wide_sum(x, inplace=False):
+    result = torch_softmax(x, inplace)
+    return result.div_(1 - result[:, 2**18 - 1024 :].sum(-1, keepdim=True))
 
 
 @wrong("softmax", "actual nan")

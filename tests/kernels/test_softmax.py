@@ -21,6 +21,14 @@ def test_the_three_agree_bit_for_bit_in_place_or_not_and_in_any_batch(dtype, are
         assert torch.equal(function(x[1:2]), both[1:2])
 
 
+@pytest.mark.parametrize("width", [129_280, 262_144])
+def test_wide_rows_need_none_of_the_slack_that_check_allows(width, arena):
+    x = arena.input("x", arena.normal(1, width) * 3)
+    probs, logprobs = softmax_and_logsoftmax(x)
+    expect_softmax("softmax", probs, x)
+    expect_softmax("log_softmax", logprobs, x)
+
+
 def test_logits_of_plus_and_minus_1000_in_one_row(arena):
     x = arena.input("x", [[1000.0, -1000.0, 1000.0] + [-1000.0] * 9000])
     probs, logprobs = softmax_and_logsoftmax(x)

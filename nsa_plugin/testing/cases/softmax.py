@@ -14,6 +14,9 @@ from nsa_plugin.testing.cases.case import Case
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-8 + 1e-5, torch.float16: 2**-11 + 1e-5}
 SLACK = 2.5
 """For others' kernels: torch's sums a row in one run, and rounds a half-precision log twice."""
+WIDE = 65_536
+"""Past this width, the slack grows with the row. A CPU sums one run for each lane of its vectors,
+so at 262,144 a right float32 softmax is off by up to 3e-5 with eight lanes, and 9e-5 with four."""
 
 
 def expect_softmax(name: str, actual: torch.Tensor, logits: torch.Tensor, slack: float = 1) -> None:
@@ -63,10 +66,11 @@ class Logits:
         named = {op: results}
         if op == "softmax_and_logsoftmax":
             named = dict(zip(("softmax", "log_softmax"), results, strict=True))
+        slack = SLACK * max(1, self.width / WIDE)
         for name, result in named.items():
             if not self.inplace and not result.is_contiguous():
                 raise CheckFailure(f"{name} is not contiguous")
-            expect_softmax(name, result, original[:, : self.width], SLACK)
+            expect_softmax(name, result, original[:, : self.width], slack)
 
 
 _LOGITS = {
