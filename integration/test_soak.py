@@ -20,6 +20,7 @@ from nsa_plugin.testing.server import FP8, eagle
 
 pytestmark = pytest.mark.gpu
 REPLAYS, LIMIT = 20_000, 4096
+SAMPLED = FAST | {"NSA_PLUGIN_VERIFY": "20"}
 
 
 def wave(server, seed):
@@ -41,8 +42,8 @@ def wave(server, seed):
 
 @pytest.mark.parametrize(
     ("model", "env"),
-    [("v32", VERIFY), ("v32:16", FAST | {"NSA_PLUGIN_VERIFY": "20"})],
-    ids=["exact", "fast"],
+    [("v32", VERIFY), ("v32:16", SAMPLED), ("glm-shared:8", SAMPLED)],
+    ids=["exact", "fast", "fast-glm"],
 )
 def test_soak(model, env, serve):
     flags = f"{FP8} {eagle(3)} --context-length {LIMIT} --max-total-tokens 6144"

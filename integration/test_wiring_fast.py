@@ -63,13 +63,19 @@ def test_the_verifier_names_layer_row_and_head(start_fast, arena, monkeypatch):
         served.backends[Mode.DECODE].forward_decode(q_nope, None, None, layer(16), batch, **named)
 
 
-@pytest.mark.parametrize(("every", "expected"), [(1, "abcABC" * 8), (2, "abca")])
-def test_the_ops_of_a_sampled_replay_take_turns(every, expected, watcher, monkeypatch, tmp_path):
+@pytest.fixture
+def capturing(every, watcher, monkeypatch, tmp_path):
+    """Return spot checks that take every call to be part of a graph."""
     for module in (graphs, spot_checks):
         monkeypatch.setattr(module, "is_capturing", lambda tensor: True)
     monkeypatch.setattr(watcher, "verifier", ReplayVerifier(every, tmp_path))
     monkeypatch.setattr(watcher, "_recorded", {})
-    checks, checked, owner = spot_checks.SpotChecks(watcher, [0]), [], object()
+    return spot_checks.SpotChecks(watcher, [0])
+
+
+@pytest.mark.parametrize(("every", "expected"), [(1, "abcABC" * 8), (2, "abca")])
+def test_the_ops_of_a_sampled_replay_take_turns(expected, capturing, watcher):
+    checked, owner = [], object()
 
     def note(op, _):
         checked.append(op)
@@ -77,12 +83,28 @@ def test_the_ops_of_a_sampled_replay_take_turns(every, expected, watcher, monkey
 
     def capture(*_):
         for op in "abcABC":  # two draft steps
-            checks.add(op.lower(), Place("decode", 1), 0, partial(note, op), torch.ones(1))
+            capturing.add(op.lower(), Place("decode", 1), 0, partial(note, op), torch.ones(1))
 
     watcher._capture(capture, owner, 1)
     for _ in range(8):
         watcher._replay(lambda *_: None, owner, 1)
     assert "".join(checked) == expected
+
+
+@pytest.mark.parametrize(
+    ("every", "rows", "holds"), [(100, 16, True), (100, 20, False), (1, 16, False)]
+)
+def test_a_small_sampled_graph_holds_what_others_copy(rows, holds, capturing, watcher):
+    seen, owner, result = [], object(), torch.zeros(rows)
+
+    def note(sample):
+        seen.append(sample.tolist())
+        return []
+
+    watcher._capture(lambda *_: capturing.add("op", Place("decode", 1), 0, note, result), owner, 1)
+    # This replay repeats the op's write, but not a copy's.
+    watcher._replay(lambda *_: result.copy_(torch.arange(rows)), owner, 1)
+    assert seen == [[0, 4, 8, 12] if holds else [0, 0, 0, 0]]
 
 
 @pytest.mark.parametrize(("every", "watched"), [(1, ["target", "draft"]), (100, ["target"])])

@@ -64,17 +64,23 @@ class GraphWatcher:
         check: Callable[..., Sequence[Comparison] | None],
         *inputs: torch.Tensor,
         turn: str | None = None,
+        hold: bool = False,
     ) -> None:
         """While a graph is captured, make it copy `inputs`, for `check(*copies)` after replays.
 
         Of the checks that name a `turn`, a graph keeps the first of each name, and a checked replay
-        runs one.
+        runs one. With `hold`, nothing is copied: the inputs stay allocated, so the rest of the
+        graph cannot reuse their memory. It must not change them in place either.
         """
         if self._recording is None or not is_capturing(inputs[0]):
             return
-        if turn is None or all(each.turn != turn for each in self._recording):
-            copies = self._copier.copy(owner, inputs)
-            self._recording.append(_Recorded(kind, partial(_on_copies, check, copies), turn))
+        if turn is not None and any(each.turn == turn for each in self._recording):
+            return
+        if hold:
+            after_replay = partial(check, *inputs)
+        else:
+            after_replay = partial(_on_copies, check, self._copier.copy(owner, inputs))
+        self._recording.append(_Recorded(kind, after_replay, turn))
 
     def _capture(
         self, capture: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object

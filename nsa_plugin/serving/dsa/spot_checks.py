@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from nsa_plugin.serving.graphs import GraphWatcher
 
 SAMPLED_ROWS = 4
+MOST_ROWS_HELD = 16
+"""Holding costs each graph its batch's memory, and copying costs each replay some time. So the
+small graphs, whose replays are short, hold."""
 _RowCheck = Callable[..., list[Comparison]]
 
 
@@ -25,7 +28,7 @@ def sampled_rows(rows: int) -> slice:
 
 
 class SpotChecks:
-    """A graph copies what is checked in every replay, checked or not.
+    """A graph must hold or copy what is checked, in every replay, checked or not.
 
     So unless every replay is checked, one layer stands for all, and its number follows the batch.
     The first draft step stands for all steps. The ops then take turns, since each check takes the
@@ -50,7 +53,8 @@ class SpotChecks:
         owner = (id(self), op, None if verifier.is_sampling else layer)
         if is_capturing(inputs[0]):
             turn = op if verifier.is_sampling else None
-            self._watcher.record(owner, place.mode, check, *samples, turn=turn)
+            hold = verifier.is_sampling and len(inputs[0]) <= MOST_ROWS_HELD
+            self._watcher.record(owner, place.mode, check, *samples, turn=turn, hold=hold)
         elif not self._watcher.in_capture and verifier.is_due(owner):
             verifier.check_call(op, partial(check, *samples))
 
