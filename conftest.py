@@ -16,6 +16,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    if not HAS_GPU:
+        from tests.interpreter import skip_redundant_work
+
+        skip_redundant_work()
+        torch.set_num_threads(1)  # each worker has one core, and a second thread only spins
+
+
 def pytest_collection_modifyitems(config, items):
     if not HAS_GPU:
         config.hook.pytest_deselected(items=[item for item in items if "gpu" in item.keywords])
