@@ -13,6 +13,34 @@ from triton.backends.compiler import GPUTarget
 
 from nsa_plugin.kernels.common import launch as launching
 
+_COMPRESS = (
+    "ratio 4, ragged prefill, then decode",
+    "ratio 4, indexer head, chunks",
+    "ratio 128, prefill, then decode",
+    "ratio 128, rollback",
+)
+VARIANTS = {
+    "build_metadata": ("ragged draft-extend", "three backends"),
+    "copy_metadata": ("three backends", "no requests"),
+    "compress_attention": _COMPRESS,
+    "compress_into_cache": _COMPRESS,
+    "gather_kv_pages": ("K and V tables",),
+    "gather_kv_slots": ("3 rows, k = 2048",),
+    "softmax": ("bfloat16",),
+    "log_softmax": ("bfloat16",),
+    "softmax_and_logsoftmax": ("bfloat16",),
+    "masked_attention": (
+        "strided arguments, and padding rows, V3.2",
+        "strided arguments, and padding rows, GLM",
+    ),
+    "sparse_mla_attention": ("strided arguments, bf16", "strided arguments, FP8"),
+    "store_fp8_kv": ("int64 slots",),
+    "select_topk": ("slots of named rows", "offsets"),
+    "index_queries": ("5 tokens of 64 heads",),
+    "store_index_keys": ("slots outside the cache",),
+}
+"""For each op, the conformance cases whose launches are compiled. An unknown name is an error."""
+
 COMPILED = []
 
 
@@ -52,21 +80,10 @@ def main():
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right
 
-    every = {case.name: case for case in metadata.CASES if case.op == "build_metadata"}
-    cases = [every[name] for name in ("ragged draft-extend", "three backends")]
-    cases += [
-        c
-        for c in metadata.CASES
-        if c.op == "copy_metadata" and c.name in ("three backends", "no requests")
-    ]
-    cases += [
-        c for c in compress.CASES if "decode" in c.name or "indexer" in c.name or "128, r" in c.name
-    ]
-    cases += [c for c in select.CASES + softmax.CASES if c.name.startswith(("K and", "3 r", "bf"))]
-    cases += [c for c in masked.CASES + sparse_mla.CASES if c.name.startswith(("strid", "int64"))]
-    cases += [c for c in topk.CASES + indexer.CASES if c.name.startswith(("slots o", "off", "5 t"))]
-    for case in cases:
-        case.run(OPS[case.op].kernel(), "cpu")
+    for op, names in VARIANTS.items():
+        cases = {case.name: case for case in OPS[op].cases()}
+        for name in names:
+            cases[name].run(OPS[op].kernel(), "cpu")
     ints, halves = torch.zeros(1, dtype=torch.int32), torch.zeros(1, dtype=torch.bfloat16)
     fold = (ints, ints, halves, ints, ints, ints, halves, 8, 1024, 99, 8, 1, 4096, 64, 4, 512, True)
     merge = (halves, torch.zeros(1), ints, halves, 8, 8, 64, 4, 4, 128, True)
