@@ -1,21 +1,25 @@
-"""A row of SGLang's latent KV cache."""
+"""The latent KV cache as an argument: its two layouts, and the check of a tensor against them."""
 
 from __future__ import annotations
 
 import torch
 
 from nsa_plugin.kernels.common.checks import BF16, check_aligned, check_tensor
+from nsa_plugin.kernels.layouts import FP8_DTYPES, LATENT_BF16, LATENT_FP8, CacheLayout
 
-LATENT, ROPE = 512, 64
-"""A bf16 row is these channels, one after the other."""
-FP8_ROW_BYTES = 656
-"""512 e4m3 values, an fp32 scale for each 128 of them, then the 64 rotary channels in bf16."""
-FP8 = (torch.uint8, torch.float8_e4m3fn)
+LATENT, ROPE = LATENT_BF16.nope_channels, LATENT_BF16.rope_channels
+"""A key and an absorbed query have these channels, whatever the cache's layout."""
+FP8_ROW_BYTES = LATENT_FP8.row_bytes
+FP8 = FP8_DTYPES
+
+
+def latent_layout(fp8: bool) -> CacheLayout:
+    return LATENT_FP8 if fp8 else LATENT_BF16
 
 
 def check_cache(kv_cache: torch.Tensor, device: torch.device, fp8_only: bool = False) -> None:
     check_tensor("kv_cache", kv_cache, (None, None), FP8 if fp8_only else (*BF16, *FP8), device)
-    width = FP8_ROW_BYTES if kv_cache.dtype in FP8 else LATENT + ROPE
+    width = LATENT_FP8.row_bytes if kv_cache.dtype in FP8 else LATENT_BF16.channels
     check_tensor("kv_cache", kv_cache, (None, width), (kv_cache.dtype,))
     check_aligned("kv_cache", kv_cache, 16)
     if len(kv_cache) >= 2**31:

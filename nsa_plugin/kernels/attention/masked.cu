@@ -1,31 +1,42 @@
 // Multi-head attention under a bit mask of each query's selection, and the kernel that builds it.
 //
-// Macros: KEY_WIDTH and VALUE_WIDTH (a head's channels) and KEYS (the tokens in a tile).
+// KEY_WIDTH and VALUE_WIDTH (a head's channels) and KEYS (the tokens in a tile) choose a variant.
+// masked.py adds QUERIES, SPAN, STAGES, and its launches' sizes as LAUNCH_*.
 //
-// A block serves 128 queries of one head. One warp copies tiles in. Two warpgroups, with 64 queries
-// each, take turns on the tensor cores, so that one's softmax runs under the other's products.
+// A block serves 128 queries of one head. One warp copies tiles in by TMA. Two warpgroups, with 64
+// queries each, take turns on the tensor cores, so that one's softmax runs under the other's
+// WGMMAs, as in FlashAttention-3's ping-pong schedule.
 // Causality is part of the mask, so no tile is special.
 #include "warpgroup.cuh"
 
-constexpr int QUERIES = 128, STAGES = 2, GROUP = 128;
+constexpr int GROUP = 128;  // a warpgroup's threads
 constexpr int BOX_ROW_BYTES = 128, QUERY_BOX = QUERIES * BOX_ROW_BYTES, BOX = KEYS * BOX_ROW_BYTES;
 constexpr int KEY_BOXES = KEY_WIDTH / 64, VALUE_BOXES = VALUE_WIDTH / 64;
 
+static_assert(KEY_WIDTH % 64 == 0, "a TMA box has 64 channels");
+static_assert(VALUE_WIDTH == 128 || VALUE_WIDTH == 256,
+              "a WGMMA sums 128 value channels, and the registers hold two such sums");
+static_assert(KEYS == 64 || KEYS == 128, "a tile's bits are a word of the mask, or half of one");
+static_assert(SPAN == 4 * 32, "a span's bits are one word for each of a row's four threads");
+static_assert(QUERIES == 2 * 64, "each of two warpgroups takes a WGMMA's 64 rows");
+static_assert(LAUNCH_THREADS == 3 * GROUP, "one warpgroup copies and two attend");
+static_assert(LAUNCH_MASK_THREADS == GROUP, "one warpgroup builds a row of the mask");
+
 // A row of the mask has four words for each span of 128 keys. Word t holds the 32 keys whose scores
 // a thread with lane % 4 == t gets, in the order in which it gets them.
-constexpr int SPAN = 128;
 DEVICE int word_of(int key) { return key / SPAN * 4 + key / 2 % 4; }
 DEVICE int bit_of(int key) { return key % SPAN / 8 * 2 + key % 2; }
 
+// The compiler checks this against `_Arguments` in masked.py.
 struct Arguments {
   const int* indices;
   const int* cu_seqlens_q;
   const int* cu_seqlens_k;
   u32* mask;
   u16* out;
-  i64 indices_row, out_row, out_head;  // strides
+  i64 indices_row_stride, out_row_stride, out_head_stride;
   int requests, queries, keys, selected, heads, spans;
-  float scale;  // times log2(e)
+  float scale_log2;  // the softmax's scale, times log2(e)
 };
 
 // Bounds are clamped, so that no value leads outside a tensor. The queries after the last request
@@ -72,7 +83,7 @@ mask_kernel(const __grid_constant__ Arguments a) {
   int row = blockIdx.x;
   Request request(a, find_request(a, row, [&](int r) { return Request::query_bound(a, r); }));
   int visible = request.visible(a, row - request.first_query);
-  const int* indices = a.indices + row * a.indices_row;
+  const int* indices = a.indices + row * a.indices_row_stride;
   for (int start = 0; start < visible; start += WINDOW) {
     int keys = min(visible - start, WINDOW), used = (keys + SPAN - 1) / SPAN * 4;
     for (int i = threadIdx.x; i < used; i += GROUP) words[i] = 0;
@@ -99,6 +110,10 @@ struct Stages {
   Barrier queries_landed, last_values_landed;
   Barrier keys_landed[STAGES], keys_read[STAGES], values_landed[STAGES], values_read[STAGES];
 };
+
+static_assert(QUERY_BOX % 1024 == 0 && BOX % 1024 == 0, "a swizzled box starts on 1,024 bytes");
+static_assert(sizeof(Stages) <= LAUNCH_SHARED_BYTES, "the launch allocates the stages");
+static_assert(LAUNCH_SHARED_BYTES <= SHARED_BYTES_LIMIT, "the stages must fit in shared memory");
 
 // One block's queries.
 struct Work {
@@ -282,7 +297,7 @@ DEVICE void attend(Stages& s, const Arguments& a, const Work& work) {
   UNROLL for (int row = 0; row < 2; ++row)
     visible[row] = nth + 8 * row < request.queries ? request.visible(a, nth + 8 * row) : 0;
 
-  Attention attention{s, group, a.scale};
+  Attention attention{s, group, a.scale_log2};
   if (work.tiles > 0)
     attention.run(work.tiles, [&](int tile, u32 (&bits)[2]) {
       int key = tile * KEYS;
@@ -294,8 +309,9 @@ DEVICE void attend(Stages& s, const Arguments& a, const Work& work) {
       }
     });
   UNROLL for (int row = 0; row < 2; ++row)
-    attention.store(row, a.out + (first_row + 8 * row) * a.out_row + work.head * a.out_head,
-                    nth + 8 * row < request.queries);
+    attention.store(
+        row, a.out + (first_row + 8 * row) * a.out_row_stride + work.head * a.out_head_stride,
+        nth + 8 * row < request.queries);
 }
 
 // The grid is (heads that run together, query tiles, sets of such heads). A request's tiles are

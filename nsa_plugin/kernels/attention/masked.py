@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
 from nsa_plugin.kernels.attention import portable
-from nsa_plugin.kernels.common import cuda
+from nsa_plugin.kernels.common import arguments, cuda
 from nsa_plugin.kernels.common.checks import (
     BF16,
     INT32,
@@ -22,23 +22,54 @@ from nsa_plugin.kernels.common.checks import (
 )
 from nsa_plugin.kernels.common.operators import operator
 
-SOURCE = Path(__file__).with_suffix(".cu")
 KEYS_PER_TILE = {(192, 128): 128, (256, 256): 64}
 """By the widths of a head's key and value: DeepSeek-V3.2's, and GLM's."""
 MOST_QUERIES, MOST_REQUESTS = 2**22, 2**14
 """The grid numbers query tiles and requests together, in 16 bits."""
 _QUERIES_PER_TILE, _SPAN, _STAGES, _BARRIER_BYTES = 128, 128, 2, 128
+_MASK_THREADS, _ATTENTION_THREADS = 128, 3 * 128
 _HEADS_TOGETHER = 4
 """So few that their keys and values stay in the L2 cache from one query tile to the next."""
 
 
-class _Arguments(ctypes.Structure):
-    _fields_ = (
-        ("tensors", ctypes.c_void_p * 5),
-        ("strides", ctypes.c_int64 * 3),
-        ("sizes", ctypes.c_int32 * 6),
-        ("scale", ctypes.c_float),
-    )
+_Arguments = arguments.structure(
+    indices=arguments.POINTER,
+    cu_seqlens_q=arguments.POINTER,
+    cu_seqlens_k=arguments.POINTER,
+    mask=arguments.POINTER,
+    out=arguments.POINTER,
+    indices_row_stride=arguments.INT64,
+    out_row_stride=arguments.INT64,
+    out_head_stride=arguments.INT64,
+    requests=arguments.INT32,
+    queries=arguments.INT32,
+    keys=arguments.INT32,
+    selected=arguments.INT32,
+    heads=arguments.INT32,
+    spans=arguments.INT32,
+    scale_log2=arguments.FLOAT,
+)
+
+
+def _shared_bytes(key_width: int, value_width: int, keys: int) -> int:
+    """Return the size of a tile of queries, the stages of keys and values, and the barriers."""
+    values = _QUERIES_PER_TILE * key_width + _STAGES * keys * (key_width + value_width)
+    return 2 * values + _BARRIER_BYTES
+
+
+def _macros(variant: Mapping[str, int]) -> dict[str, int]:
+    shared_bytes = _shared_bytes(variant["KEY_WIDTH"], variant["VALUE_WIDTH"], variant["KEYS"])
+    return {
+        "QUERIES": _QUERIES_PER_TILE,
+        "SPAN": _SPAN,
+        "STAGES": _STAGES,
+        "LAUNCH_MASK_THREADS": _MASK_THREADS,
+        "LAUNCH_THREADS": _ATTENTION_THREADS,
+        "LAUNCH_SHARED_BYTES": shared_bytes,
+    }
+
+
+SOURCE = cuda.Source(Path(__file__).with_suffix(".cu"), _Arguments, _macros)
 
 
 @operator(lambda q, v, **_: q.new_empty(*q.shape[:2], v.shape[2]))
@@ -137,20 +168,30 @@ def _run_on_hopper(
     (new, heads, key_width), value_width = q.shape, v.shape[2]
     requests, spans = len(cu_seqlens_q) - 1, math.ceil(longest / _SPAN)
     mask = indices.new_empty(new, spans * _SPAN // 32)
-    arguments = _Arguments(
-        tuple(tensor.data_ptr() for tensor in (indices, cu_seqlens_q, cu_seqlens_k, mask, out)),
-        (indices.stride(0), *out.stride()[:2]),
-        (requests, new, len(k), indices.shape[1], heads, spans),
-        scale * math.log2(math.e),
+    packed = _Arguments(
+        indices=indices.data_ptr(),
+        cu_seqlens_q=cu_seqlens_q.data_ptr(),
+        cu_seqlens_k=cu_seqlens_k.data_ptr(),
+        mask=mask.data_ptr(),
+        out=out.data_ptr(),
+        indices_row_stride=indices.stride(0),
+        out_row_stride=out.stride(0),
+        out_head_stride=out.stride(1),
+        requests=requests,
+        queries=new,
+        keys=k.shape[0],
+        selected=indices.shape[1],
+        heads=heads,
+        spans=spans,
+        scale_log2=scale * math.log2(math.e),
     )
     keys, together = KEYS_PER_TILE[key_width, value_width], min(heads, _HEADS_TOGETHER)
     maps = [cuda.tile_map(q, _QUERIES_PER_TILE), cuda.tile_map(k, keys), cuda.tile_map(v, keys)]
-    values = _QUERIES_PER_TILE * key_width + _STAGES * keys * (key_width + value_width)
     build_mask, attend = load(key_width, value_width, q.device)
-    build_mask.launch((new, 1, 1), 128, [arguments])
+    build_mask.launch((new, 1, 1), _MASK_THREADS, [packed])
     attend.launch(
         (together, new // _QUERIES_PER_TILE + requests + 1, math.ceil(heads / together)),
-        3 * 128,
-        [*maps, arguments],
-        shared_bytes=values * q.itemsize + _BARRIER_BYTES,
+        _ATTENTION_THREADS,
+        [*maps, packed],
+        shared_bytes=_shared_bytes(key_width, value_width, keys),
     )

@@ -12,7 +12,13 @@ import triton.language as tl
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.common.launch import INTERPRETED, launch
 from nsa_plugin.kernels.common.rounding import narrow, widen_e4m3
+from nsa_plugin.kernels.layouts import LATENT_FP8
 
+_LATENT, _ROPE = tl.constexpr(layout.LATENT), tl.constexpr(layout.ROPE)
+_FP8_GROUP_CHANNELS = tl.constexpr(LATENT_FP8.group_channels)
+_FP8_SCALES_OFFSET = tl.constexpr(LATENT_FP8.nope_bytes)
+_FP8_ROPE_OFFSET = tl.constexpr(LATENT_FP8.rope_offset)
+_FP8_ROW_BYTES = tl.constexpr(LATENT_FP8.row_bytes)
 _BLOCK = 512 if INTERPRETED else 16
 """Tokens at a time. The interpreter pays by the operation, and a GPU by the register."""
 
@@ -53,7 +59,7 @@ def _portable_sparse_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * 16 + tl.arange(0, 16)).to(tl.int64)[:, None]
-    latent, rotary = tl.arange(0, 512)[None, :], tl.arange(0, 64)[None, :]
+    latent, rotary = tl.arange(0, _LATENT)[None, :], tl.arange(0, _ROPE)[None, :]
     nope = tl.load(
         q_nope + row * nope_strides[0] + head * nope_strides[1] + latent, head < heads, 0
     )
@@ -61,22 +67,23 @@ def _portable_sparse_kernel(
         q_rope + row * rope_strides[0] + head * rope_strides[1] + rotary, head < heads, 0
     )
     highest, total = tl.full([16], -1e30, tl.float32), tl.zeros([16], tl.float32)
-    sums = tl.zeros([16, 512], tl.float32)
+    sums = tl.zeros([16, _LATENT], tl.float32)
     start = 0
     while start < selected:
         entry = start + tl.arange(0, BLOCK)
         slot = tl.load(slots + row * slots_stride + entry, entry < selected, -1).to(tl.int64)
         valid = (slot >= 0) & (slot < cache_slots)
         if FP8:
-            token = cache + slot[:, None] * 656
-            scales = (token + 512).to(tl.pointer_type(tl.float32)) + latent // 128
+            token = cache + slot[:, None] * _FP8_ROW_BYTES
+            scales = (token + _FP8_SCALES_OFFSET).to(tl.pointer_type(tl.float32))
+            scales += latent // _FP8_GROUP_CHANNELS
             values = widen_e4m3(tl.load(token + latent, valid[:, None], 0))
             values *= tl.load(scales, valid[:, None], 0)
-            tail = (token + 528).to(tl.pointer_type(tl.bfloat16))
+            tail = (token + _FP8_ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16))
         else:
-            token = cache + slot[:, None] * 576
+            token = cache + slot[:, None] * (_LATENT + _ROPE)
             values = tl.load(token + latent, valid[:, None], 0).to(tl.float32)
-            tail = token + 512
+            tail = token + _LATENT
         rotated = tl.load(tail + rotary, valid[:, None], 0).to(tl.float32)
         scores = tl.dot(nope.to(tl.float32), tl.trans(values), input_precision="ieee")
         scores += tl.dot(rope.to(tl.float32), tl.trans(rotated), input_precision="ieee")

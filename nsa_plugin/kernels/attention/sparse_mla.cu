@@ -1,36 +1,52 @@
 // Absorbed attention over selected cache slots, for the few heads that one rank has.
 //
-// Macros: FP8 (the cache's layout) and HEADS (8 or 16, a block's share).
+// FP8 (which cache) and HEADS (a block's share) choose a variant. sparse_mla.py adds the macros of
+// the cache's `CacheLayout`, MOST_SPLITS, and its launch's sizes as LAUNCH_*.
 //
 // A block serves one query row, and takes its selection 32 tokens at a time. Tokens are the
 // matrices' rows and heads their columns, so few heads waste no tensor-core work. Each of the four
 // warps owns 128 latent channels, which share one FP8 scale, and 16 rotary channels. So scales
-// multiply scores and probabilities, never keys. Four more warps only fetch. The blocks of a
-// cluster share a row's tiles, and merge their sums through each other's shared memory.
+// multiply scores and probabilities, never keys. Four more warps only fetch, with one TMA bulk copy
+// a token. The blocks of a cluster share a row's tiles, and merge their sums through distributed
+// shared memory.
 #include "hopper.cuh"
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 32, LATENT = 512;
+constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 32, LATENT = NOPE_CHANNELS;
 constexpr int STAGES = 2;  // more were no faster; at the end they hold the sums
 constexpr int RESIDENT = FP8 && HEADS == 8 ? 3 : 2;  // blocks a multiprocessor, without spills
-constexpr int OCTETS = HEADS / 8;  // a product has eight columns
+constexpr int OCTETS = HEADS / 8;  // an MMA has eight columns
 constexpr int STEPS = LATENT / WARPS / 16;
-constexpr int ROW_BYTES = FP8 ? 656 : 1152, SCALES_AT = 512, ROPE_AT = FP8 ? 528 : 1024;
-constexpr int WARP_BYTES = FP8 ? 128 : 256;
-constexpr int PITCH = FP8 ? 656 : 1168;  // an odd multiple of 16 bytes meets no bank twice
+constexpr int WARP_BYTES = NOPE_BYTES / WARPS;
+constexpr int PITCH = ROW_BYTES | 16;  // an odd multiple of 16 bytes meets no bank twice
 constexpr int SUMS_PITCH = LATENT + 4;
+
+static_assert(HEADS == 8 || HEADS == 16, "the softmax takes 8 of the 128 threads for each head");
+static_assert(TILE == 32 && THREADS == 4 * TILE, "a token has one lane, or four threads");
+static_assert(LATENT == 128 * WARPS, "a warp owns 128 latent channels");
+static_assert(ROPE_CHANNELS == 16 * WARPS, "a warp owns 16 rotary channels");
+static_assert(GROUP_CHANNELS == (FP8 ? 128 : 0) && SCALE_BYTES == (FP8 ? 4 * WARPS : 0),
+              "a warp's FP8 channels share one float32 scale");
+static_assert(!SCALES_END_PAGE, "one bulk copy fetches a token with its scales");
+static_assert(ROW_BYTES % 16 == 0 && ROPE_OFFSET % 16 == 0, "TMA and ldmatrix move 16-byte units");
+static_assert(MOST_SPLITS == 16, "the merge is instantiated for clusters of up to 16 blocks");
+static_assert(LAUNCH_THREADS == 2 * THREADS, "one warpgroup attends and one fetches");
+static_assert(LAUNCH_SHARED_BYTES == STAGES * TILE * PITCH, "the launch allocates the stages");
+static_assert(HEADS * SUMS_PITCH * 4 <= LAUNCH_SHARED_BYTES, "the stages must hold the sums");
 
 // Probabilities in fp16 are lifted by this power of two, away from its subnormals.
 constexpr float LIFT = FP8 ? 15 : 0;
 
+// The compiler checks this against `_Arguments` in sparse_mla.py.
 struct Arguments {
   const u16* q_nope;
   const u16* q_rope;
   const u8* cache;
   const int* slots;
   u16* out;
-  i64 nope_row, nope_head, rope_row, rope_head, slots_row, out_row, out_head;  // strides
+  i64 nope_row_stride, nope_head_stride, rope_row_stride, rope_head_stride;
+  i64 slots_row_stride, out_row_stride, out_head_stride;
   int cache_slots, selected, heads, splits;
-  float scale;  // times log2(e)
+  float scale_log2;  // the softmax's scale, times log2(e)
 };
 
 struct Exchange {
@@ -41,6 +57,9 @@ struct Exchange {
   Barrier landed[STAGES], read[STAGES], counted;
   int tiles[WARPS];
 };
+
+static_assert(RESIDENT * (LAUNCH_SHARED_BYTES + sizeof(Exchange)) <= SHARED_BYTES_LIMIT,
+              "the resident blocks must fit a multiprocessor's shared memory");
 
 extern __shared__ __align__(128) u8 stages[];
 
@@ -68,7 +87,10 @@ struct Selection {
     _Pragma("unroll 16") for (int tile = warp(); tile < all; tile += WARPS)
       if (is_valid(slot_at(tile, lane()))) used = max(used, tile + 1);
     used = __reduce_max_sync(ALL_LANES, used);
-    if (lane() == 0) exchange.tiles[warp()] = used, exchange.counted.arrive();
+    if (lane() == 0) {
+      exchange.tiles[warp()] = used;
+      exchange.counted.arrive();
+    }
   }
 
   DEVICE static int await_count(Exchange& exchange) {
@@ -108,7 +130,7 @@ DEVICE void fetch(const Selection& selection, Exchange& exchange) {
   }
 }
 
-// This warp's channels of the block's queries, as the second operand of a product.
+// This warp's channels of the block's queries, as the second operand of an MMA.
 struct Queries {
   u32 latent[OCTETS][STEPS][2], rope[OCTETS][2];
   float unit[OCTETS][2];  // FP8: what a score is multiplied by, for this thread's two columns
@@ -116,8 +138,10 @@ struct Queries {
   DEVICE void load(const Arguments& a, i64 row, int first_head) {
     UNROLL for (int o = 0; o < OCTETS; ++o) {
       int head = min(first_head + 8 * o + lane() / 4, a.heads - 1), pair = lane() % 4;
-      auto nope = (const u32*)(a.q_nope + row * a.nope_row + head * a.nope_head) + 64 * warp();
-      auto rotary = (const u32*)(a.q_rope + row * a.rope_row + head * a.rope_head) + 8 * warp();
+      auto nope = (const u32*)(a.q_nope + row * a.nope_row_stride + head * a.nope_head_stride)
+                  + 64 * warp();
+      auto rotary = (const u32*)(a.q_rope + row * a.rope_row_stride + head * a.rope_head_stride)
+                    + 8 * warp();
       UNROLL for (int half = 0; half < 2; ++half) {
         rope[o][half] = rotary[pair + 4 * half];
         // A thread gets four neighbouring FP8 channels of a key, so it takes the same of a query.
@@ -145,7 +169,7 @@ struct Queries {
 };
 
 DEVICE float scale_of(const u8* tile, int token) {
-  return ((const float*)(tile + token * PITCH + SCALES_AT))[warp()];
+  return ((const float*)(tile + token * PITCH + NOPE_BYTES))[warp()];
 }
 
 // Write this warp's part of the tile's scores. A skipped token's is minus infinity.
@@ -169,7 +193,7 @@ DEVICE void score(const Queries& q, const u8* tile, bool skipped, Exchange& exch
   }
   UNROLL for (int half = 0; half < 2; ++half) {
     u32 keys[4];
-    load_matrices(keys, by_halves + 16 * half * PITCH + ROPE_AT + 32 * warp());
+    load_matrices(keys, by_halves + 16 * half * PITCH + ROPE_OFFSET + 32 * warp());
     UNROLL for (int o = 0; o < OCTETS; ++o) {
       UNROLL for (int i = 0; i < 4; ++i) {
         int eight = 2 * half + i / 2;
@@ -300,7 +324,8 @@ template <int SPLITS>
 DEVICE void merge(const Arguments& a, const Exchange& exchange, i64 row, int first_head,
                   int split) {
   constexpr int QUADS = LATENT / 4 / SPLITS;
-  SPLITS > 1 ? cluster_share() : sync_attending_warps();
+  if (SPLITS > 1) cluster_share();
+  else sync_attending_warps();
   UNROLL for (int first = 0; first < HEADS * QUADS; first += THREADS) {
     int item = first + threadIdx.x;
     int head = min(item / QUADS, HEADS - 1), channel = 4 * (split * QUADS + item % QUADS);
@@ -323,7 +348,8 @@ DEVICE void merge(const Arguments& a, const Exchange& exchange, i64 row, int fir
     }
     float inverse = total == 0 ? 0 : __fdividef(1, total);
     if (item < HEADS * QUADS && first_head + head < a.heads)
-      *(uint2*)(a.out + row * a.out_row + (first_head + head) * a.out_head + channel) =
+      *(uint2*)(a.out + row * a.out_row_stride + (first_head + head) * a.out_head_stride
+                + channel) =
           make_uint2(pack_bf16(x * inverse, y * inverse), pack_bf16(z * inverse, w * inverse));
   }
   if (SPLITS > 1) cluster_leave();
@@ -352,7 +378,7 @@ DEVICE void attend(const Selection& selection, Exchange& exchange, i64 row) {
     fence_async();  // a barrier alone lets the refill overtake these reads
     exchange.read[stage].arrive();
     sync_attending_warps();
-    if (Softmax::has_work()) softmax.advance(a.scale, exchange);
+    if (Softmax::has_work()) softmax.advance(a.scale_log2, exchange);
     sync_attending_warps();
     values.add(exchange);
   }
@@ -371,15 +397,17 @@ DEVICE void attend(const Selection& selection, Exchange& exchange, i64 row) {
 extern "C" __global__ void __launch_bounds__(2 * THREADS, RESIDENT)
 sparse_mla_kernel(const __grid_constant__ Arguments a) {
   __shared__ __align__(16) Exchange exchange;
-  if (threadIdx.x < STAGES)
-    exchange.landed[threadIdx.x].init(THREADS), exchange.read[threadIdx.x].init(THREADS);
+  if (threadIdx.x < STAGES) {
+    exchange.landed[threadIdx.x].init(THREADS);
+    exchange.read[threadIdx.x].init(THREADS);
+  }
   if (threadIdx.x == 0) exchange.counted.init(WARPS);
   fence_async();
   __syncthreads();
   await_previous();
 
   i64 row = blockIdx.x / a.splits;
-  Selection selection{a, a.slots + row * a.slots_row, (int)(blockIdx.x % a.splits)};
+  Selection selection{a, a.slots + row * a.slots_row_stride, (int)(blockIdx.x % a.splits)};
   if (threadIdx.x >= THREADS) {
     keep_registers<24>();
     fetch(selection, exchange);

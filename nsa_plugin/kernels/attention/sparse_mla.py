@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from nsa_plugin.kernels.attention import layout, portable
-from nsa_plugin.kernels.common import cuda
+from nsa_plugin.kernels.common import arguments, cuda
 from nsa_plugin.kernels.common.checks import (
     BF16,
     INT32,
@@ -22,10 +22,8 @@ from nsa_plugin.kernels.common.checks import (
 )
 from nsa_plugin.kernels.common.operators import operator
 
-SOURCE = Path(__file__).with_suffix(".cu")
 SPLITS = (1, 2, 4, 8, 16)
 _THREADS, _STAGED_TOKENS = 256, 64
-_BF16_PITCH = 1168
 _WIDEST_CLUSTERS = 7
 """So many clusters of 16 blocks run at once."""
 _BF16_SPLITS = {7: 16, 22: 8, 62: 4, 70: 2, 86: 8, 136: 1, 184: 4, 264: 1, 408: 2}
@@ -36,23 +34,51 @@ _FP8_SPLITS = {
 """The fastest splits for up to so many rows, by a block's heads, on an H200. Past these it is 1.
 
 They do not fall steadily, because what counts is how full the last wave of blocks is.
+`python -m benchmarks.tune` measures them.
 """
 
 
 class Plan(NamedTuple):
     heads: int
-    """A block's share, 8 or 16."""
+    """A block attends with so many heads, 8 or 16."""
     splits: int
-    """The blocks that share a row's selection. This alone changes the result's bits."""
+    """So many blocks share a row's selection. This alone changes the result's bits."""
 
 
-class _Arguments(ctypes.Structure):
-    _fields_ = (
-        ("tensors", ctypes.c_void_p * 5),
-        ("strides", ctypes.c_int64 * 7),
-        ("sizes", ctypes.c_int32 * 4),
-        ("scale", ctypes.c_float),
-    )
+_Arguments = arguments.structure(
+    q_nope=arguments.POINTER,
+    q_rope=arguments.POINTER,
+    cache=arguments.POINTER,
+    slots=arguments.POINTER,
+    out=arguments.POINTER,
+    nope_row_stride=arguments.INT64,
+    nope_head_stride=arguments.INT64,
+    rope_row_stride=arguments.INT64,
+    rope_head_stride=arguments.INT64,
+    slots_row_stride=arguments.INT64,
+    out_row_stride=arguments.INT64,
+    out_head_stride=arguments.INT64,
+    cache_slots=arguments.INT32,
+    selected=arguments.INT32,
+    heads=arguments.INT32,
+    splits=arguments.INT32,
+    scale_log2=arguments.FLOAT,
+)
+
+
+@functools.cache
+def _shared_bytes(fp8: bool) -> int:
+    """Return the size of the stages, whose rows are padded to an odd multiple of 16 bytes."""
+    return _STAGED_TOKENS * (layout.latent_layout(fp8).row_bytes | 16)
+
+
+def _macros(variant: Mapping[str, int]) -> dict[str, int]:
+    fp8 = bool(variant["FP8"])
+    launch = {"LAUNCH_THREADS": _THREADS, "LAUNCH_SHARED_BYTES": _shared_bytes(fp8)}
+    return layout.latent_layout(fp8).macros() | launch | {"MOST_SPLITS": max(SPLITS)}
+
+
+SOURCE = cuda.Source(Path(__file__).with_suffix(".cu"), _Arguments, _macros)
 
 
 @operator(lambda q_nope, **_: q_nope.new_empty(q_nope.shape))
@@ -137,16 +163,30 @@ def run_plan(
 ) -> None:
     """Launch the Hopper kernel, on arguments that have been checked."""
     (rows, heads, _), fp8 = out.shape, kv_cache.dtype in layout.FP8
-    arguments = _Arguments(
-        tuple(tensor.data_ptr() for tensor in (q_nope, q_rope, kv_cache, slots, out)),
-        (*q_nope.stride()[:2], *q_rope.stride()[:2], slots.stride(0), *out.stride()[:2]),
-        (len(kv_cache), slots.shape[1], heads, plan.splits),
-        scale * math.log2(math.e),
+    nope_strides, rope_strides, out_strides = q_nope.stride(), q_rope.stride(), out.stride()
+    packed = _Arguments(
+        q_nope=q_nope.data_ptr(),
+        q_rope=q_rope.data_ptr(),
+        cache=kv_cache.data_ptr(),
+        slots=slots.data_ptr(),
+        out=out.data_ptr(),
+        nope_row_stride=nope_strides[0],
+        nope_head_stride=nope_strides[1],
+        rope_row_stride=rope_strides[0],
+        rope_head_stride=rope_strides[1],
+        slots_row_stride=slots.stride(0),
+        out_row_stride=out_strides[0],
+        out_head_stride=out_strides[1],
+        cache_slots=kv_cache.shape[0],
+        selected=slots.shape[1],
+        heads=heads,
+        splits=plan.splits,
+        scale_log2=scale * math.log2(math.e),
     )
     load(fp8, plan.heads, out.device).launch(
         (rows * plan.splits, math.ceil(heads / plan.heads), 1),
         _THREADS,
-        [arguments],
-        shared_bytes=_STAGED_TOKENS * (layout.FP8_ROW_BYTES if fp8 else _BF16_PITCH),
+        [packed],
+        shared_bytes=_shared_bytes(fp8),
         cluster=plan.splits,
     )

@@ -10,6 +10,14 @@ from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.common.checks import BF16, INDEX, check_int, check_tensor, claim_output
 from nsa_plugin.kernels.common.launch import await_previous, chained, launch
 from nsa_plugin.kernels.common.rounding import narrow
+from nsa_plugin.kernels.layouts import LATENT_FP8
+
+_GROUPS = tl.constexpr(LATENT_FP8.groups)
+_GROUP_CHANNELS = tl.constexpr(LATENT_FP8.group_channels)
+_ROPE_CHANNELS = tl.constexpr(LATENT_FP8.rope_channels)
+_SCALES_OFFSET = tl.constexpr(LATENT_FP8.nope_bytes)
+_ROPE_OFFSET = tl.constexpr(LATENT_FP8.rope_offset)
+_ROW_BYTES = tl.constexpr(LATENT_FP8.row_bytes)
 
 
 @triton.jit(
@@ -27,8 +35,8 @@ def _store_kernel(
     CHAINED: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    group, rotary = tl.arange(0, 4), tl.arange(0, 64)
-    channel = group[:, None] * 128 + tl.arange(0, 128)[None, :]
+    group, rotary = tl.arange(0, _GROUPS), tl.arange(0, _ROPE_CHANNELS)
+    channel = group[:, None] * _GROUP_CHANNELS + tl.arange(0, _GROUP_CHANNELS)[None, :]
     await_previous(CHAINED)
     slot = tl.load(slots + token).to(tl.int64)
     latent = tl.load(k_nope + token * nope_stride + channel).to(tl.float32)
@@ -37,10 +45,10 @@ def _store_kernel(
         scale = tl.max(tl.abs(latent), 1) / 448
         scaled = latent * (1 / tl.where(scale == 0, 1, scale))[:, None]
         codes = narrow(tl.clamp(scaled, -448, 448, tl.PropagateNan.ALL), tl.float8e4nv)
-        row = cache + slot * 656
+        row = cache + slot * _ROW_BYTES
         tl.store(row + channel, codes.to(tl.uint8, bitcast=True))
-        tl.store((row + 512).to(tl.pointer_type(tl.float32)) + group, scale)
-        tl.store((row + 528).to(tl.pointer_type(tl.bfloat16)) + rotary, rotated)
+        tl.store((row + _SCALES_OFFSET).to(tl.pointer_type(tl.float32)) + group, scale)
+        tl.store((row + _ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16)) + rotary, rotated)
 
 
 def store_fp8_kv(

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver, nvrtc
 
+from nsa_plugin.kernels.common.arguments import assertions
 from nsa_plugin.kernels.common.launch import INTERPRETED, on_device
 
 _ATTRIBUTE = driver.CUlaunchAttributeID
 _PROPERTY = driver.CUfunction_attribute
 _SHARED_BYTES_LIMIT = 227 * 1024
+
+
+class Source(NamedTuple):
+    """A CUDA file, and what its launcher assumes of it. The compiler checks those assumptions."""
+
+    path: Path
+    arguments: type[ctypes.Structure]
+    """This mirrors the file's `Arguments` struct."""
+    macros: Callable[[Mapping[str, int]], Mapping[str, int]]
+    """Given the macros that choose a variant, this returns the other macros that the file reads."""
 
 
 @functools.cache
@@ -29,19 +40,20 @@ def is_hopper(device: torch.device) -> bool:
 
 
 @functools.cache
-def compile_for_hopper(source: Path, **constants: int) -> bytes:
-    """Return the cubin of a file, with `constants` as macros. This needs no GPU."""
-    options = ["-arch=sm_90a", "-std=c++17", f"-I{source.parent}", f"-I{Path(__file__).parent}"]
-    options += [f"-D{name}={int(value)}" for name, value in constants.items()]
-    program = _checked(
-        nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], [])
-    )
+def compile_for_hopper(source: Source, **variant: int) -> bytes:
+    """Return the cubin of the variant that these macros choose. This needs no GPU."""
+    path = source.path
+    macros = {"SHARED_BYTES_LIMIT": _SHARED_BYTES_LIMIT, **variant, **source.macros(variant)}
+    options = ["-arch=sm_90a", "-std=c++17", f"-I{path.parent}", f"-I{Path(__file__).parent}"]
+    options += [f"-D{name}={int(value)}" for name, value in macros.items()]
+    text = path.read_bytes() + assertions(source.arguments).encode()
+    program = _checked(nvrtc.nvrtcCreateProgram(text, path.name.encode(), 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise RuntimeError(f"NVRTC cannot compile {source.name}:\n{log.decode()}")
+            raise RuntimeError(f"NVRTC cannot compile {path.name}:\n{log.decode()}")
         cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return bytes(cubin)
@@ -50,7 +62,7 @@ def compile_for_hopper(source: Path, **constants: int) -> bytes:
 
 
 class CudaKernel:
-    """One kernel on one device. It must call `await_previous`, since every launch is chained."""
+    """One kernel on one device. It must call `await_previous`, since every launch uses PDL."""
 
     def __init__(self, cubin: bytes, name: str, device: torch.device) -> None:
         self._device = device
@@ -96,7 +108,7 @@ class CudaKernel:
 
 
 def tile_map(tensor: torch.Tensor, tokens: int) -> driver.CUtensorMap:
-    """Describe a bf16 [tokens, heads, width] tensor to the copy engine.
+    """Describe a bf16 [tokens, heads, width] tensor to the TMA.
 
     A copy then brings `tokens` rows of 64 channels of one head, swizzled for the tensor cores.
     """

@@ -75,8 +75,8 @@ DEVICE float lanes_sum(float value) {
   return value;
 }
 
-// Chained launches: a kernel may start while the one before it drains, and must call this before
-// it touches global memory.
+// Programmatic dependent launch (PDL): a kernel may start while the one before it drains, and must
+// call this before it touches global memory.
 DEVICE void await_previous() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
@@ -88,11 +88,11 @@ DEVICE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;
 template <int EACH>
 DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(EACH)); }
 
-// Barriers in shared memory, which count arrivals and copied bytes
+// Barriers in shared memory (mbarriers), which count arrivals and copied bytes
 
 DEVICE u32 offset_of(const void* shared) { return (u32)__cvta_generic_to_shared(shared); }
 
-// Orders this thread's accesses to shared memory before the copy engine's and the tensor cores'.
+// Orders this thread's accesses to shared memory before the TMA's and the tensor cores'.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 struct Barrier {
@@ -117,7 +117,7 @@ struct Barrier {
   }
 };
 
-// The copy engine
+// The tensor memory accelerator (TMA). A `TileMap` is the driver's CUtensorMap.
 
 struct alignas(64) TileMap {
   u8 opaque[128];
@@ -169,7 +169,7 @@ DEVICE void add_in_block(int* shared, int rank, int amount) {
                :: "r"(offset_of(shared)), "r"(rank), "r"(amount) : "memory");
 }
 
-// A warp's matrix instructions
+// A warp's matrix instructions (MMA)
 
 // Four 8 x 8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
 DEVICE void load_matrices(u32 (&m)[4], u32 row) {

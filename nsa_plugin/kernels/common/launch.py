@@ -74,7 +74,7 @@ def programs_per_row(rows: int, device: torch.device, most: int, per_processor: 
 def chained(device: torch.device) -> dict[str, bool]:
     """Return the launch arguments that let a kernel start while the one before it drains.
 
-    This is Hopper's programmatic dependent launch. The kernel takes `CHAINED` and calls
+    This is Hopper's programmatic dependent launch (PDL). The kernel takes `CHAINED` and calls
     `await_previous` before it touches anything that recent kernels write or read.
     """
     usable = (

@@ -1,11 +1,11 @@
-// The asynchronous bf16 matrix instructions of a warpgroup: four warps, 64 rows, 16 deep.
+// WGMMA, the asynchronous bf16 matrix instructions of a warpgroup: four warps, 64 rows, 16 deep.
 // Of a result with N columns, a thread holds N / 2 values. Value i is in row
 // 16 * warp + lane / 4 + 8 * (i / 2 % 2), and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 #include "hopper.cuh"
 
 // An operand in shared memory is a row of boxes, each with rows of 64 channels and swizzled as the
-// copy engine leaves it. `box_bytes` matters only where one instruction spans two boxes.
+// TMA leaves it. `box_bytes` matters only where one instruction spans two boxes.
 DEVICE u64 operand_at(u32 offset, u32 box_bytes = 16) {
   constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = 1024;
   return SWIZZLE_128 | (EIGHT_ROWS >> 4) << 32 | (box_bytes >> 4) << 16 | offset >> 4;

@@ -16,9 +16,10 @@ from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.compress.kernel import launch_compress
 from nsa_plugin.kernels.compress.plan import CompressPlan, window_size
 from nsa_plugin.kernels.compress.steps import PAGED_DECODE, PAGED_EXTEND, RING
+from nsa_plugin.kernels.layouts import INDEX_FP8, V4_FP8
 
-TOKEN_BYTES = {128: 132, 512: 584}
-"""What one compressed token takes in the indexer's cache and in the attention cache."""
+TOKEN_BYTES = {cache.channels: cache.token_bytes for cache in (INDEX_FP8, V4_FP8)}
+"""A compressed token takes so many bytes of the index or attention cache, by head size."""
 
 
 def _check_operands(
@@ -175,7 +176,7 @@ def compress_into_cache(
             save a launch. Calls that may run at the same time need one each.
     """
     window_size(ratio, ratio == 4)
-    head = _check_operands(kv_score, state, ape, norm_weight, freqs_cis, ratio, (128, 512))
+    head = _check_operands(kv_score, state, ape, norm_weight, freqs_cis, ratio, tuple(TOKEN_BYTES))
     device, tokens = kv_score.device, len(kv_score)
     check_tensor("groups", groups, [None, 16], (torch.uint8,), device)
     if writes is not None:
@@ -185,7 +186,7 @@ def compress_into_cache(
     check_int("page_size", page_size, 1, cache.shape[1] // TOKEN_BYTES[head])
     if cache.shape[1] % 4 or cache.data_ptr() % 4:
         raise ValueError("cache's pages must be aligned to 4 bytes")
-    if head == 512 and freqs_cis.shape[1] != 32:
+    if head == V4_FP8.channels and 2 * freqs_cis.shape[1] != V4_FP8.rope_channels:
         raise ValueError(f"freqs_cis must rotate 64 channels, got {2 * freqs_cis.shape[1]}")
     if mailbox is not None:
         check_tensor("mailbox", mailbox, [None], INT32, device)

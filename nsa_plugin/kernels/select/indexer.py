@@ -18,10 +18,13 @@ from nsa_plugin.kernels.common.checks import (
 )
 from nsa_plugin.kernels.common.launch import INTERPRETED, await_previous, chained, launch
 from nsa_plugin.kernels.common.rounding import narrow
+from nsa_plugin.kernels.layouts import INDEX_FP8
 
-WIDTH, ROTARY, PAGE_SIZE = 128, 64, 64
-PAGE_BYTES = PAGE_SIZE * (WIDTH + 4)
+WIDTH, ROTARY, PAGE_SIZE = INDEX_FP8.channels, 64, 64
+PAGE_BYTES = PAGE_SIZE * INDEX_FP8.token_bytes
 """A page holds its keys, then a float32 scale for each."""
+_PAGE_SIZE, _PAGE_BYTES = tl.constexpr(PAGE_SIZE), tl.constexpr(PAGE_BYTES)
+_ROW_BYTES = tl.constexpr(INDEX_FP8.row_bytes)
 _FLOAT32 = (torch.float32,)
 _NARROW, _WIDE = 16, 64
 """A program's rows. Narrow programs finish sooner, and wide ones move more bytes."""
@@ -160,9 +163,10 @@ def _index_keys_kernel(
     )
     scale = tl.maximum(largest, 1e-4) / 448
     live &= (slot >= 0) & (slot < cache_slots)
-    page = cache + slot // 64 * (64 * 132)
-    _store_codes(page + slot % 64 * 128, front, back, scale, live)
-    tl.store((page + 64 * 128).to(tl.pointer_type(tl.float32)) + slot % 64, scale, live)
+    page = cache + slot // _PAGE_SIZE * _PAGE_BYTES
+    _store_codes(page + slot % _PAGE_SIZE * _ROW_BYTES, front, back, scale, live)
+    scales = (page + _PAGE_SIZE * _ROW_BYTES).to(tl.pointer_type(tl.float32))
+    tl.store(scales + slot % _PAGE_SIZE, scale, live)
 
 
 def index_queries(

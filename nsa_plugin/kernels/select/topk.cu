@@ -1,6 +1,6 @@
 // Exact top-k of each row, in ascending order of position, with ties to the lower position.
 //
-// Macro: THREADS.
+// THREADS chooses a variant. topk.py adds MOST_K and LAUNCH_MOST_BLOCKS.
 //
 // A radix search finds the k-th highest score, 11 bits a pass. Histograms only count, so the order
 // of their atomics cannot show. Each warp owns one stretch of the row, and keeps the start of it in
@@ -12,6 +12,7 @@ constexpr int WARPS = THREADS / 32, BINS = 2048, PASSES = 3, MOST_BLOCKS = 16;
 constexpr int BATCH = 8, KEPT = 32;  // a thread's loads in flight, and its keys in registers
 constexpr int LONGEST_ALONE = 16 * THREADS;  // below this, a cluster's barriers cost too much
 
+// The compiler checks this against `_Arguments` in topk.py.
 struct Arguments {
   const float* scores;
   const int* lengths;
@@ -20,7 +21,7 @@ struct Arguments {
   const int* page_table;
   const int* table_rows;
   int* out;
-  i64 scores_row, table_row, out_row;  // strides
+  i64 scores_row_stride, table_row_stride, out_row_stride;
   int width, k, tables, pages, page_size, blocks;
 };
 
@@ -33,6 +34,14 @@ struct Shared {
   int bin, wanted, in_bin;
   int2 counts[MOST_BLOCKS * WARPS];  // each warp's keys above the threshold, and at it
 };
+
+static_assert(THREADS % 32 == 0 && WARPS <= 32, "one warp adds up all the warps' totals");
+static_assert(BINS % THREADS == 0, "each thread scans an equal share of the bins");
+static_assert(BINS == 1 << 11 && 11 * PASSES >= 32, "the passes cover a key, 11 bits each");
+static_assert(KEPT % (2 * BATCH) == 0, "the kept keys are loaded two batches at a time");
+static_assert(MOST_K * sizeof(int) <= sizeof(Shared::picked), "a block may pick a whole result");
+static_assert(LAUNCH_MOST_BLOCKS <= MOST_BLOCKS, "each warp of a cluster needs its own count");
+static_assert(sizeof(Shared) <= 48 * 1024, "static shared memory ends at 48 KiB");
 
 // Orders as the scores do, with -0 equal to 0, and NaN lowest.
 DEVICE u32 key_of(float score) {
@@ -59,8 +68,12 @@ struct Stretch {
       : scores(scores), length(length), first(start + lane()),
         steps(min(most_steps, (length - start + 31) / 32)) {
     UNROLL for (int step = 0; step < KEPT; step += 2 * BATCH) {
-      if (step + BATCH < steps) load(kept + step, step), load(kept + step + BATCH, step + BATCH);
-      else if (step < steps) load(kept + step, step);
+      if (step + BATCH < steps) {
+        load(kept + step, step);
+        load(kept + step + BATCH, step + BATCH);
+      } else if (step < steps) {
+        load(kept + step, step);
+      }
     }
   }
 
@@ -82,7 +95,10 @@ struct Stretch {
 DEVICE void find_bin(Shared& s, const int* histogram, int wanted) {
   constexpr int OWN = BINS / THREADS;
   int top = BINS - 1 - OWN * threadIdx.x, counts[OWN], own = 0;
-  UNROLL for (int i = 0; i < OWN; ++i) own += counts[i] = histogram[top - i];
+  UNROLL for (int i = 0; i < OWN; ++i) {
+    counts[i] = histogram[top - i];
+    own += counts[i];
+  }
   int through = own;
   UNROLL for (int step = 1; step < 32; step *= 2) {
     int earlier = __shfl_up_sync(ALL_LANES, through, step);
@@ -93,8 +109,11 @@ DEVICE void find_bin(Shared& s, const int* histogram, int wanted) {
   int above = through - own;
   above += __reduce_add_sync(ALL_LANES, lane() < warp() ? s.warp_totals[lane()] : 0);
   UNROLL for (int i = 0; i < OWN; ++i) {
-    if (above < wanted && wanted <= above + counts[i])
-      s.bin = top - i, s.wanted = wanted - above, s.in_bin = counts[i];
+    if (above < wanted && wanted <= above + counts[i]) {
+      s.bin = top - i;
+      s.wanted = wanted - above;
+      s.in_bin = counts[i];
+    }
     above += counts[i];
   }
   __syncthreads();
@@ -143,11 +162,11 @@ struct Writer {
   const int* table = nullptr;
   int offset = 0;
 
-  DEVICE Writer(const Arguments& a, int row) : a(a), out(a.out + row * a.out_row) {
+  DEVICE Writer(const Arguments& a, int row) : a(a), out(a.out + row * a.out_row_stride) {
     if (a.offsets) offset = a.offsets[row];
     int table_row = a.table_rows ? a.table_rows[row] : row;
     if (a.page_table && (u32)table_row < (u32)a.tables)
-      table = a.page_table + table_row * a.table_row;
+      table = a.page_table + table_row * a.table_row_stride;
   }
 
   DEVICE int translate(int position) const {
@@ -181,7 +200,8 @@ topk_kernel(const __grid_constant__ Arguments a) {
   int blocks = (length - 1) / (steps * THREADS) + 1, own_warp = block * WARPS + warp();
   if (block >= blocks) return;
   if (blocks > 1) cluster_arrive();
-  Stretch stretch(a.scores + row * a.scores_row + start, length, own_warp * 32 * steps, steps);
+  Stretch stretch(a.scores + row * a.scores_row_stride + start, length,
+                  own_warp * 32 * steps, steps);
   __syncthreads();
   Threshold threshold = find_threshold(s, stretch, a.k, blocks);
 
@@ -193,7 +213,8 @@ topk_kernel(const __grid_constant__ Arguments a) {
   if (lane() < blocks)
     *(blocks > 1 ? in_block(&s.counts[own_warp], lane()) : &s.counts[own_warp]) =
         make_int2(above, tied);
-  blocks > 1 ? cluster_sync() : __syncthreads();
+  if (blocks > 1) cluster_sync();
+  else __syncthreads();
 
   // Where in the result the warps from number `first` on begin, and the ties before them.
   auto before = [&](int first) {

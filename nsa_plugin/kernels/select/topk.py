@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from nsa_plugin.kernels.common import cuda
+from nsa_plugin.kernels.common import arguments, cuda
 from nsa_plugin.kernels.common.checks import (
     INT32,
     check_int,
@@ -20,26 +19,42 @@ from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.select import portable
 from nsa_plugin.kernels.select.portable import Rows
 
-SOURCE = Path(__file__).with_suffix(".cu")
 MOST_K, WIDEST = 8192, 2**30
 THREADS = (256, 1024)
-_BLOCKS = (1, 2, 4, 8)
+BLOCKS = (1, 2, 4, 8)
 
 
 class Plan(NamedTuple):
-    """It changes the time, never the result."""
+    """A plan changes the time, never the result."""
 
     threads: int
     blocks: int
-    """That may share a row."""
+    """At most so many blocks share a row."""
 
 
-class _Arguments(ctypes.Structure):
-    _fields_ = (
-        ("tensors", ctypes.c_void_p * 7),
-        ("strides", ctypes.c_int64 * 3),
-        ("sizes", ctypes.c_int32 * 6),
-    )
+_Arguments = arguments.structure(
+    scores=arguments.POINTER,
+    lengths=arguments.POINTER,
+    starts=arguments.POINTER,
+    offsets=arguments.POINTER,
+    page_table=arguments.POINTER,
+    table_rows=arguments.POINTER,
+    out=arguments.POINTER,
+    scores_row_stride=arguments.INT64,
+    table_row_stride=arguments.INT64,
+    out_row_stride=arguments.INT64,
+    width=arguments.INT32,
+    k=arguments.INT32,
+    tables=arguments.INT32,
+    pages=arguments.INT32,
+    page_size=arguments.INT32,
+    blocks=arguments.INT32,
+)
+SOURCE = cuda.Source(
+    Path(__file__).with_suffix(".cu"),
+    _Arguments,
+    lambda variant: {"MOST_K": MOST_K, "LAUNCH_MOST_BLOCKS": max(BLOCKS)},
+)
 
 
 @operator(lambda lengths, k, **_: lengths.new_empty(lengths.shape[0], k))
@@ -114,7 +129,7 @@ def choose_plan(rows: int, usual_length: int | None, device: torch.device) -> Pl
     """Few rows are spread over half the GPU: clusters cannot fill the whole of it."""
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     if rows <= processors:
-        return Plan(1024, max((n for n in _BLOCKS if 2 * n * rows <= processors), default=1))
+        return Plan(1024, max((n for n in BLOCKS if 2 * n * rows <= processors), default=1))
     if (usual_length or 0) <= 24 * 1024:
         return Plan(256, 1)
     return Plan(1024, 1 if (usual_length or 0) <= 64 * 1024 else 2)
@@ -127,11 +142,24 @@ def run_plan(plan: Plan, rows: Rows, page_size: int, out: torch.Tensor) -> None:
         out.fill_(-1)
         return
     tables, pages, table_stride = (0, 0, 0) if table is None else (*table.shape, table.stride(0))
-    arguments = _Arguments(
-        tuple(None if tensor is None else tensor.data_ptr() for tensor in (*rows, out)),
-        (rows.scores.stride(0), table_stride, out.stride(0)),
-        (rows.scores.shape[1], out.shape[1], tables, pages, page_size, plan.blocks),
+    packed = _Arguments(
+        scores=rows.scores.data_ptr(),
+        lengths=rows.lengths.data_ptr(),
+        starts=None if rows.starts is None else rows.starts.data_ptr(),
+        offsets=None if rows.offsets is None else rows.offsets.data_ptr(),
+        page_table=None if table is None else table.data_ptr(),
+        table_rows=None if rows.table_rows is None else rows.table_rows.data_ptr(),
+        out=out.data_ptr(),
+        scores_row_stride=rows.scores.stride(0),
+        table_row_stride=table_stride,
+        out_row_stride=out.stride(0),
+        width=rows.scores.shape[1],
+        k=out.shape[1],
+        tables=tables,
+        pages=pages,
+        page_size=page_size,
+        blocks=plan.blocks,
     )
     load(plan.threads, out.device).launch(
-        (len(out) * plan.blocks, 1, 1), plan.threads, [arguments], cluster=plan.blocks
+        (len(out) * plan.blocks, 1, 1), plan.threads, [packed], cluster=plan.blocks
     )
