@@ -148,8 +148,13 @@ def choose_plan(rows: int, heads: int, fp8: bool) -> Plan:
     halves_fit = rows * math.ceil(heads / 8) <= _WIDEST_CLUSTERS
     own_heads = 8 if heads <= 8 or halves_fit else 16
     clusters = rows * math.ceil(heads / own_heads)
+    return Plan(own_heads, tuned_splits(clusters, own_heads, fp8))
+
+
+def tuned_splits(clusters: int, own_heads: int, fp8: bool) -> int:
+    """Look up the splits for a launch in which each cluster has `own_heads` heads of one row."""
     table = _FP8_SPLITS[own_heads] if fp8 else _BF16_SPLITS
-    return Plan(own_heads, next((splits for most, splits in table.items() if clusters <= most), 1))
+    return next((splits for most, splits in table.items() if clusters <= most), 1)
 
 
 def run_plan(
