@@ -115,7 +115,8 @@ def masked_attention(
     else:
         check_tensor("out", out, shape, BF16, device, strided=True)
         check_aligned("out", out, 4)
-        claim_output("out", out, q=q, k=k, v=v, indices=indices)
+        bounds = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+        claim_output("out", out, q=q, k=k, v=v, indices=indices, **bounds)
 
     longest = len(k) if max_seqlen_k is None else min(max_seqlen_k, len(k))
     if not out.numel() or not longest:

@@ -10,7 +10,7 @@ from nsa_plugin.kernels.common.checks import (
     INT32,
     check_int,
     check_tensor,
-    claim_output,
+    claim_outputs,
 )
 from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.compress.kernel import launch_compress
@@ -33,7 +33,7 @@ def _check_operands(
 ) -> int:
     """Check what both entry points take, and return the head size."""
     check_tensor("norm_weight", norm_weight, [None], FLOAT)
-    head = len(norm_weight)
+    head = norm_weight.shape[0]
     if head not in heads:
         raise ValueError(f"norm_weight must have one of the head sizes {heads}, got {head}")
     width = head * (2 if ratio == 4 else 1)
@@ -123,10 +123,11 @@ def _compress_attention(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     if out is None:
-        out = _empty_rows(kv_score, groups, norm_weight)
+        outputs, out = {"state": state}, _empty_rows(kv_score, groups, norm_weight)
     else:
-        claim_output("out", out, kv_score=kv_score, state=state, ape=ape, norm_weight=norm_weight)
-    claim_output("state", state, kv_score=kv_score)
+        outputs = {"state": state, "out": out}
+    inputs = {"kv_score": kv_score, "ape": ape, "norm_weight": norm_weight, "freqs_cis": freqs_cis}
+    claim_outputs(outputs, inputs | {"plan.compress": groups, "plan.write": writes})
     launch_compress(
         groups,
         writes,
@@ -177,7 +178,7 @@ def compress_into_cache(
     """
     window_size(ratio, ratio == 4)
     head = _check_operands(kv_score, state, ape, norm_weight, freqs_cis, ratio, tuple(TOKEN_BYTES))
-    device, tokens = kv_score.device, len(kv_score)
+    device, tokens = kv_score.device, kv_score.shape[0]
     check_tensor("groups", groups, [None, 16], (torch.uint8,), device)
     if writes is not None:
         check_tensor("writes", writes, [None, 8], (torch.uint8,), device)
@@ -188,13 +189,16 @@ def compress_into_cache(
         raise ValueError("cache's pages must be aligned to 4 bytes")
     if head == V4_FP8.channels and 2 * freqs_cis.shape[1] != V4_FP8.rope_channels:
         raise ValueError(f"freqs_cis must rotate 64 channels, got {2 * freqs_cis.shape[1]}")
+    outputs = {"state": state, "cache": cache}
     if mailbox is not None:
         check_tensor("mailbox", mailbox, [None], INT32, device)
-    claim_output("state", state, kv_score=kv_score)
+        outputs["mailbox"] = mailbox
+    inputs = {"kv_score": kv_score, "ape": ape, "norm_weight": norm_weight, "freqs_cis": freqs_cis}
+    claim_outputs(outputs, {**inputs, "groups": groups, "writes": writes, "out_loc": out_loc})
     launch_compress(
         groups.view(torch.int32),
         (groups if writes is None else writes).view(torch.int32),
-        kv_score if tokens <= len(out_loc) else kv_score[: len(out_loc)],
+        kv_score if tokens <= out_loc.shape[0] else kv_score[: len(out_loc)],
         state,
         ape,
         norm_weight,

@@ -15,6 +15,7 @@ from nsa_plugin.kernels.common.checks import (
     check_aligned,
     check_scale,
     check_tensor,
+    claim_output,
 )
 from nsa_plugin.kernels.common.launch import INTERPRETED, await_previous, chained, launch
 from nsa_plugin.kernels.common.rounding import narrow
@@ -203,7 +204,7 @@ def index_queries(
             codes=codes,
             weights=weights,
             rows=gates.numel(),
-            table_rows=len(cos_sin),
+            table_rows=cos_sin.shape[0],
             gate_scale=float(gate_scale),
             HEADS=gates.shape[1],
             ROWS=each,
@@ -230,18 +231,29 @@ def store_index_keys(
     slots: [tokens] int32 or int64. A token whose slot is outside the cache is dropped.
     """
     check_tensor("keys", keys, (None, WIDTH), BF16)
-    check_tensor("gain", gain, (WIDTH,), _FLOAT32, keys.device)
-    check_tensor("bias", bias, (WIDTH,), _FLOAT32, keys.device)
+    tokens, device = keys.shape[0], keys.device
+    check_tensor("gain", gain, (WIDTH,), _FLOAT32, device)
+    check_tensor("bias", bias, (WIDTH,), _FLOAT32, device)
     check_scale("eps", eps)
     _check_rope(keys, positions, cos_sin)
-    check_tensor("cache", cache, (None, PAGE_BYTES), (torch.uint8,), keys.device)
+    check_tensor("cache", cache, (None, PAGE_BYTES), (torch.uint8,), device)
     check_aligned("cache", cache, 4)
-    check_tensor("slots", slots, (len(keys),), INDEX, keys.device)
-    if len(keys):
+    check_tensor("slots", slots, (tokens,), INDEX, device)
+    claim_output(
+        "cache",
+        cache,
+        keys=keys,
+        gain=gain,
+        bias=bias,
+        positions=positions,
+        cos_sin=cos_sin,
+        slots=slots,
+    )
+    if tokens:
         launch(
             _index_keys_kernel,
-            (-(-len(keys) // _NARROW),),
-            keys.device,
+            (-(-tokens // _NARROW),),
+            device,
             keys=keys,
             gain=gain,
             bias=bias,
@@ -249,17 +261,17 @@ def store_index_keys(
             table=cos_sin,
             cache=cache,
             slots=slots,
-            tokens=len(keys),
-            table_rows=len(cos_sin),
-            cache_slots=len(cache) * PAGE_SIZE,
+            tokens=tokens,
+            table_rows=cos_sin.shape[0],
+            cache_slots=cache.shape[0] * PAGE_SIZE,
             eps=float(eps),
             ROWS=_NARROW,
-            **chained(keys.device),
+            **chained(device),
         )
 
 
 def _check_rope(tokens: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor) -> None:
-    check_tensor("positions", positions, (len(tokens),), INDEX, tokens.device)
+    check_tensor("positions", positions, (tokens.shape[0],), INDEX, tokens.device)
     check_tensor("cos_sin", cos_sin, (None, ROTARY), _FLOAT32, tokens.device)
-    if not len(cos_sin):
+    if not cos_sin.shape[0]:
         raise ValueError("cos_sin must have at least one position")
