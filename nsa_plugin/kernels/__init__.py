@@ -2,6 +2,8 @@
 
 Loops with run-time bounds are written with `while`: Triton 3.6's interpreter cannot evaluate
 `range` over a run-time value under numpy 2.4 or newer.
+
+A stride is annotated as `tl.tensor`, so that Triton widens it where needed: `int` means 32 bits.
 """
 
 import os

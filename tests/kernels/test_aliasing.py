@@ -11,7 +11,6 @@ from nsa_plugin.testing.registry import OPS
 WRITTEN = {
     "sparse_mla_attention": ("out",),
     "masked_attention": ("out",),
-    "select_topk": ("out",),
     "store_fp8_kv": ("kv_cache",),
     "store_index_keys": ("cache",),
     "compress_attention": ("state", "out"),

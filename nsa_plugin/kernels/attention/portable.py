@@ -49,7 +49,7 @@ def _portable_sparse_kernel(
     nope_strides: tl.tuple,
     rope_strides: tl.tuple,
     out_strides: tl.tuple,
-    slots_stride: int,
+    slots_stride: tl.tensor,
     cache_slots: int,
     selected: int,
     heads: int,

@@ -113,13 +113,16 @@ def tile_map(tensor: torch.Tensor, tokens: int) -> driver.CUtensorMap:
     A copy then brings `tokens` rows of 64 channels of one head, swizzled for the tensor cores.
     """
     _bind_context(tensor.device)
+    # The driver wants every stride aligned, but torch leaves that of an axis of one arbitrary.
+    shape, strides = tensor.shape, tensor.stride()
+    steps = [strides[axis] if shape[axis] > 1 else shape[2] for axis in (1, 0)]
     return _checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             3,
             tensor.data_ptr(),
-            [driver.cuuint64_t(size) for size in reversed(tensor.shape)],
-            [driver.cuuint64_t(tensor.stride(axis) * tensor.itemsize) for axis in (1, 0)],
+            [driver.cuuint64_t(size) for size in reversed(shape)],
+            [driver.cuuint64_t(step * tensor.itemsize) for step in steps],
             [driver.cuuint32_t(size) for size in (64, 1, tokens)],
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
