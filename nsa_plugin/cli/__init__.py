@@ -71,6 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     tiny.add_argument("directory", type=Path, metavar="DIR", help="a new or empty directory")
     tiny.add_argument("--arch", choices=tuple(CONFIGS), default="v32", help="default: v32")
     tiny.add_argument("--heads", type=_count, help="of attention; default: 64")
+    tiny.add_argument("--fp8", action="store_true", help="quantise the weights by blocks")
+    tiny.add_argument("--tp", type=_count, default=1, help="ranks that will share it; default: 1")
     tiny.add_argument("--seed", type=int, default=0)
 
     check = command("check", "Run every kernel against its reference on this machine.")

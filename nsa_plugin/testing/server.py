@@ -6,16 +6,21 @@ import contextlib
 import http.client
 import json
 import os
+import re
+import secrets
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from nsa_plugin.testing import one_gpu, ports
+from nsa_plugin.testing.parallelism import Parallelism
 
 FP8 = "--kv-cache-dtype fp8_e4m3"
 BF16_DEFAULT = "--kv-cache-dtype bfloat16"
@@ -30,6 +35,13 @@ TINY = (
     "--cuda-graph-bs-decode 1 4 8 --cuda-graph-backend-prefill disabled"
 )
 """What a tiny model's server starts with, unless later flags say otherwise."""
+_VARIABLES = {"SGLANG_DSV4_FP4_EXPERTS": "0"}
+_DEFAULT_VARIABLES = {
+    # After a crash SGLang would otherwise spend up to a minute on dumps before it exits.
+    "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
+    "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
+}
+_WORKER_FAILED = "hit an exception"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 """Built once: that loads the certificate store, which would count towards a timed request."""
 
@@ -41,19 +53,22 @@ def eagle(steps: int) -> str:
     )
 
 
-def _reserve_port() -> socket.socket:
-    """Hold a free port, so that it is not handed out again in the minute that a start takes.
-
-    The socket never listens, which lets the server bind the same port.
-    """
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    return holder
+def _rendezvous_flags(parallelism: Parallelism, block: int) -> list[str]:
+    """Keep the ranks' ports in the server's block. SGLang derives further ones from the address."""
+    if parallelism.replicas > 1:  # each needs ports of its own, which only SGLang can choose
+        return []
+    flags = ["--nccl-port", str(block + 1)]
+    if parallelism.ranks > 1:
+        flags += ["--dist-init-addr", f"127.0.0.1:{block + 2}"]
+    return flags
 
 
 class Server:
-    """Starts at once and is waited for on first use, so several can start side by side."""
+    """Starts at once and is waited for on first use, so several can start side by side.
+
+    If the flags ask for more ranks than the host has GPUs, all ranks share the first GPU, and
+    `shares_gpu` is true: see `nsa_plugin.testing.one_gpu`.
+    """
 
     def __init__(
         self,
@@ -64,17 +79,28 @@ class Server:
         launcher: Sequence[str] = ("-m", "sglang.launch_server"),
         base_flags: str = TINY,
     ) -> None:
-        self.log, self._holder, self._ready = log, _reserve_port(), False
-        self.port = self._holder.getsockname()[1]
-        arguments = shlex.split(f"{base_flags} {flags} --host 127.0.0.1 --port {self.port}")
-        with log.open("w") as output:
+        arguments = shlex.split(f"{base_flags} {flags}")
+        parallelism = Parallelism.from_flags(arguments)
+        self.shares_gpu = parallelism.must_share_a_gpu()
+        if self.shares_gpu:
+            launcher = ("-m", one_gpu.__name__, *launcher)
+        self.log, self._ready = log, False
+        self._warms_up = "--skip-server-warmup" not in arguments
+        # SGLang 1.0.1 profiles, updates weights and releases memory only for the holder of a key.
+        self.admin_key = secrets.token_hex(16)
+        with contextlib.ExitStack() as held, log.open("w") as output:
+            self.port = held.enter_context(ports.reserve_port()).getsockname()[1]
+            block = held.enter_context(ports.reserve_block()).getsockname()[1]
+            own = f"--admin-api-key {self.admin_key} --host 127.0.0.1 --port {self.port}"
+            arguments = [*_rendezvous_flags(parallelism, block), *arguments, *own.split()]
             self.process = subprocess.Popen(
                 [sys.executable, *launcher, "--model-path", str(model), *arguments],
-                env={**os.environ, "SGLANG_DSV4_FP4_EXPERTS": "0", **(env or {})},
+                env={**_DEFAULT_VARIABLES, **os.environ, **_VARIABLES, **(env or {})},
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+            self._ports = held.pop_all()
 
     def __enter__(self) -> Server:
         return self
@@ -83,19 +109,45 @@ class Server:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
-        self._holder.close()
+        self._ports.close()
 
     def output(self) -> str:
         return self.log.read_text(errors="replace")
 
     def wait(self, timeout: float = 1800) -> None:
+        """Return once the server answers. Raise `ChildProcessError` once it cannot."""
         deadline = time.monotonic() + timeout
         while not self._ready:
-            # SGLang says that it is ready before it binds the port, and even if that fails.
-            self._ready = all(line in self.output() for line in ("fired up", "Uvicorn running"))
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                raise ChildProcessError(f"SGLang did not start:\n{self.output()[-4000:]}")
-            time.sleep(0.2)
+            output = self.output()
+            if self.process.poll() is not None or _WORKER_FAILED in output:
+                raise ChildProcessError(f"SGLang did not start:\n{self._cause()}")
+            if time.monotonic() > deadline:
+                raise ChildProcessError(f"SGLang did not start in {timeout} s:\n{self._cause()}")
+            # The port opens before SGLang's own warm-up, whose end only the log tells.
+            self._ready = (not self._warms_up or "fired up" in output) and self._answers()
+            time.sleep(0 if self._ready else 0.1)
+
+    def _answers(self) -> bool:
+        try:
+            with self._open("/model_info", None, timeout=5):
+                return True
+        except (OSError, http.client.HTTPException):
+            return False
+
+    def _cause(self) -> str:
+        """Return the log's end, and the first worker's error if those of others have buried it."""
+        output = self.output()
+        end = output[-4000:]
+        first = re.search(
+            rf"{_WORKER_FAILED}.*?^(?!Traceback)\w[^\n]*\n(?!\n)", output, re.S | re.M
+        )
+        return end if not first or first[0] in end else f"{first[0][-3000:]}...\n{end}"
+
+    def _open(self, path: str, body: object, timeout: float) -> http.client.HTTPResponse:
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.admin_key}"}
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", data, headers)
+        return _DIRECT.open(request, timeout=timeout)
 
     def request(self, path: str, body: object = None) -> Any:
         text = b"".join(self.lines(path, body))
@@ -104,13 +156,14 @@ class Server:
     def lines(self, path: str, body: object = None) -> Iterator[bytes]:
         """Yield the reply's lines as they arrive."""
         self.wait()
-        data = None if body is None else json.dumps(body).encode()
-        url, headers = f"http://127.0.0.1:{self.port}{path}", {"Content-Type": "application/json"}
         try:
-            with _DIRECT.open(urllib.request.Request(url, data, headers), timeout=900) as reply:
+            with self._open(path, body, timeout=900) as reply:
                 yield from reply
+        except urllib.error.HTTPError as error:
+            refusal = f"{error} {error.read(1000).decode(errors='replace')}"
+            raise ChildProcessError(f"{path} failed, {refusal}:\n{self._cause()}") from error
         except (OSError, http.client.HTTPException) as error:
-            raise ChildProcessError(f"{path} failed, {error}:\n{self.output()[-4000:]}") from error
+            raise ChildProcessError(f"{path} failed, {error}:\n{self._cause()}") from error
 
     def generate(
         self,
@@ -126,4 +179,8 @@ class Server:
 
     def state(self) -> dict[str, Any]:
         """Return the scheduler's state. The plugin's part is under "nsa_plugin"."""
-        return self.request("/server_info")["internal_states"][0]
+        return self.states()[0]
+
+    def states(self) -> list[dict[str, Any]]:
+        """Return one state for each group of data-parallel attention, from its first rank."""
+        return self.request("/server_info")["internal_states"]

@@ -120,10 +120,10 @@ def _mlp(width: int) -> Shapes:
     return _weights(gate_proj=(width, HIDDEN), up_proj=(width, HIDDEN), down_proj=(HIDDEN, width))
 
 
-def _experts() -> Shapes:
+def _experts(width: int) -> Shapes:
     shapes: Shapes = {"gate.weight": (EXPERTS, HIDDEN), "gate.e_score_correction_bias": (EXPERTS,)}
     for name in ("shared_experts", *(f"experts.{index}" for index in range(EXPERTS))):
-        shapes |= _under(name, _mlp(EXPERT_WIDTH))
+        shapes |= _under(name, _mlp(width))
     return shapes
 
 
@@ -197,8 +197,7 @@ def tensor_shapes(config: dict[str, Any]) -> Shapes:
         else:
             attention = _latent_attention(config)
         dense = index < config.get("first_k_dense_replace", 0)
-        layer |= _under("self_attn", attention) | _under(
-            "mlp", _mlp(HIDDEN) if dense else _experts()
-        )
+        mlp = _mlp(HIDDEN) if dense else _experts(config["moe_intermediate_size"])
+        layer |= _under("self_attn", attention) | _under("mlp", mlp)
         shapes |= _under(f"model.layers.{index}", layer | (draft if index == last else {}))
     return shapes

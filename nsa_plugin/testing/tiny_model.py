@@ -10,9 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 from nsa_plugin.testing.tiny_architectures import CONFIGS, VOCABULARY, tensor_shapes
+
+_BLOCK = 128
+_FP8_CONFIG = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "scale_fmt": "ue8m0",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [_BLOCK, _BLOCK],
+}
+_NEVER_QUANTISED = ("embed_tokens", "lm_head", "gate", "weights_proj", "eh_proj")
+"""The matrices that the published FP8 checkpoints keep in bf16."""
 
 
 def _tensor(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
@@ -26,6 +38,60 @@ def _tensor(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
     random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     deviation = 2 if name.endswith(".ape") else shape[1] ** -0.5
     return (torch.randn(shape, generator=random) * deviation).to(dtype)
+
+
+def _over_blocks(scales: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Repeat each block's scale for all of its weights."""
+    repeated = scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)
+    return repeated[: shape[0], : shape[1]]
+
+
+def _quantised(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Give each block of 128 by 128 weights FP8 codes and a scale that is a power of two.
+
+    Neighbouring blocks get 1, 2 or 4 times the least scale, so that a misplaced one shows.
+    """
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor.ndim != 2 or name.split(".")[-2] in _NEVER_QUANTISED:
+            continue
+        weights = tensor.float()
+        largest = torch.nn.functional.max_pool2d(weights.abs()[None], _BLOCK, ceil_mode=True)[0]
+        rows, columns = map(torch.arange, largest.shape)
+        headroom = (rows[:, None] + columns) % 3
+        least = (largest / torch.finfo(torch.float8_e4m3fn).max).log2().ceil()
+        scales = (least + headroom).exp2()
+        result[name] = (weights / _over_blocks(scales, weights.shape)).to(torch.float8_e4m3fn)
+        result[f"{name}_scale_inv"] = scales
+    return result
+
+
+def read_weights(directory: Path) -> dict[str, torch.Tensor]:
+    """Return a tiny model's tensors, with FP8 weights as the bf16 values that they equal."""
+    tensors = load_file(directory / "model.safetensors")
+    for name in [name for name in tensors if f"{name}_scale_inv" in tensors]:
+        scales = _over_blocks(tensors.pop(f"{name}_scale_inv"), tensors[name].shape)
+        tensors[name] = (tensors[name].float() * scales).bfloat16()
+    return tensors
+
+
+def _config(arch: str, heads: int | None, fp8: bool, tp: int) -> dict[str, Any]:
+    config = CONFIGS[arch]
+    if "compress_ratios" in config and (heads or fp8):
+        raise ValueError("the tiny DeepSeek-V4's count of heads and bf16 weights cannot be changed")
+    if tp not in (1, 2, 4, 8):
+        raise ValueError(f"a tiny model can be shared by 1, 2, 4 or 8 ranks, not by {tp}")
+    if heads:
+        config = config | {"num_attention_heads": heads, "num_key_value_heads": heads}
+    heads = config["num_attention_heads"]
+    if heads % tp:
+        raise ValueError(f"{tp} ranks cannot share {heads} heads")
+    if not fp8:
+        return config
+    if heads // tp % 2:
+        raise ValueError(f"FP8 blocks need an even count of heads for each rank, not {heads // tp}")
+    expert_width = max(config["moe_intermediate_size"], _BLOCK * tp)
+    return config | {"quantization_config": _FP8_CONFIG, "moe_intermediate_size": expert_width}
 
 
 def _tokenizer() -> dict[str, Any]:
@@ -47,19 +113,29 @@ def _tokenizer() -> dict[str, Any]:
 
 
 def write_tiny_model(
-    directory: Path, arch: str = "v32", seed: int = 0, heads: int | None = None
+    directory: Path,
+    arch: str = "v32",
+    seed: int = 0,
+    heads: int | None = None,
+    fp8: bool = False,
+    tp: int = 1,
 ) -> Path:
-    """`heads` replaces the 64 heads, to give V3.2 or GLM the few that one rank has."""
+    """Write the checkpoint of one of `CONFIGS`, and return its directory.
+
+    `heads` replaces the 64 heads of V3.2 or GLM. `fp8` quantises their weights by blocks, as the
+    real checkpoints' are. `tp` is the most ranks that will share the model. With bf16 weights any
+    of 1, 2, 4 and 8 can. With FP8 weights the experts are widened to give each rank whole blocks.
+    """
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise ValueError(f"{directory} exists and is not an empty directory")
-    config = CONFIGS[arch]
-    if heads:
-        if "compress_ratios" in config:
-            raise ValueError("the tiny DeepSeek-V4's count of heads cannot be changed")
-        config = config | {"num_attention_heads": heads, "num_key_value_heads": heads}
+    config = _config(arch, heads, fp8, tp)
     directory.mkdir(parents=True, exist_ok=True)
     tensors = {name: _tensor(name, shape, seed) for name, shape in tensor_shapes(config).items()}
-    save_file(tensors, directory / "model.safetensors", {"format": "pt"})
+    tensors = _quantised(tensors) if fp8 else tensors
+    try:
+        save_file(tensors, directory / "model.safetensors", {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"the weights could not be written to {directory}: {error}") from error
     files = {
         "config.json": config,
         "tokenizer.json": _tokenizer(),

@@ -58,7 +58,7 @@ def test_stock_and_the_plugin_get_the_same_flags_and_layers_are_cut(started, cap
     differing = [
         pair for pair in zip(stock["argv"], plugin["argv"], strict=True) if len({*pair}) > 1
     ]
-    assert differing[0] == ("dsa", "nsa_plugin") and len(differing) <= 2  # and the port
+    assert ("dsa", "nsa_plugin") in differing and len(differing) <= 4  # and two ports and a key
     assert extra[1] in stock["argv"]
     assert (stock["verify"], plugin["verify"]) == ("", "100")
 
