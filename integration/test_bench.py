@@ -5,8 +5,48 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from nsa_plugin.bench.models import BUILT_IN, load_config
+from nsa_plugin.testing.server import Server, dp_attention
+
+LOOK_AT_A_WORKER = """
+import argparse, json, multiprocessing, os, sys
+
+def look():
+    from sglang.srt.distributed.device_communicators import triton_symm_mem_ag
+    from sglang.srt.entrypoints import engine
+    from sglang.srt.managers import data_parallel_controller
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    flags = parser.parse_args()
+    assert flags.tp_size == 2 and flags.disable_custom_all_reduce
+    for module in (engine, data_parallel_controller):
+        with module.maybe_reindex_device_id(1) as gpu:
+            assert gpu == 0
+    assert triton_symm_mem_ag.MultimemAllGatherer(max_tokens=8, enabled=True)._state is None
+    print("host", os.environ["NCCL_HOSTID"])
+
+if __name__ == "__main__":
+    print("host", os.environ["NCCL_HOSTID"])
+    code = "import look; look.look()"
+    worker = multiprocessing.get_context("spawn").Process(target=exec, args=(code, {}))
+    worker.start()
+    worker.join()
+    sys.exit(worker.exitcode)
+"""
+
+
+def test_ranks_that_share_a_gpu_get_the_first_one_and_a_host_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "look.py").write_text(LOOK_AT_A_WORKER)
+    flags = f"--tp-size 2 {dp_attention(2)}"
+    with Server(tmp_path, tmp_path / "log", flags, launcher=("-m", "look")) as server:
+        assert server.process.wait() == 0, server.output()[-4000:]
+    assert len({line for line in server.output().splitlines() if line.startswith("host")}) == 2
 
 
 @pytest.mark.parametrize("name", ["", "config.json"])

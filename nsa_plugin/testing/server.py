@@ -16,8 +16,11 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+from packaging.version import Version
 
 from nsa_plugin.testing import one_gpu, ports
 from nsa_plugin.testing.parallelism import Parallelism
@@ -51,6 +54,13 @@ def eagle(steps: int) -> str:
         f"--speculative-algorithm EAGLE --speculative-eagle-topk 1 "
         f"--speculative-num-steps {steps} --speculative-num-draft-tokens {steps + 1}"
     )
+
+
+def dp_attention(groups: int) -> str:
+    """Return the flags for data-parallel attention, which SGLang 1.0 renamed."""
+    if Version(version("sglang")).major >= 1:
+        return f"--attn-dp-size {groups}"
+    return f"--dp-size {groups} --enable-dp-attention"
 
 
 def _rendezvous_flags(parallelism: Parallelism, block: int) -> list[str]:
