@@ -6,9 +6,14 @@ import sys
 
 import pytest
 import torch
+from sglang.srt.configs.model_config import ModelConfig, dsa_layer_skips_topk
+from transformers import AutoTokenizer
 
+from nsa_plugin.bench import rank
 from nsa_plugin.bench.models import BUILT_IN, load_config
-from nsa_plugin.testing.server import Server, dp_attention
+from nsa_plugin.bench.prompts import read_tokens
+from nsa_plugin.testing.server import TINY, Server, dp_attention
+from nsa_plugin.testing.tiny_model import write_tiny_model
 
 LOOK_AT_A_WORKER = """
 import argparse, json, multiprocessing, os, sys
@@ -71,14 +76,54 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, cause, tm
         load_config(str(tmp_path))
 
 
+def test_sglang_finds_21_indexers_in_a_rank_of_glm_5_3(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(rank.split(BUILT_IN["glm-5.3"], 8)))
+    model = ModelConfig(str(tmp_path))
+    selecting = [i for i in range(78) if not dsa_layer_skips_topk(model.hf_config, i)]
+    assert selecting == [0, 1, *range(2, 78, 4)] and len(selecting) == 21
+    assert (model.num_attention_heads, model.context_len) == (8, 2**20)
+
+
+def test_prompts_from_text_go_through_the_models_tokenizer(tmp_path):
+    model, text = write_tiny_model(tmp_path / "model", heads=2), "Sparse attention, 模型"
+    (tmp_path / "text").write_text(text, encoding="utf-8")
+    tokens = read_tokens(tmp_path / "text", model, 4096)
+    assert AutoTokenizer.from_pretrained(model).decode(tokens) == text
+    with pytest.raises(ValueError, match="need the model's directory"):
+        read_tokens(tmp_path / "text", None, 4096)
+
+
+def bench(arguments):
+    command = [sys.executable, "-m", "nsa_plugin", "bench", "--json", *arguments.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-6000:]
+    return json.loads(result.stdout)
+
+
+@pytest.mark.gpu
+def test_real_ranks_are_timed_and_the_fast_path_is_near_stock(tmp_path):
+    model = write_tiny_model(tmp_path / "model", heads=32)
+    (tmp_path / "text").write_text(" ".join(str(i * i) for i in range(4000)))
+    loads = f"--prompts {tmp_path}/text --first-token 9000 --rounds 2x3000 --runs 1"
+    report = bench(f"--real {model} --tp 2 --columns stock fast --preload {loads} -- {TINY}")
+    print({column: result["logprob_distance"] for column, result in report["results"].items()})
+    assert report["ranks"] == 2
+    for result in report["results"].values():
+        assert result["first_token_ms"]["9000"]["median"] > 0
+        assert result["round_ms"]["2x3000"]["median"] > 0
+        assert result["logprob_distance"].keys() == {"9000", "3000"}
+    # Unrelated log-probabilities of this model are about 1.1 apart.
+    for distances in report["results"]["fast"]["logprob_distance"].values():
+        assert 0 < distances["prefill"]["mean"] < 0.3
+
+
 @pytest.mark.gpu
 def test_a_shallow_rank_is_served_timed_and_traced():
-    loads = "--layers 4 --first-token 8K --rounds 1x8K 8x3000 --runs 2 --kernels --json"
+    loads = "--layers 4 --first-token 8K 32K --rounds 1x8K 8x3000 --runs 2 --kernels --preload"
     flags = "--max-total-tokens 65536 --mem-fraction-static 0.9 --cuda-graph-bs-prefill 64 2048"
-    command = [sys.executable, "-m", "nsa_plugin", "bench", "v32", *f"{loads} -- {flags}".split()]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-4000:]
-    stock, plugin, fast = json.loads(result.stdout)["results"].values()
+    stock, plugin, fast = bench(f"v32 {loads} -- {flags}")["results"].values()
+    assert fast["collectives"]["32K"]["all_gathers"] > 0 and not stock["collectives"]
+    assert fast["modelled_first_token_ms"]["32K"]["split"] > 0
     assert "fused replay metadata" in plugin["active"] and not stock["active"]
     assert plugin["round_ms"].keys() == {"1x8K", "8x3000"}
     for kernels in plugin["kernels"].values():

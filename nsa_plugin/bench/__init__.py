@@ -1,1 +1,1 @@
-"""What `nsa-plugin bench` measures: one rank's share of a real-size model, with no weights."""
+"""What `nsa-plugin bench` measures: one rank's share of a real-size model, or all of it."""

@@ -5,12 +5,17 @@ SGLang's own dummy weights are so small that every token goes to the same few ex
 
 from __future__ import annotations
 
+import os
 import runpy
+import time
 import zlib
+from pathlib import Path
 
 import torch
 
 FILLED = "nsa-plugin bench filled the weights"
+GATE_VARIABLE = "NSA_BENCH_GATE"
+"""It names a file that workers wait for, after their imports and before they use the GPU."""
 
 
 @torch.no_grad()
@@ -32,9 +37,18 @@ def fill_weights(model: torch.nn.Module) -> None:
     print(FILLED, flush=True)
 
 
+def wait_for_gate(gate: Path) -> None:
+    while not gate.exists():
+        time.sleep(0.05)
+
+
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")
 elif __name__ == "__mp_main__":  # the name under which each spawned worker imports this module
     from sglang.srt.model_loader import loader
 
     loader.initialize_dummy_weights = fill_weights
+    if os.environ.get(GATE_VARIABLE):
+        import sglang.srt.managers.scheduler  # noqa: F401
+
+        wait_for_gate(Path(os.environ[GATE_VARIABLE]))

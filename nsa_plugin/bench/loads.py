@@ -25,6 +25,9 @@ class Load(NamedTuple):
     def length(self) -> str:
         return str(self.tokens) if self.tokens % 1024 else f"{self.tokens // 1024}K"
 
+    def name(self) -> str:
+        return self.length() if self.requests == 1 else f"{self.requests}x{self.length()}"
+
     def kv_tokens(self) -> int:
         """What the cache must hold, with room for the reply, drafts and part-filled pages."""
         return self.requests * (self.tokens + 4 * ROUND_TOKENS)

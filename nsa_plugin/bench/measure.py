@@ -1,4 +1,4 @@
-"""Start one server on a rank's model, confirm what serves, and time every load on it."""
+"""Start one column's server, confirm what serves, and time every load on it."""
 
 from __future__ import annotations
 
@@ -6,48 +6,21 @@ import os
 import shlex
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from nsa_plugin.bench import launcher, trace
+from nsa_plugin.bench import agreement, collectives, launcher, trace
 from nsa_plugin.bench.loads import Load
-from nsa_plugin.bench.models import Config
+from nsa_plugin.bench.plan import Plan
 from nsa_plugin.bench.timing import Client
 from nsa_plugin.serving.adapter import DETERMINISTIC
 from nsa_plugin.serving.dsa.seams import FAST_FEATURES
 from nsa_plugin.settings import Settings
-from nsa_plugin.testing.server import Server, eagle
+from nsa_plugin.testing.server import Server
 
 LAUNCHER = ("-m", launcher.__name__)
-_WARM_UP_TOKENS = 16384
-"""Two chunks, so that a chunk with a prefix has compiled its kernels too."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    rank: Config
-    first_tokens: Sequence[Load]
-    rounds: Sequence[Load]
-    runs: int
-    draft_steps: int
-    kernels: bool
-    extra_flags: Sequence[str]
-
-    def kv_tokens(self) -> int:
-        return max(load.kv_tokens() for load in (*self.first_tokens, *self.rounds))
-
-    def flags(self) -> str:
-        """Return what every server gets. Decode graphs are captured for the loads alone."""
-        sizes = sorted({1, *(load.requests for load in (*self.first_tokens, *self.rounds))})
-        flags = [
-            "--load-format dummy --skip-tokenizer-init --skip-server-warmup --random-seed 0",
-            f"--watchdog-timeout 1800 --max-running-requests {max(sizes)}",
-            f"--cuda-graph-bs-decode {' '.join(map(str, sizes))}",
-        ]
-        if self.draft_steps:
-            flags.append(eagle(self.draft_steps))
-        return " ".join([*flags, *map(shlex.quote, self.extra_flags)])
+_WARM_UP_TOKENS = 32768
+"""This is long enough for every route of a prefill to have compiled its kernels."""
 
 
 class Figure(TypedDict):
@@ -65,44 +38,92 @@ class Result(TypedDict):
     """The KV cache, and what is free beside it once graphs are captured."""
     active: list[str]
     kernels: dict[str, list[trace.KernelTime]]
+    modelled_first_token_ms: dict[str, collectives.Modelled]
+    """The measured median, with published times for the collectives that one GPU leaves out."""
+    collectives: dict[str, dict[str, float]]
+    """What the plugin's split exchanged for one first token, by its own count."""
+    logprob_distance: dict[str, dict[str, agreement.Distance]]
+    """From stock's first run, by load and phase. For stock, it is that of its second run."""
+
+
+def empty_result() -> Result:
+    return Result(
+        first_token_ms={},
+        round_ms={},
+        kv_gib=0,
+        active=[],
+        kernels={},
+        modelled_first_token_ms={},
+        collectives={},
+        logprob_distance={},
+    )
+
+
+def start(column: str, plan: Plan, scratch: Path, logs: Path, gate: Path | None = None) -> Server:
+    """Start a column's server. With a `gate`, it stays off the GPU until that file exists.
+
+    `scratch` holds the config that is served without a checkpoint, and gets temporary files.
+    """
+    env = _variables(column, plan) | {"TMPDIR": str(scratch), "SGLANG_SIMULATE_ACC_LEN": "1"}
+    env[launcher.GATE_VARIABLE] = str(gate or "")
+    flags = "--attention-backend nsa_plugin"
+    if column == "stock":
+        flags = f"--attention-backend dsa {shlex.join(plan.stock_flags)}"
+    if column == "deterministic":
+        flags += f" {DETERMINISTIC}"
+    model, log = plan.checkpoint or scratch, logs / f"{column}.log"
+    return Server(model, log, flags, env, LAUNCHER, base_flags=plan.flags())
 
 
 def measure(column: str, plan: Plan, model: Path, say: Callable[[str], None]) -> Result:
-    """`model` holds the rank's config, and gets the server's log and temporary files."""
-    backend = "dsa" if column == "stock" else "nsa_plugin"
-    env = _variables(column) | {"TMPDIR": str(model), "SGLANG_SIMULATE_ACC_LEN": "1"}
-    flags, log = f"--attention-backend {backend}", model / f"{column}.log"
-    if column == "deterministic":
-        flags += f" {DETERMINISTIC}"
-    say("starting SGLang. A first start compiles its kernels for some minutes")
-    with Server(model, log, flags, env, LAUNCHER, base_flags=plan.flags()) as server:
-        state = server.state()
-        memory = state["memory_usage"]
-        if launcher.FILLED not in server.output():
-            raise ChildProcessError("this SGLang did not let bench fill the weights")
-        if memory["token_capacity"] < plan.kv_tokens():
-            raise ValueError(
-                f"the KV cache holds {memory['token_capacity']:,} tokens, and the largest load "
-                f"needs {plan.kv_tokens():,}: use fewer --layers or smaller loads"
-            )
-        active = _confirm(column, state)
-        client = Client(server, plan.rank["vocab_size"])
-        return Result(
-            first_token_ms=_time_first_tokens(client, plan, say),
-            round_ms=_time_rounds(client, plan, say),
-            kv_gib=round(memory["kvcache"] + memory["startup_available"], 2),
-            active=active,
-            kernels=_trace_kernels(client, plan) if plan.kernels else {},
+    """Measure one column alone. `model` holds the config, and gets the log and temporary files."""
+    result = empty_result()
+    with start(column, plan, model, model) as server:
+        fill_in(result, column, plan, server, say, stock_scores={})
+    return result
+
+
+def fill_in(
+    result: Result,
+    column: str,
+    plan: Plan,
+    server: Server,
+    say: Callable[[str], None],
+    stock_scores: dict[str, agreement.Scores],
+) -> None:
+    """Put each figure in `result` and then say it, so that a failure leaves the earlier ones.
+
+    Stock's column fills `stock_scores`, and the others are compared with it.
+    """
+    state = server.state()
+    memory = state["memory_usage"]
+    if not plan.checkpoint and launcher.FILLED not in server.output():
+        raise ChildProcessError("this SGLang did not let bench fill the weights")
+    if memory["token_capacity"] < plan.kv_tokens():
+        raise ValueError(
+            f"the KV cache holds {memory['token_capacity']:,} tokens, and the largest load "
+            f"needs {plan.kv_tokens():,}: use fewer --layers or smaller loads"
         )
+    result["active"] = _confirm(column, state)
+    result["kv_gib"] = round(memory["kvcache"] + memory["startup_available"], 2)
+    say("the server is up")
+    client = Client(server, plan.rank["vocab_size"], plan.prompt_tokens)
+    _time_first_tokens(result, client, plan, say)
+    _time_rounds(result, client, plan, say)
+    if plan.real and (column == "stock" or stock_scores):
+        _compare_logprobs(result, column, client, plan, say, stock_scores)
+    if plan.kernels:
+        result["kernels"] = _trace_kernels(client, plan)
 
 
-def _variables(column: str) -> dict[str, str]:
+def _variables(column: str, plan: Plan) -> dict[str, str]:
     """The operator's NSA_PLUGIN_ variables apply to the plugin, and never to stock."""
     if column == "stock":
         return {name: "" for name in os.environ if name.startswith("NSA_PLUGIN_")}
     if column == "plugin":
-        return {"NSA_PLUGIN_FAST": "0"}
-    return {} if Settings.from_env().fast else {"NSA_PLUGIN_FAST": "1"}
+        return {"NSA_PLUGIN_FAST": "0", "NSA_PLUGIN_IMITATE_RANKS": ""}
+    variables = {"NSA_PLUGIN_IMITATE_RANKS": str(plan.imitated_ranks() or "")}
+    return variables if Settings.from_env().fast else variables | {"NSA_PLUGIN_FAST": "1"}
 
 
 def _confirm(column: str, state: dict[str, Any]) -> list[str]:
@@ -117,27 +138,71 @@ def _confirm(column: str, state: dict[str, Any]) -> list[str]:
             f"the {column} server's status does not match its name. Active: "
             f"{', '.join(active) or 'nothing'}. Left to stock: {left or 'everything'}"
         )
+    if any("split across ranks" in name for name in active) and "ranks" not in state["nsa_plugin"]:
+        raise ChildProcessError(f"the {column} server splits rows, but counts no collectives")
     return active
 
 
-def _time_first_tokens(client: Client, plan: Plan, say: Callable[[str], None]) -> dict[str, Figure]:
-    figures = {}
+def _time_first_tokens(
+    result: Result, client: Client, plan: Plan, say: Callable[[str], None]
+) -> None:
     for load in dict.fromkeys(Load(n, min(t, _WARM_UP_TOKENS)) for n, t in plan.first_tokens):
         client.first_token_ms(load)
     for load in plan.first_tokens:
-        name = load.length() if load.requests == 1 else f"{load.requests}x{load.length()}"
-        figures[name] = _figure([client.first_token_ms(load) for _ in range(plan.runs)])
-        say(f"first token at {name}: {figures[name]['median']:,.0f} ms")
-    return figures
+        name, before = load.name(), _exchanged(client.server.state())
+        figure = _figure([client.first_token_ms(load) for _ in range(plan.runs)])
+        result["first_token_ms"][name] = figure
+        news, state = f"first token at {name}: {figure['median']:,.0f} ms", client.server.state()
+        each = {key: (total - before[key]) / plan.runs for key, total in _exchanged(state).items()}
+        if any(each.values()):
+            result["collectives"][name] = each
+        if link := plan.link():
+            chunk_tokens = state["chunked_prefill_size"] or 0
+            modelled = result["modelled_first_token_ms"][name] = collectives.modelled(
+                figure["median"],
+                collectives.tensor_parallel_seconds(
+                    link, plan.rank, load, chunk_tokens, has_draft=plan.draft_steps > 0
+                ),
+                collectives.split_seconds(link, each),
+            )
+            news += f", or {modelled['total']:,.0f} with links modelled"
+        say(news)
 
 
-def _time_rounds(client: Client, plan: Plan, say: Callable[[str], None]) -> dict[str, Figure]:
-    figures = {}
+def _exchanged(state: dict[str, Any]) -> dict[str, int]:
+    """Return the running totals of the split's collectives. Stock has none."""
+    totals = state.get("nsa_plugin", {}).get("ranks") or {}
+    return {key: totals.get(key, 0) for key in collectives.COUNTERS}
+
+
+def _time_rounds(result: Result, client: Client, plan: Plan, say: Callable[[str], None]) -> None:
     for load in plan.rounds:
         name, prompts = f"{load.requests}x{load.length()}", client.cached_prompts(load)
-        figures[name] = _figure([client.round_ms(prompts) for _ in range(plan.runs)])
-        say(f"round at {name}: {figures[name]['median']:.2f} ms")
-    return figures
+        figure = _figure([client.round_ms(prompts) for _ in range(plan.runs)])
+        result["round_ms"][name] = figure
+        say(f"round at {name}: {figure['median']:.2f} ms")
+
+
+def _compare_logprobs(
+    result: Result,
+    column: str,
+    client: Client,
+    plan: Plan,
+    say: Callable[[str], None],
+    stock_scores: dict[str, agreement.Scores],
+) -> None:
+    """Score one prompt of each length among the loads."""
+    for tokens in dict.fromkeys(load.tokens for load in plan.loads()):
+        name, prompt = Load(1, tokens).name(), client.prompt_to_score(tokens)
+        if column == "stock":
+            stock_scores[name] = agreement.score(client.server, prompt)
+        if name in stock_scores:
+            scores = agreement.score(client.server, prompt)
+            found = result["logprob_distance"][name] = agreement.distances(
+                scores, stock_scores[name]
+            )
+            means = ", ".join(f"{each['mean']:.4f} in {phase}" for phase, each in found.items())
+            say(f"log-probabilities at {name} differ from stock's by {means}")
 
 
 def _trace_kernels(client: Client, plan: Plan) -> dict[str, list[trace.KernelTime]]:

@@ -1,4 +1,4 @@
-"""The published shapes of DeepSeek-V3.2 and GLM-5, and reading an operator's own config."""
+"""The published shapes of DeepSeek-V3.2, GLM-5 and GLM-5.3, and reading an operator's config."""
 
 from __future__ import annotations
 
@@ -82,7 +82,49 @@ _GLM: Config = {
     "rope_interleave": True,
     "indexer_rope_interleave": True,
 }
-BUILT_IN = {"v32": _BOTH | _V32, "glm": _BOTH | _GLM}
+_GLM_5_3: Config = {
+    "max_position_embeddings": 1048576,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 8000000,
+    # Layers 0, 1, 2, 6, 10 and so on select, 21 in all. The others reuse the last selection.
+    "index_topk_freq": 4,
+    "index_skip_topk_offset": 3,
+    "index_share_for_mtp_iteration": True,
+}
+"""What sets GLM-5.2 and 5.3 apart from GLM-5."""
+BUILT_IN = {"v32": _BOTH | _V32, "glm": _BOTH | _GLM, "glm-5.3": _BOTH | _GLM | _GLM_5_3}
+
+
+def default_draft_steps(model: str) -> int:
+    """Return EAGLE's steps in SGLang's low-latency recipe for GLM-5.3, or else in that for V3.2."""
+    return 5 if model == "glm-5.3" else 3
+
+
+def model_directory(model: str) -> Path | None:
+    """Return the directory that holds a model's config.json, unless it is built in."""
+    path = Path(model)
+    if model in BUILT_IN or not (path.is_dir() or path.name == "config.json"):
+        return None
+    return (path if path.is_dir() else path.parent).absolute()
+
+
+def has_weights(directory: Path) -> bool:
+    return any(directory.glob("*.safetensors")) or any(directory.glob("pytorch_model*.bin"))
+
+
+def for_random_weights(config: Config, directory: Path | None) -> tuple[Config, str | None]:
+    """Return a config whose weights bench can make, and the quantisation that FP8 replaced."""
+    quantisation = config.get("quantization_config")
+    if not quantisation and directory and (directory / "hf_quant_config.json").is_file():
+        quantisation = {"quant_method": "the format in hf_quant_config.json"}
+    if not quantisation:
+        return config, None
+    if not isinstance(quantisation, dict):
+        raise ValueError(f"the config's quantization_config must be an object: {quantisation!r}")
+    method = quantisation.get("quant_method", "fp8")
+    if method == "fp8":
+        return config, None
+    return config | {"quantization_config": _BOTH["quantization_config"]}, str(method)
 
 
 def load_config(model: str) -> Config:

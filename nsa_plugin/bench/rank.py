@@ -29,7 +29,10 @@ _RESERVED_BYTES = 20 * 2**30
 
 def split(config: Config, tp: int) -> Config:
     """Return the config of one rank of `tp`, or raise `ValueError` with the obstacle."""
-    _check_model(config)
+    check_model(config)
+    method = (config.get("quantization_config") or {}).get("quant_method", "fp8")
+    if method != "fp8":
+        raise ValueError(f"bench makes bf16 and FP8 weights, but this model's are {method}")
     block = max((config.get("quantization_config") or {}).get("weight_block_size") or [1])
     for name in _SHARDED:
         if config[name] % tp:
@@ -57,7 +60,9 @@ def with_layers(rank: Config, layers: int) -> Config:
     by_layer = {
         name: value[:layers]
         for name, value in rank.items()
-        if name.endswith(("_types", "_pattern")) and value and len(value) == depth
+        if name.endswith(("_types", "_pattern"))
+        and isinstance(value, list | str)
+        and len(value) == depth
     }
     return rank | by_layer | {"num_hidden_layers": layers}
 
@@ -95,7 +100,8 @@ def needed_bytes(rank: Config, tokens: int) -> int:
     return weights + embeddings + layers * tokens * token_bytes
 
 
-def _check_model(config: Config) -> None:
+def check_model(config: Config) -> None:
+    """Raise `ValueError` unless this is a model that bench knows, with every size it needs."""
     name = (config.get("architectures") or ["a model with no architecture"])[0]
     if not (config.get("text_config") or config).get("index_topk"):
         raise ValueError(f"{name} has no sparse attention: its config lacks index_topk")
@@ -103,7 +109,6 @@ def _check_model(config: Config) -> None:
         raise ValueError(f"bench cannot yet split {name}, only DeepSeek-V3.2 and GLM-5")
     for size in _SIZES:
         if not isinstance(config.get(size), int) or config[size] < 1:
-            raise ValueError(f"the config's {size} must be a positive integer: {config.get(size)}")
-    method = (config.get("quantization_config") or {}).get("quant_method", "fp8")
-    if method != "fp8":
-        raise ValueError(f"bench makes bf16 and FP8 weights, but this model's are {method}")
+            raise ValueError(
+                f"the config's {size} must be a positive integer: {config.get(size)!r}"
+            )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import random
 import time
+from collections.abc import Sequence
 
 from nsa_plugin.bench.loads import ROUND_TOKENS, Load
 from nsa_plugin.testing.server import Server
@@ -13,15 +14,28 @@ _SETTLING_TOKENS = 6
 
 
 class Client:
-    """Sends random prompts. Every server gets the same ones, in the same order."""
+    """Sends prompts that are random, or cut from `text`. Every server gets the same ones."""
 
-    def __init__(self, server: Server, vocabulary: int) -> None:
-        self.server = server
+    def __init__(self, server: Server, vocabulary: int, text: Sequence[int] = ()) -> None:
+        self.server, self._text = server, text
         self._words, self._dice = range(2, vocabulary), random.Random(0)
         self._latest: dict[Load, list[list[int]]] = {}
 
+    def _prompt(self, tokens: int, dice: random.Random) -> list[int]:
+        if not self._text:
+            return dice.choices(self._words, k=tokens)
+        start = dice.randrange(len(self._text))
+        return [self._text[(start + i) % len(self._text)] for i in range(tokens)]
+
+    def prompt_to_score(self, tokens: int) -> list[int]:
+        """Return a prompt that depends on its length alone."""
+        return list(self._text[:tokens]) or self._prompt(tokens, random.Random(tokens))
+
     def fresh_prompts(self, load: Load) -> list[list[int]]:
-        prompts = [self._dice.choices(self._words, k=load.tokens) for _ in range(load.requests)]
+        """Return prompts of which nothing is in the prefix cache."""
+        if self._text:  # two pieces of one text can begin alike
+            self.server.flush_cache()
+        prompts = [self._prompt(load.tokens, self._dice) for _ in range(load.requests)]
         self._latest[load] = prompts
         return prompts
 

@@ -29,7 +29,7 @@ def record(server: Server, prompts: list[list[int]], new_tokens: int) -> list[Ev
         server.request("/start_profile", {"output_dir": folder, "activities": ["GPU"]})
         server.generate(prompts, [new_tokens] * len(prompts))
         server.request("/stop_profile", {})
-        (path,) = Path(folder).glob("*.gz")
+        path = min(Path(folder).glob("*.gz"))  # each rank writes one, and this is the first's
         events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
     return [event for event in events if event.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy")]
 

@@ -22,7 +22,21 @@ def _count(text: str, least: int = 1) -> int:
 
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     bench.epilog = "Flags after -- go to SGLang, for every server alike."
-    bench.add_argument("model", metavar="MODEL", help="v32, glm, a model directory or config.json")
+    bench.add_argument(
+        "model", metavar="MODEL", help="v32, glm, glm-5.3, a model directory or config.json"
+    )
+    bench.add_argument(
+        "--real",
+        action="store_true",
+        help="serve every rank, with the directory's weights if it has any, and compare "
+        "log-probabilities with stock's",
+    )
+    bench.add_argument(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="with --real: cut prompts from this text, or from a .json list of token IDs",
+    )
     bench.add_argument("--tp", type=_count, default=8, help="ranks that share it; default: 8")
     bench.add_argument("--layers", type=_count, metavar="N", help="default: as many as fit")
     for flag, what, loads in (
@@ -35,9 +49,8 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     bench.add_argument(
         "--draft-steps",
         type=partial(_count, least=0),
-        default=3,
         metavar="N",
-        help="of EAGLE, 0 for plain decoding; default: 3",
+        help="of EAGLE, 0 for plain decoding; default: 3, and 5 for glm-5.3",
     )
     columns = ("stock", "plugin", "fast", "deterministic")
     bench.add_argument(
@@ -49,6 +62,21 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     )
     bench.add_argument("--kernels", action="store_true", help="list one layer's kernels by time")
     bench.add_argument("--json", action="store_true", help="print the report as JSON")
+    bench.add_argument(
+        "--stock-flags",
+        default="",
+        metavar="FLAGS",
+        help="for the stock server alone, as in --stock-flags='--dsa-prefill-backend fa3'",
+    )
+    bench.add_argument(
+        "--output", type=Path, metavar="FILE", help="keep the JSON here, updated after each figure"
+    )
+    bench.add_argument("--logs", type=Path, metavar="DIR", help="keep the servers' logs here")
+    bench.add_argument(
+        "--preload",
+        action="store_true",
+        help="save time: let every server import SGLang while the first one starts",
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     command("demo", "Serve a tiny model with the verifier on; without a GPU, replay a trace.")
 
     _add_bench_arguments(
-        command("bench", "Time one rank of a real-size model, stock and plugin, with no weights.")
+        command("bench", "Time stock and the plugin on one rank of a real-size model, or on all.")
     )
 
     tiny = command("tiny-model", "Write a small random checkpoint that SGLang can serve.")

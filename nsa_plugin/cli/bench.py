@@ -1,13 +1,12 @@
-"""`nsa-plugin bench`: what the plugin would gain on a real-size model, measured on one GPU."""
+"""`nsa-plugin bench`: what the plugin gains on a real-size model, on one GPU or on all ranks."""
 
 from __future__ import annotations
 
 import dataclasses
 import importlib.util
 import json as json_format
+import shlex
 import signal
-import sys
-import tempfile
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
@@ -15,10 +14,11 @@ from pathlib import Path
 
 import torch
 
-from nsa_plugin.bench import rank
+from nsa_plugin.bench import models, rank
+from nsa_plugin.bench.columns import Report, measure_in_turn, say
 from nsa_plugin.bench.loads import Load
-from nsa_plugin.bench.measure import Plan, Result, measure
-from nsa_plugin.bench.models import load_config
+from nsa_plugin.bench.plan import Plan
+from nsa_plugin.bench.prompts import read_tokens
 from nsa_plugin.bench.table import render
 from nsa_plugin.settings import Settings
 
@@ -27,20 +27,17 @@ LEFT_OUT = (
     "real routing and selections, since weights and prompts are random",
     "real acceptance, since each round yields one token",
 )
-_OWN_FLAGS = {
-    "bench chooses it": ("model", "model-path", "load-format", "attention-backend", "host", "port"),
-    "bench runs one rank, whose share is set by its own --tp": (
-        "tp",
-        "tp-size",
-        "tensor-parallel-size",
-        "dp",
-        "dp-size",
-        "data-parallel-size",
-        "pp-size",
-        "pipeline-parallel-size",
-        "nnodes",
-    ),
-}
+_CHOSEN_BY_BENCH = ("model-path", "attention-backend", "host", "port")
+_PARALLEL_SIZES = (
+    "tp-size",
+    "tensor-parallel-size",
+    "dp-size",
+    "data-parallel-size",
+    "attn-dp-size",
+    "attention-data-parallel-size",
+    "pp-size",
+    "pipeline-parallel-size",
+)
 
 
 def run(
@@ -50,69 +47,122 @@ def run(
     first_token: Sequence[str],
     rounds: Sequence[str],
     runs: int,
-    draft_steps: int,
+    draft_steps: int | None,
     columns: Sequence[str],
     kernels: bool,
     json: bool,
     sglang_flags: Sequence[str],
+    real: bool = False,
+    prompts: Path | None = None,
+    stock_flags: str = "",
+    output: Path | None = None,
+    logs: Path | None = None,
+    preload: bool = False,
 ) -> int:
-    first_loads, round_loads = list(map(Load.parse, first_token)), list(map(Load.parse, rounds))
-    _check_flags(sglang_flags)
+    plan = Plan(
+        rank={},
+        first_tokens=list(map(Load.parse, first_token)),
+        rounds=list(map(Load.parse, rounds)),
+        runs=runs,
+        draft_steps=models.default_draft_steps(model) if draft_steps is None else draft_steps,
+        kernels=kernels,
+        extra_flags=sglang_flags,
+        tp=tp,
+        real=real,
+        checkpoint=_checkpoint(model) if real else None,
+        stock_flags=shlex.split(stock_flags),
+    )
+    _check_flags(plan)
+    if output and (not output.parent.is_dir() or (output.exists() and not output.is_file())):
+        raise ValueError(f"--output must be a plain file in a directory that exists: {output}")
     Settings.from_env()
     if importlib.util.find_spec("sglang") is None:
         raise ValueError("SGLang is not installed. It is this package's sglang extra")
-    whole = load_config(model)
-    share = rank.split(whole, tp)
-    share = rank.with_layers(share, layers or share["num_hidden_layers"])
-    notes = []
-    if draft_steps and not share.get("num_nextn_predict_layers"):
-        draft_steps = 0
-        notes.append("The model has no MTP layer, so a round is one plain decode.")
-    plan = Plan(share, first_loads, round_loads, runs, draft_steps, kernels, sglang_flags)
+    whole = models.load_config(model)
+    notes: list[str] = []
+    plan = _with_model(plan, whole, models.model_directory(model), layers, notes)
     _check_loads(plan)
+    if prompts:
+        plan = _with_prompts(plan, prompts, models.model_directory(model))
     if not torch.cuda.is_available():
         raise ValueError("no GPU is visible, and bench times real servers on one")
-
-    card = torch.cuda.get_device_properties(0)
-    fitting = rank.layers_that_fit(share, plan.kv_tokens(), card.total_memory)
-    if fitting < share["num_hidden_layers"]:
-        notes.append(
-            f"Cut to {fitting} layers: {share['num_hidden_layers']} do not fit this GPU's "
-            f"{card.total_memory / 2**30:.0f} GiB beside the KV of these loads."
-        )
-        plan = dataclasses.replace(plan, rank=rank.with_layers(share, fitting))
+    if not real:
+        plan = _cut_to_fit(plan, notes)
+    columns = list(dict.fromkeys(columns))
+    if real:  # the others are compared with it
+        columns.sort(key=lambda column: column != "stock")
+    notes += _caveats(plan, columns, preload)
+    report = _blank_report(model, whole, plan, notes)
     for note in notes:
-        _say("bench", note)
-    report = {
-        "model": model,
-        "tp": tp,
-        "layers": fitting,
-        "model_layers": whole["num_hidden_layers"],
-        "gpu": card.name,
-        "sglang": version("sglang"),
-        "flags": plan.flags(),
-        "runs": runs,
-        "left_out": LEFT_OUT,
-        "notes": notes,
-        "results": _measure_in_turn(columns, plan),
-    }
-    print(json_format.dumps(report, indent=2) if json else render(report))
-    return 0
+        say("bench", note)
+
+    _clean_up_on_termination()
+    if logs:
+        logs.mkdir(parents=True, exist_ok=True)
+    try:
+        measure_in_turn(report, columns, plan, partial(_save, report, output), logs, preload)
+    finally:
+        if report["results"]:
+            print(json_format.dumps(report, indent=2) if json else render(report), flush=True)
+    return 2 if report["failures"] else 0
 
 
-def _check_flags(flags: Sequence[str]) -> None:
-    given = {flag.partition("=")[0] for flag in flags}
-    for reason, names in _OWN_FLAGS.items():
-        for name in names:
-            if f"--{name}" in given:
-                raise ValueError(f"--{name} cannot be passed to SGLang: {reason}")
+def _checkpoint(model: str) -> Path | None:
+    directory = models.model_directory(model)
+    return directory if directory and models.has_weights(directory) else None
+
+
+def _check_flags(plan: Plan) -> None:
+    _refuse((*plan.extra_flags, *plan.stock_flags), _CHOSEN_BY_BENCH, "bench chooses it")
+    _refuse((*plan.extra_flags, *plan.stock_flags), ["nnodes"], "bench runs on one host")
+    if not plan.checkpoint:
+        _refuse((*plan.extra_flags, *plan.stock_flags), ["load-format"], "bench chooses it")
+    if not plan.real:
+        reason = "without --real, bench runs one rank, whose share is set by its own --tp"
+        _refuse(plan.extra_flags, _PARALLEL_SIZES, reason)
+    _refuse(plan.stock_flags, _PARALLEL_SIZES, "every column has the same ranks")
+
+
+def _refuse(flags: Sequence[str], names: Sequence[str], reason: str) -> None:
+    """SGLang takes any beginning of a flag's name for the whole."""
+    for flag in flags:
+        given = flag.partition("=")[0]
+        if len(given) > 2 and any(f"--{name}".startswith(given) for name in names):
+            raise ValueError(f"{given} cannot be passed to SGLang: {reason}")
+
+
+def _with_model(
+    plan: Plan, whole: models.Config, directory: Path | None, layers: int | None, notes: list[str]
+) -> Plan:
+    """Give the plan the config to serve, and drafts only where they can run."""
+    rank.check_model(whole)
+    if plan.checkpoint and layers:
+        raise ValueError("--layers cannot cut a model that is served with its own weights")
+    config = whole
+    if not plan.checkpoint:
+        config, replaced = models.for_random_weights(whole, directory)
+        if replaced:
+            notes.append(f"FP8 weights stand in for this model's, which are in {replaced}.")
+        if plan.real:  # the model's own code is not in the directory that is served
+            config = {name: value for name, value in config.items() if name != "auto_map"}
+        else:
+            config = rank.split(config, plan.tp)
+        config = rank.with_layers(config, layers or config["num_hidden_layers"])
+    steps = plan.draft_steps
+    if steps and not config.get("num_nextn_predict_layers"):
+        steps = 0
+        notes.append("The model has no MTP layer, so a round is one plain decode.")
+    if steps and plan.parallelism().pipeline > 1:
+        steps = 0
+        notes.append("Pipeline stages are served without drafts, so a round is one plain decode.")
+    return dataclasses.replace(plan, rank=config, draft_steps=steps)
 
 
 def _check_loads(plan: Plan) -> None:
-    loads, context = (*plan.first_tokens, *plan.rounds), plan.rank["max_position_embeddings"]
-    if not loads:
+    context = plan.rank["max_position_embeddings"]
+    if not plan.loads():
         raise ValueError("there is nothing to time: give --first-token or --rounds a load")
-    for load in loads:
+    for load in plan.loads():
         if load.kv_tokens() // load.requests > context:
             raise ValueError(
                 f"a prompt of {load.length()} and its reply do not fit the model's context of "
@@ -120,19 +170,91 @@ def _check_loads(plan: Plan) -> None:
             )
 
 
-def _measure_in_turn(columns: Sequence[str], plan: Plan) -> dict[str, Result]:
-    # A closed terminal or a plain `kill` then cleans up as Ctrl-C does.
+def _with_prompts(plan: Plan, file: Path, directory: Path | None) -> Plan:
+    if not plan.real:
+        raise ValueError("--prompts needs --real, since one rank has only part of the vocabulary")
+    tokens = read_tokens(file, directory, plan.rank["vocab_size"])
+    longest = max(load.tokens for load in plan.loads())
+    if len(tokens) < longest:
+        raise ValueError(f"{file} has {len(tokens):,} tokens, and the longest prompt {longest:,}")
+    return dataclasses.replace(plan, prompt_tokens=tokens)
+
+
+def _cut_to_fit(plan: Plan, notes: list[str]) -> Plan:
+    card_bytes = torch.cuda.get_device_properties(0).total_memory
+    fitting = rank.layers_that_fit(plan.rank, plan.kv_tokens(), card_bytes)
+    if fitting < plan.rank["num_hidden_layers"]:
+        notes.append(
+            f"Cut to {fitting} layers: {plan.rank['num_hidden_layers']} do not fit this GPU's "
+            f"{card_bytes / 2**30:.0f} GiB beside the KV of these loads."
+        )
+    return dataclasses.replace(plan, rank=rank.with_layers(plan.rank, fitting))
+
+
+def _caveats(plan: Plan, columns: Sequence[str], preload: bool) -> list[str]:
+    notes = []
+    if plan.parallelism().must_share_a_gpu():
+        notes.append(
+            f"This host has too few GPUs, so all {plan.parallelism().ranks} ranks took turns on "
+            "one. The log-probabilities are real, but the times and the memory mean nothing."
+        )
+    if plan.real and "stock" not in columns:
+        notes.append("Without the stock column, no log-probabilities are compared.")
+    if not plan.real and plan.tp > 1 and not plan.imitated_ranks():
+        notes.append("No rows are split across ranks, since NSA_PLUGIN_VERIFY needs real ranks.")
+    if not plan.real and plan.tp > 1 and not plan.link():
+        notes.append(
+            f"No links are modelled, since we have no published times for {plan.tp} ranks."
+        )
+    if preload:
+        notes.append("Servers that waited for their turn may have held some of the GPU's memory.")
+    return notes
+
+
+def _blank_report(model: str, whole: models.Config, plan: Plan, notes: list[str]) -> Report:
+    parallelism, link = plan.parallelism(), plan.link()
+    left_out = list(LEFT_OUT)
+    if plan.real:
+        random = [
+            *([] if plan.checkpoint else ["weights"]),
+            *([] if plan.prompt_tokens else ["prompts"]),
+        ]
+        routing = f"real routing and selections, since {' and '.join(random)} are random"
+        left_out = [routing, LEFT_OUT[-1]] if random else [LEFT_OUT[-1]]
+    elif link:
+        left_out[0] += ", except in the modelled times"
+    return {
+        "model": model,
+        "tp": parallelism.tensor if plan.real else plan.tp,
+        "real": plan.real,
+        "ranks": parallelism.ranks,
+        "imitated_ranks": plan.imitated_ranks(),
+        "link": link and {"name": link.name, "source": link.source},
+        "layers": plan.rank["num_hidden_layers"],
+        "model_layers": whole["num_hidden_layers"],
+        "gpu": torch.cuda.get_device_properties(0).name,
+        "gpus": 1 if parallelism.must_share_a_gpu() else parallelism.ranks,
+        "sglang": version("sglang"),
+        "flags": plan.flags(),
+        "stock_flags": shlex.join(plan.stock_flags),
+        "runs": plan.runs,
+        "left_out": left_out,
+        "notes": notes,
+        "results": {},
+        "failures": {},
+    }
+
+
+def _save(report: Report, output: Path | None) -> None:
+    """Replace the file in one step, so that a run killed meanwhile leaves the previous report."""
+    if output:
+        draft = output.with_name(f"{output.name}.partial")
+        draft.write_text(json_format.dumps(report, indent=2))
+        draft.replace(output)
+
+
+def _clean_up_on_termination() -> None:
+    """Make a closed terminal or a plain `kill` clean up as Ctrl-C does."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="nsa-plugin-bench-") as scratch:
-        model = Path(scratch)
-        (model / "config.json").write_text(json_format.dumps(plan.rank))
-        return {
-            column: measure(column, plan, model, partial(_say, column))
-            for column in dict.fromkeys(columns)
-        }
-
-
-def _say(speaker: str, text: str) -> None:
-    print(f"{speaker}: {text}", file=sys.stderr, flush=True)

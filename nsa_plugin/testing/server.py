@@ -94,7 +94,7 @@ class Server:
         self.shares_gpu = parallelism.must_share_a_gpu()
         if self.shares_gpu:
             launcher = ("-m", one_gpu.__name__, *launcher)
-        self.log, self._ready = log, False
+        self.log, self._ready, self._stopped = log, False, False
         self._warms_up = "--skip-server-warmup" not in arguments
         # SGLang 1.0.1 profiles, updates weights and releases memory only for the holder of a key.
         self.admin_key = secrets.token_hex(16)
@@ -116,8 +116,10 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        if not self._stopped:  # afterwards the group's number may be another's
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self._stopped = True
         self.process.wait()
         self._ports.close()
 
@@ -186,6 +188,10 @@ class Server:
         sampling = {"temperature": temperature, "ignore_eos": True}
         each = [sampling | {"max_new_tokens": count} for count in new_tokens]
         return self.request("/generate", {"input_ids": prompts, "sampling_params": each, **options})
+
+    def flush_cache(self) -> None:
+        """Empty the prefix cache, as soon as the last batch has drained."""
+        self.request("/flush_cache?timeout=60")
 
     def state(self) -> dict[str, Any]:
         """Return the scheduler's state. The plugin's part is under "nsa_plugin"."""

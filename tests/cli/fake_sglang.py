@@ -1,6 +1,7 @@
 """Answers bench as SGLang would.
 
 Under FAKE_IDLE the plugin's status says that nothing runs, and under FAKE_SLOW nothing fast.
+Under FAKE_CRASH the fast server dies of a prompt of that length.
 """
 
 import http.server
@@ -10,9 +11,32 @@ import sys
 import time
 from pathlib import Path
 
-from nsa_plugin.bench.launcher import FILLED
+from nsa_plugin.bench.launcher import FILLED, GATE_VARIABLE, wait_for_gate
 
 IS_PLUGIN = "nsa_plugin" in sys.argv
+IS_FAST = IS_PLUGIN and os.environ["NSA_PLUGIN_FAST"] != "0"
+IMITATED = os.environ.get("NSA_PLUGIN_IMITATE_RANKS")
+RANKS = dict.fromkeys(("all_gathers", "all_gather_bytes", "all_to_alls", "all_to_all_bytes"), 0)
+
+
+def answer(prompt, body):
+    """The fast server's log-probabilities are 0.25 lower, and its reply parts at the 11th token."""
+    if IS_FAST and str(len(prompt)) == os.environ.get("FAKE_CRASH"):
+        os._exit(1)
+    if IMITATED:
+        RANKS["all_gathers"] += 10
+        RANKS["all_gather_bytes"] += 10 * 64 * 2**20
+        RANKS["all_to_alls"] += 20
+        RANKS["all_to_all_bytes"] += 20 * 128 * 2**20
+    with Path(os.environ["FAKE_RECORD"]).with_name("prompts").open("a") as file:
+        print(json.dumps(prompt), file=file)
+    if not body.get("return_logprob"):
+        return {}
+    given = [[-token - IS_FAST / 4, token] for token in prompt[body["logprob_start_len"] :]]
+    given[0][0] = None
+    count = body["sampling_params"][0]["max_new_tokens"]
+    reply = [[-1 - IS_FAST / 2, int(IS_FAST and i >= 10)] for i in range(count)]
+    return {"meta_info": {"input_token_logprobs": given, "output_token_logprobs": reply}}
 
 
 class Reply(http.server.BaseHTTPRequestHandler):
@@ -21,19 +45,19 @@ class Reply(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         memory = {"kvcache": 10, "startup_available": 2 + IS_PLUGIN, "token_capacity": 10**6}
-        state = {"memory_usage": memory}
+        state = {"memory_usage": memory, "chunked_prefill_size": 8192}
         if IS_PLUGIN:
             report = {"feature": "metadata", "active": "FAKE_IDLE" not in os.environ, "reason": "x"}
             fast = {"feature": "decode attention", "reason": "x"}
-            fast["active"] = os.environ["NSA_PLUGIN_FAST"] != "0" and "FAKE_SLOW" not in os.environ
-            state["nsa_plugin"] = {"features": [report, fast]}
+            fast["active"] = IS_FAST and "FAKE_SLOW" not in os.environ
+            state["nsa_plugin"] = {"features": [report, fast], "ranks": RANKS}
         self.send("HTTP/1.0 200 OK\r\n\r\n" + json.dumps({"internal_states": [state]}))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.send("HTTP/1.0 200 OK\r\n\r\n")
         if not body.get("stream"):
-            return self.send("[]")
+            return self.send(json.dumps([answer(prompt, body) for prompt in body["input_ids"]]))
         for count in range(1, body["sampling_params"]["max_new_tokens"] + 1):
             time.sleep(0.001)
             for index in range(len(body["input_ids"])):
@@ -42,6 +66,12 @@ class Reply(http.server.BaseHTTPRequestHandler):
 
 
 record = {"pid": os.getpid(), "argv": sys.argv, "verify": os.environ.get("NSA_PLUGIN_VERIFY")}
+record["imitated"] = IMITATED
+record["config"] = json.loads(
+    Path(sys.argv[sys.argv.index("--model-path") + 1], "config.json").read_text()
+)
+if gate := os.environ[GATE_VARIABLE]:
+    wait_for_gate(Path(gate))
 with Path(os.environ["FAKE_RECORD"]).open("a") as file:
     print(json.dumps(record), file=file)
 Path(os.environ["TMPDIR"], "left-by-sglang").touch()

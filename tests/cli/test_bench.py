@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import shlex
 import signal
 import tempfile
 from pathlib import Path
@@ -11,7 +12,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nsa_plugin.bench import measure
+from nsa_plugin.bench import measure, models
+from nsa_plugin.bench.table import render
 from nsa_plugin.bench.timing import Client
 from nsa_plugin.cli import bench, main
 
@@ -26,6 +28,7 @@ def started(monkeypatch, tmp_path):
     record.touch()
     scratch.mkdir()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(bench, "importlib", SimpleNamespace(util=SimpleNamespace(find_spec=str)))
     monkeypatch.setattr(bench, "version", lambda _: "0.5.17")
@@ -61,6 +64,8 @@ def test_stock_and_the_plugin_get_the_same_flags_and_layers_are_cut(started, cap
     assert ("dsa", "nsa_plugin") in differing and len(differing) <= 4  # and two ports and a key
     assert extra[1] in stock["argv"]
     assert (stock["verify"], plugin["verify"]) == ("", "100")
+    assert not any(server["imitated"] for server in started())
+    assert "No rows are split" in output.err
 
 
 def test_the_table_has_each_load_and_says_what_is_left_out(started, capsys):
@@ -72,10 +77,12 @@ def test_the_table_has_each_load_and_says_what_is_left_out(started, capsys):
 
 def test_a_plugin_that_did_not_serve_gives_no_figures(started, capsys, monkeypatch):
     monkeypatch.setenv("FAKE_IDLE", "1")
-    assert main(["bench", "v32", *SMALL.split()]) == 2
+    monkeypatch.setenv("FAKE_SLOW", "1")
+    assert main(["bench", "v32", *SMALL.split(), "--json"]) == 2
     output = capsys.readouterr()
     assert "Active: nothing. Left to stock: metadata (x)" in output.err
-    assert not output.out
+    report = json.loads(output.out)
+    assert (list(report["results"]), list(report["failures"])) == (["stock"], ["plugin", "fast"])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -95,6 +102,13 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v32 --first-token 160K", "do not fit the model's context"),
         ("v32 --first-token --rounds", "nothing to time"),
         ("v32 -- --tp-size=8", "bench runs one rank"),
+        ("v32 -- --tensor-parallel 2", "bench runs one rank"),
+        ("v32 --real -- --nnodes 2", "one host"),
+        ("v32 --real -- --tp-size two", "invalid int value"),
+        ("v32 --real --stock-flags=--tp=2", "the same ranks"),
+        ("v32 --prompts text", "--prompts needs --real"),
+        ("v32 --real --prompts /nonexistent.json", "No such file"),
+        ("v32 --output /nonexistent/report.json", "a directory that exists"),
         ("v32 -- --host 0.0.0.0", "bench chooses it"),
     ],
 )
@@ -112,3 +126,123 @@ def test_no_gpu_and_no_sglang_are_named(started, capsys, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
     assert main(["bench", "v32"]) == 2
     assert "SGLang is not installed" in capsys.readouterr().err
+
+
+def run(arguments, capsys, status=0):
+    assert (
+        main(["bench", *shlex.split(f"--json --columns stock fast --runs 2 {arguments}")]) == status
+    )
+    return json.loads(capsys.readouterr().out)
+
+
+def test_both_sides_get_published_times_for_every_collective(started, capsys):
+    stock_flags = "--stock-flags='--dsa-prefill-backend fa3'"
+    report = run(f"glm-5.3 --layers 10 --first-token 16K --rounds {stock_flags} --preload", capsys)
+    stock, fast = started()
+    assert (stock["imitated"], fast["imitated"]) == (None, "8")
+    assert "fa3" in stock["argv"] and "fa3" not in fast["argv"]
+    assert "--speculative-num-steps 5" in report["flags"]
+    # Two chunks of 96 MiB, each with 2 embeddings and 11 layers, and 2 gathers of 303 KiB.
+    all_reduces = 2 * ((2 + 2 * 11) * (0.320 + 0.565) / 2 + 2 * 0.0151)
+    for column, split in (("stock", 0), ("fast", 10 * 0.206 + 20 * 0.404)):
+        result = report["results"][column]
+        measured = result["first_token_ms"]["16K"]["median"]
+        expected = {"measured": measured, "tensor_parallel": all_reduces, "split": split}
+        expected["total"] = sum(expected.values())
+        assert result["modelled_first_token_ms"]["16K"] == pytest.approx(expected, abs=0.002)
+    for text in ("First token, 16K, links modelled", "local copies", "are not measured"):
+        assert text in render(report)
+
+
+def test_a_failed_column_keeps_its_figures_and_the_next_one_runs(
+    started, capsys, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("FAKE_CRASH", "40000")
+    loads = "--first-token 300 40000 --rounds --columns fast stock --tp 4"
+    report = run(f"v32 {loads} --output {tmp_path}/out.json --logs {tmp_path}/logs", capsys, 2)
+    assert json.loads((tmp_path / "out.json").read_text()) == report
+    assert [list(r["first_token_ms"]) for r in report["results"].values()] == [
+        ["300"],
+        ["300", "40000"],
+    ]
+    assert "FAILED, fast: /generate failed" in render(report)
+    assert "no published times for 4 ranks" in render(report)
+    assert "fired up" in (tmp_path / "logs/fast.log").read_text()
+
+
+def test_a_run_that_is_ended_has_saved_each_figure_already(started, capsys, monkeypatch, tmp_path):
+    output, saved = tmp_path / "out.json", []
+
+    def end(*_):
+        saved.append(json.loads(output.read_text()))
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(Client, "round_ms", end)
+    report = run(f"v32 {SMALL} --output {output} --preload", capsys, 130)
+    assert saved == [report]
+    assert list(report["results"]["stock"]["first_token_ms"]) == ["300"]
+    assert list(report["failures"]) == ["stock", "fast"]
+    assert len(started()) == 1  # the other never passed its gate
+
+
+@pytest.fixture
+def checkpoint(tmp_path, monkeypatch):
+    """A directory with a config and weights. integration/ reads configs through transformers."""
+    directory = tmp_path / "model"
+    directory.mkdir()
+    (directory / "config.json").write_text(json.dumps(models.BUILT_IN["v32"]))
+    (directory / "model.safetensors").touch()
+    monkeypatch.setattr(
+        models, "load_config", lambda _: json.loads((directory / "config.json").read_text())
+    )
+    return directory
+
+
+def test_real_ranks_serve_the_checkpoint_and_are_compared_with_stock(
+    started, checkpoint, capsys, tmp_path
+):
+    (tmp_path / "text.json").write_text(json.dumps(list(range(1000))))
+    loads = f"--first-token 600 --rounds --prompts {tmp_path}/text.json --columns fast stock"
+    report = run(f"--real {checkpoint} {loads} -- --tp-size 4 --pp-size 2", capsys)
+    for server in started():
+        assert str(checkpoint) in server["argv"] and not server["imitated"]
+        assert not {"dummy", "EAGLE"} & {*server["argv"]}
+    assert (report["tp"], report["ranks"], report["gpus"], report["link"]) == (4, 8, 8, None)
+    stock, fast = (result["logprob_distance"]["600"] for result in report["results"].values())
+    assert stock["prefill"] == {"mean": 0, "max": 0, "tokens": 256}
+    assert fast["prefill"] == {"mean": 0.25, "max": 0.25, "tokens": 256}
+    assert fast["decode"] == {"mean": 0.5, "max": 0.5, "tokens": 9}
+    assert "0.2500, at most 0.2500" in render(report)
+    for prompt in map(json.loads, (tmp_path / "prompts").read_text().splitlines()):
+        assert prompt == [(prompt[0] + i) % 1000 for i in range(600)]
+
+
+def test_real_ranks_without_weights_get_the_whole_config(started, checkpoint, capsys):
+    (checkpoint / "model.safetensors").unlink()
+    config = models.BUILT_IN["v32"] | {"quantization_config": {"quant_method": "w4afp8"}}
+    (checkpoint / "config.json").write_text(json.dumps(config | {"sliding_window_pattern": 6}))
+    report = run(f"--real {checkpoint} --first-token 300 --rounds --columns fast", capsys)
+    (server,) = started()
+    assert "dummy" in server["argv"]
+    assert server["config"] == models.BUILT_IN["v32"] | {"sliding_window_pattern": 6}
+    assert "which are in w4afp8" in report["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("[1, 2]", "", "has 2 tokens, and the longest prompt 300"),
+        ("[[1, 2]]", "", "one list of token IDs"),
+        ("[129280]", "", "has the token 129280"),
+        ("[1,", "", "cannot be read"),
+        ("[]", "--layers 4", "cannot cut a model"),
+    ],
+)
+def test_bad_input_for_real_ranks_starts_nothing(
+    content, flags, message, started, checkpoint, capsys, tmp_path
+):
+    (tmp_path / "text.json").write_text(content)
+    arguments = f"--real {checkpoint} --first-token 300 --rounds --prompts {tmp_path}/text.json"
+    assert main(["bench", *f"{arguments} {flags}".split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not started()
