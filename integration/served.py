@@ -12,11 +12,11 @@ from nsa_plugin import verify_metadata
 from nsa_plugin.metadata import TOPK_LIMITS
 from nsa_plugin.reference import metadata as reference
 from nsa_plugin.serving import hooks
-from nsa_plugin.serving.compat import dsa as compat
-from nsa_plugin.serving.dsa.backend import PluginBackend, PluginDraftBackend
-from nsa_plugin.serving.dsa.buffers import as_metadata, graph_batch
-from nsa_plugin.serving.dsa.protocols import steps_of
-from nsa_plugin.serving.graphs import GraphWatcher
+from nsa_plugin.serving.dsa import stock as compat
+from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
+from nsa_plugin.serving.dsa.metadata.buffers import as_metadata, graph_batch
+from nsa_plugin.serving.stock.drafts import steps_of
+from nsa_plugin.serving.verifier.graphs import GraphWatcher
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.settings import Settings
 from nsa_plugin.testing.cases.metadata import shuffled_pool

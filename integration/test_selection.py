@@ -17,9 +17,9 @@ from sglang.srt.plugins import load_plugins
 from transformers import AutoTokenizer
 
 from nsa_plugin.serving import hooks
-from nsa_plugin.serving.compat import release
+from nsa_plugin.serving.stock import release
 from nsa_plugin.serving.entry import require_visible
-from nsa_plugin.serving.selection import SELECTED
+from nsa_plugin.serving.flags import SELECTED
 from nsa_plugin.testing.server import FP8, eagle
 from nsa_plugin.testing.tiny_architectures import CONFIGS
 
@@ -95,7 +95,7 @@ def test_an_unfamiliar_sglang_is_announced(monkeypatch, caplog):
 
 def test_a_model_whose_overrides_replace_the_backend_gets_a_warning(resolve, monkeypatch, caplog):
     overridden = SimpleNamespace(attention_backend="triton", enable_deterministic_inference=False)
-    monkeypatch.setattr("nsa_plugin.serving.compat.flags.resolved", lambda _: overridden)
+    monkeypatch.setattr("nsa_plugin.serving.stock.flags.resolved", lambda _: overridden)
     resolve("--attention-backend nsa_plugin")
     assert "nothing is active" in caplog.text and "with triton" in caplog.text
 
@@ -145,7 +145,7 @@ def test_the_tiny_tokenizer_covers_the_vocabulary_and_round_trips(tiny_model):
 def test_the_fused_softmax_reaches_the_draft_sampler_and_nothing_else(arena):
     from sglang.srt.speculative import eagle_worker_v2
 
-    from nsa_plugin.serving.sampling import FusedSoftmax
+    from nsa_plugin.serving.softmax import FusedSoftmax
     from nsa_plugin.testing.cases.softmax import expect_softmax
 
     mode, logits = FusedSoftmax(), arena.input("logits", arena.normal(2, 5000))

@@ -15,7 +15,7 @@ from sglang.srt.managers.scheduler import Scheduler
 
 from nsa_plugin import Mode
 from nsa_plugin.serving.dsa import adapter, seams
-from nsa_plugin.serving.features import Feature
+from nsa_plugin.serving.feature import Feature
 from nsa_plugin.serving.runtime import runtime
 
 

@@ -6,7 +6,7 @@ from sglang.kernels.ops.attention import dsv4
 
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.reference.compress import read_cache
-from nsa_plugin.serving.compat.v4 import draft_limit
+from nsa_plugin.serving.v4.stock import draft_limit
 from nsa_plugin.testing.arena import expect_equal, expect_within
 from nsa_plugin.testing.cases.compress import cache_shape, random_weights
 from nsa_plugin.testing.cases.metadata import shuffled_pool

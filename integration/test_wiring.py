@@ -16,9 +16,9 @@ from integration.served import plan_on_cpu
 from nsa_plugin import Mode, VerificationError
 from nsa_plugin.kernels.metadata import build as metadata_build
 from nsa_plugin.metadata import TOPK_LIMITS
-from nsa_plugin.serving.compat import dsa as compat
-from nsa_plugin.serving.dsa.backend import PluginBackend, PluginDraftBackend
-from nsa_plugin.serving.dsa.buffers import as_metadata
+from nsa_plugin.serving.dsa import stock as compat
+from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
+from nsa_plugin.serving.dsa.metadata.buffers import as_metadata
 from nsa_plugin.serving.runtime import Runtime, runtime
 from nsa_plugin.settings import Settings
 from nsa_plugin.testing.standin import capture, create_backends
@@ -95,7 +95,7 @@ def test_context_parallel_prefill_keeps_stocks_slot_translation(start, monkeypat
     monkeypatch.setattr(
         stock.DeepseekSparseAttnBackend, "forward_extend", lambda *_, **named: named
     )
-    monkeypatch.setattr("nsa_plugin.serving.dsa.backend.is_dsa_enable_prefill_cp", lambda: True)
+    monkeypatch.setattr("nsa_plugin.serving.dsa.metadata.backend.is_dsa_enable_prefill_cp", lambda: True)
     with envs.SGLANG_DSA_FUSE_TOPK.override(False):
         backend = start().backends[Mode.DECODE]
     prefill = SimpleNamespace(forward_mode=ForwardMode.EXTEND)

@@ -14,7 +14,7 @@ from nsa_plugin.reference import attention, select
 from nsa_plugin.serving import graphs
 from nsa_plugin.serving.dsa import choice, fast, fast_backend, pairs, routes, seams, spot_checks
 from nsa_plugin.serving.dsa.adapter import DsaAdapter
-from nsa_plugin.serving.dsa.buffers import FORWARD_MODES
+from nsa_plugin.serving.dsa.metadata.buffers import FORWARD_MODES
 from nsa_plugin.serving.dsa.topk import select_in_place
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.testing.arena import expect_close

@@ -66,5 +66,6 @@ class Tally:
 REPLAYS = Tally("replays", "CUDA graph replays, while the verifier is on.")
 CHECKS = Tally("checks", "Replays, and kernel calls outside graphs, that were checked.")
 MISMATCHES = Tally("mismatches", "Checks that failed.")
+BROKEN_CHECKS = Tally("broken_checks", "Checks that raised an error, and so have no verdict.")
 BATCHES = Tally("batches", "Batches, by each part of their work and who did it.", "part", "kernel")
-TALLIES = (REPLAYS, CHECKS, MISMATCHES, BATCHES)
+TALLIES = (REPLAYS, CHECKS, MISMATCHES, BROKEN_CHECKS, BATCHES)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
-FAST_PARTS = ("prefill", "decode", "indexer")
+FAST_PARTS = ("prefill", "decode", "indexer", "split")
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Settings:
     fast: frozenset[str] = frozenset()
     """Which of `FAST_PARTS` may round differently from stock."""
     stop_on_mismatch: bool = True
+    imitated_ranks: int = 0
+    """For `nsa-plugin bench`: a lone worker does the work of one of this many ranks."""
 
     @classmethod
     def from_env(cls) -> Settings:
@@ -32,6 +34,7 @@ class Settings:
             dump_dir=Path(os.environ.get("NSA_PLUGIN_DUMP_DIR") or tempfile.gettempdir()),
             fast=_fast_parts(),
             stop_on_mismatch=_stop_on_mismatch(),
+            imitated_ranks=_imitated_ranks(),
         )
 
 
@@ -48,6 +51,18 @@ def _fast_parts() -> frozenset[str]:
         return parts
     everything = _flag("NSA_PLUGIN_FAST", False, f", or a list from {','.join(FAST_PARTS)}")
     return frozenset(FAST_PARTS if everything else ())
+
+
+def _imitated_ranks() -> int:
+    text = os.environ.get("NSA_PLUGIN_IMITATE_RANKS", "").strip() or "0"
+    if not (text.isascii() and text.isdigit()):
+        raise ValueError(f"NSA_PLUGIN_IMITATE_RANKS={text!r} is not understood: use a number")
+    if int(text) > 1 and verify_every():
+        raise ValueError(
+            "NSA_PLUGIN_VERIFY cannot be combined with NSA_PLUGIN_IMITATE_RANKS, under which the "
+            "other ranks' rows are made up"
+        )
+    return int(text)
 
 
 def _stop_on_mismatch() -> bool:

@@ -1,4 +1,4 @@
-"""The hooks that every SGLang process gets. They import nothing more until a backend is built."""
+"""The hooks that every SGLang process gets. They import nothing more until the plugin is chosen."""
 
 from __future__ import annotations
 
@@ -6,43 +6,46 @@ import functools
 from collections.abc import Callable
 from typing import NoReturn
 
-from nsa_plugin.serving.adapter import Adapter
-from nsa_plugin.serving.compat import flags, release
 from nsa_plugin.serving.families import FAMILIES
-from nsa_plugin.serving.hooks import around
-from nsa_plugin.serving.protocols import ModelRunner
-from nsa_plugin.serving.selection import NAME, is_selected, resolve_flags
+from nsa_plugin.serving.family import Adapter
+from nsa_plugin.serving.flags import NAME, is_selected, resolve_flags
+from nsa_plugin.serving.stock import changes, flags, release
+from nsa_plugin.serving.stock.protocols import ModelRunner
+from nsa_plugin.serving.stock.seam import writes
 from nsa_plugin.settings import verify_every
+
+_CHOICES = writes(
+    "sglang.srt.server_args.ATTENTION_BACKEND_CHOICES", "It makes the flag accept our name."
+)
+_REGISTRY = writes(
+    "sglang.srt.layers.attention.attention_registry.ATTENTION_BACKENDS",
+    "Each backend that stock builds is handed to its family's adapter.",
+)
 
 
 @functools.cache
 def install() -> None:
-    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
-    from sglang.srt.server_args import add_attention_backend_choices
-
-    add_attention_backend_choices([NAME])
-    ATTENTION_BACKENDS[NAME] = _refuse_unresolved
-    # Our name must become stock's before SGLang derives anything from it.
-    around(flags.resolver(), resolve_flags)
+    changes.extend(_CHOICES, [NAME])
+    changes.add_entry(_REGISTRY, NAME, _refuse_unresolved)
+    changes.wrap(flags.RESOLVER, resolve_flags)
     for family in FAMILIES:
-        for name in ATTENTION_BACKENDS.keys() & family.backend_names:
-            ATTENTION_BACKENDS[name] = functools.partial(_create, family, ATTENTION_BACKENDS[name])
+        for name in _REGISTRY.get().keys() & family.backend_names:
+            changes.wrap_entry(_REGISTRY, name, functools.partial(_create, family))
 
 
 def require_visible() -> None:
     """Load plugins as a server would, and raise unless every feature of this one could run."""
-    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
-    if NAME not in ATTENTION_BACKENDS:
+    if NAME not in _REGISTRY.get():
         raise RuntimeError(
             "it was not loaded: pip-install it, and allow it in SGLANG_PLUGINS if set"
         )
     release.require_supported()
-    from nsa_plugin.serving.runtime import FEATURES
+    from nsa_plugin.serving.runtime import all_features
 
-    for feature in FEATURES:
+    for feature in all_features():
         feature.require(NAME)
 
 

@@ -8,29 +8,34 @@ from collections.abc import Callable
 from typing import Any
 
 from nsa_plugin import counters
-from nsa_plugin.serving import graphs, sampling
-from nsa_plugin.serving.adapter import Adapter
-from nsa_plugin.serving.compat import drafts, flags, release
+from nsa_plugin.serving import softmax
 from nsa_plugin.serving.families import FAMILIES
-from nsa_plugin.serving.features import Feature, Report
-from nsa_plugin.serving.hooks import around, warn_once
-from nsa_plugin.serving.protocols import DraftFactory, ModelRunner, StateReply
-from nsa_plugin.serving.selection import is_selected
+from nsa_plugin.serving.family import Adapter
+from nsa_plugin.serving.feature import Feature, Report
+from nsa_plugin.serving.flags import is_selected
+from nsa_plugin.serving.log import warn_once
 from nsa_plugin.serving.status import announce, verifier_state
+from nsa_plugin.serving.stock import changes, drafts, flags, invariance, release
+from nsa_plugin.serving.stock.protocols import DraftFactory, ModelRunner, StateReply
+from nsa_plugin.serving.stock.seam import wraps
+from nsa_plugin.serving.verifier import graphs
 from nsa_plugin.settings import Settings
 from nsa_plugin.verify import origin
 from nsa_plugin.verify.replays import ReplayVerifier
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
-START_UP_LINE = Feature("the start-up line", (f"{_SCHEDULER}.get_init_info",))
-SERVER_INFO = Feature("the status in /server_info", (f"{_SCHEDULER}.get_internal_state",))
-FEATURES = (
-    START_UP_LINE,
-    SERVER_INFO,
-    graphs.VERIFIER,
-    sampling.FUSED_SOFTMAX,
-    *(feature for family in FAMILIES for feature in family.features),
+_READY = wraps(
+    f"{_SCHEDULER}.get_init_info", "...", "It is called once graphs are captured, so we log then."
 )
+_STATE = wraps(f"{_SCHEDULER}.get_internal_state", "...", "It puts our status in /server_info.")
+START_UP_LOG = Feature("the start-up log", (_READY,))
+SERVER_INFO = Feature("the status in /server_info", (_STATE,))
+
+
+def all_features() -> list[Feature]:
+    """Return every feature of the plugin. This imports their code, and much of SGLang."""
+    neutral = [START_UP_LOG, SERVER_INFO, graphs.VERIFIER, softmax.FUSED_SOFTMAX]
+    return neutral + [feature for family in FAMILIES for feature in family.features()]
 
 
 @functools.cache
@@ -45,15 +50,13 @@ class Runtime:
         self.settings = settings
         self.adapters: dict[type[Adapter], Adapter] = {}
         self._exports_metrics = False
-        self.softmax: sampling.FusedSoftmax | None = None
+        self.softmax: softmax.FusedSoftmax | None = None
         self.watcher = self._start_watcher() if settings.verify_every else None
         for family in FAMILIES:
             for role, factory in family.draft_factories.items():
-                if not Feature(role, (factory,)).obstacle():  # else its adapter says so
-                    around(factory, functools.partial(self._serve_draft, family, role))
-        # The scheduler sends its init info once graphs are captured, when what runs is known.
-        self._hook(START_UP_LINE, self._announce_start)
-        # So that /server_info shows what is active and how many replays were verified.
+                if not factory.obstacle():  # else its adapter says so
+                    changes.wrap(factory, functools.partial(self._serve_draft, family, role))
+        self._hook(START_UP_LOG, self._finish_start_up)
         self._hook(SERVER_INFO, self._add_status)
 
     def serve(
@@ -72,14 +75,14 @@ class Runtime:
         adapter.serve(backend, runner, role)
         adapter.backends[role] = backend
         if self.settings.fused_softmax and adapter.selected and not self.softmax:
-            self.softmax = sampling.FusedSoftmax()
+            self.softmax = softmax.FusedSoftmax()
         return backend
 
     def reports(self) -> list[Report]:
         selected = [adapter for adapter in self.adapters.values() if adapter.selected]
         reports = [report for adapter in selected for report in adapter.reports()]
         if self.softmax:
-            reports.append(Report.running(sampling.FUSED_SOFTMAX.name))
+            reports.append(Report.running(softmax.FUSED_SOFTMAX.name))
         return reports
 
     def announce(self) -> None:
@@ -99,24 +102,29 @@ class Runtime:
             "token_table_bytes": sum(adapter.token_table_bytes() for adapter in adapters),
             "batches": {" ".join(key): count for key, count in counters.BATCHES.counts.items()},
         }
+        for adapter in adapters:
+            status |= adapter.status()
         if self.watcher:
             status["replays"] = self.watcher.verifier.replays
             status["verified"] = dict(self.watcher.verifier.verified)
             status["verified_calls"] = dict(self.watcher.verifier.verified_calls)
             status["mismatches"] = self.watcher.verifier.mismatches
+            status["broken_checks"] = self.watcher.verifier.broken_checks
         if self.softmax:
             status["fused_softmax_calls"] = self.softmax.calls
         return status
 
     def _start_watcher(self) -> graphs.GraphWatcher:
-        if flags.uses_glue_graph():
+        if flags.is_on("SGLANG_ENABLE_METADATA_GLUE_GRAPH"):
             raise ValueError(
                 "NSA_PLUGIN_VERIFY cannot be combined with SGLANG_ENABLE_METADATA_GLUE_GRAPH: "
                 "that graph replays the refresh without running the code that checks it"
             )
-        settings = self.settings
         verifier = ReplayVerifier(
-            settings.verify_every, settings.dump_dir, settings.stop_on_mismatch
+            self.settings.verify_every,
+            self.settings.dump_dir,
+            self.settings.stop_on_mismatch,
+            around_checks=invariance.torchs_own_operators,
         )
         return graphs.GraphWatcher(verifier)
 
@@ -130,7 +138,7 @@ class Runtime:
             warn_once(f"{feature.name} is missing: {obstacle}")
         else:
             (seam,) = feature.seams
-            around(seam, hook)
+            changes.wrap(seam, hook)
 
     def _serve_draft(
         self,
@@ -143,7 +151,9 @@ class Runtime:
         self.serve(family, drafts.backend_in(created), factory.draft_model_runner, role)
         return created
 
-    def _announce_start(self, get_info: Callable[..., object], *args: object) -> object:
+    def _finish_start_up(self, get_info: Callable[..., object], *args: object) -> object:
+        for adapter in self.adapters.values():
+            adapter.after_capture()
         self.announce()
         return get_info(*args)
 

@@ -15,11 +15,11 @@ from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 from sglang.srt.runtime_context import get_context, get_parallel
 
 from nsa_plugin.metadata import Metadata, Mode
-from nsa_plugin.serving.compat.drafts import draft_factory
-from nsa_plugin.serving.compat.dsa import FIELD_NAMES
-from nsa_plugin.serving.dsa.buffers import graph_batch
+from nsa_plugin.serving.dsa.stock import FIELD_NAMES
 from nsa_plugin.serving.entry import install
-from nsa_plugin.serving.selection import SELECTED
+from nsa_plugin.serving.flags import SELECTED
+from nsa_plugin.serving.stock.batches import graph_batch
+from nsa_plugin.serving.stock.drafts import draft_factory
 
 
 @contextlib.contextmanager
@@ -84,7 +84,7 @@ def model_runner(
 def create_backends(runner: SimpleNamespace, steps: int, selected: bool) -> dict[Mode, Any]:
     """Create a server's backends through SGLang's factories, by the mode of their graphs."""
     install()
-    setattr(runner.server_args, SELECTED, selected)
+    SELECTED.put(runner.server_args, selected)
     target = ATTENTION_BACKENDS["dsa"](runner)
     if not steps:
         return {Mode.DECODE: target}

@@ -6,6 +6,7 @@ import contextlib
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from nsa_plugin.verify.report import VerificationError
 Check = Callable[[], Sequence[Comparison] | None]
 """It returns its comparisons, or waits for them itself and raises `VerificationError`."""
 MOST_REPORTS = 20
-"""That one worker logs and dumps. Later mismatches are only counted."""
+"""One worker logs and dumps this many mismatches. Later ones are only counted."""
 logger = logging.getLogger("nsa_plugin")
 
 
@@ -34,9 +35,19 @@ class ReplayVerifier:
     a verdict is read after a later replay, once it has arrived.
     """
 
-    def __init__(self, every: int, dump_dir: Path, stop_on_mismatch: bool = True) -> None:
+    def __init__(
+        self,
+        every: int,
+        dump_dir: Path,
+        stop_on_mismatch: bool = True,
+        around_checks: Callable[[], AbstractContextManager] = contextlib.nullcontext,
+    ) -> None:
+        """The references are computed inside `around_checks()`."""
+        self._around_checks = around_checks
         self.every, self.dump_dir, self.stop_on_mismatch = every, dump_dir, stop_on_mismatch
         self.replays = self.mismatches = 0
+        self.broken_checks = 0
+        """The checks that raised an error of their own, and so have no verdict."""
         self.verified: Counter[str] = Counter()
         """The replays that passed, by kind."""
         self.verified_calls: Counter[str] = Counter()
@@ -69,22 +80,23 @@ class ReplayVerifier:
         counters.REPLAYS.add()
         pending, self._pending = list(self._pending.values()), {}
         if pending:
-            with self._reporting():
-                verdict = _run([check for each in pending for check in each.checks])
+            with self.reporting():
+                verdict = self._run([check for each in pending for check in each.checks])
                 self._awaited.append((pending[0].kind, verdict))
         while self._awaited and (not self.is_sampling or self._awaited[0][1].has_arrived()):
             kind, verdict = self._awaited.popleft()
-            with self._reporting():
+            with self.reporting():
                 verdict.confirm()
                 self.verified[kind] += 1
 
     def check_call(self, op: str, check: Check) -> None:
-        with self._reporting():
-            _run([check]).confirm()
+        with self.reporting():
+            self._run([check]).confirm()
             self.verified_calls[op] += 1
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def reporting(self) -> Iterator[None]:
+        """Count and report what a check raises. Only with `stop_on_mismatch` does it go further."""
         try:
             yield
         except VerificationError as error:
@@ -94,6 +106,18 @@ class ReplayVerifier:
                 self._report(error)
             if self.stop_on_mismatch:
                 raise
+        except Exception:
+            self.broken_checks += 1
+            counters.BROKEN_CHECKS.add()
+            if self.stop_on_mismatch:
+                raise
+            if self.broken_checks <= MOST_REPORTS:
+                logger.exception("nsa_plugin could not finish a check, and keeps serving")
+
+    def _run(self, checks: Sequence[Check]) -> Verdict:
+        counters.CHECKS.add()
+        with self._around_checks():
+            return Verdict([comparison for check in checks for comparison in check() or ()])
 
     def _report(self, error: VerificationError) -> None:
         error.origin = origin.describe()
@@ -106,8 +130,3 @@ class ReplayVerifier:
             logger.error("nsa_plugin found a mismatch, and keeps serving: %s", error)
             if self.mismatches == MOST_REPORTS:
                 logger.error("nsa_plugin: further mismatches are counted, but not reported")
-
-
-def _run(checks: Sequence[Check]) -> Verdict:
-    counters.CHECKS.add()
-    return Verdict([comparison for check in checks for comparison in check() or ()])

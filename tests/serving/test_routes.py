@@ -1,6 +1,6 @@
 import pytest
 
-from nsa_plugin.serving.dsa.routes import Rank, masked_wins
+from nsa_plugin.serving.dsa.costs import Rank, masked_wins
 
 V32, GLM = Rank(16, 192, 128, "bf16"), Rank(8, 256, 256, "FP8")
 

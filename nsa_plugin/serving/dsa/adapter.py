@@ -5,34 +5,38 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nsa_plugin.serving.adapter import DETERMINISTIC, Adapter, refuse_determinism
-from nsa_plugin.serving.compat import dsa as compat
-from nsa_plugin.serving.compat import flags
-from nsa_plugin.serving.dsa import seams
-from nsa_plugin.serving.dsa.protocols import steps_of
-from nsa_plugin.serving.dsa.seams import DRAFT_METADATA, REPLAY_METADATA, SLOT_GATHERING
-from nsa_plugin.serving.features import Report
-from nsa_plugin.serving.protocols import HfConfig, ModelRunner, ResolvedFlags
+from nsa_plugin.serving.dsa import stock as compat
+from nsa_plugin.serving.dsa.metadata.features import (
+    DRAFT_FACTORIES,
+    DRAFT_METADATA,
+    REPLAY_METADATA,
+    SLOT_GATHERING,
+)
+from nsa_plugin.serving.family import Adapter, refuse_determinism
+from nsa_plugin.serving.feature import DETERMINISTIC, NO_DECODE_GRAPHS, FastPath, Feature, Report
+from nsa_plugin.serving.stock import changes, flags
+from nsa_plugin.serving.stock.drafts import steps_of
+from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner, ResolvedFlags
+from nsa_plugin.serving.stock.seam import Seam
 from nsa_plugin.settings import Settings
 
 if TYPE_CHECKING:
-    from nsa_plugin.serving.dsa.backend import PluginBackend, PluginDraftBackend
-    from nsa_plugin.serving.dsa.fast import FastPath
-    from nsa_plugin.serving.dsa.watch import MetadataWatcher
-    from nsa_plugin.serving.graphs import GraphWatcher
+    from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
+    from nsa_plugin.serving.dsa.model import DsaModel
+    from nsa_plugin.serving.verifier.graphs import GraphWatcher
+    from nsa_plugin.serving.verifier.metadata import MetadataWatcher
 
 
 class DsaAdapter(Adapter):
     models = "DeepSeek-V3.2, GLM-5"
     backend_names = ("dsa", "nsa")
-    features = seams.FEATURES
-    draft_factories: ClassVar[Mapping[str, str]] = seams.DRAFT_FACTORIES
+    draft_factories: ClassVar[Mapping[str, Seam]] = DRAFT_FACTORIES
 
     def __init__(self, settings: Settings, watcher: GraphWatcher | None, selected: bool) -> None:
         super().__init__(settings, watcher, selected)
         self._target: PluginBackend | None = None
         self._draft: PluginDraftBackend | None = None
-        self._fast: dict[str, FastPath] = {}
+        self.fast: dict[str, FastPath[DsaModel]] = {}
         """By model: "target" or "draft"."""
         self._draft_backend_flag: str | None = None
         self._metadata_watchers: list[MetadataWatcher] = []
@@ -44,8 +48,21 @@ class DsaAdapter(Adapter):
         return is_deepseek_dsa(config)
 
     @staticmethod
-    def check_flags(resolved: ResolvedFlags, settings: Settings) -> None:
-        """Whatever stock serves, we serve or leave to it. But we promise determinism ourselves."""
+    def features() -> list[Feature]:
+        from nsa_plugin.serving.dsa.fast import FEATURES
+
+        fast = [Feature(feature.name, feature.seams) for feature in FEATURES]
+        return [REPLAY_METADATA, DRAFT_METADATA, SLOT_GATHERING, *fast]
+
+    @staticmethod
+    def check_flags(resolved: ResolvedFlags, config: HfConfig, settings: Settings) -> None:
+        """Whatever stock serves, we serve or leave to it. But what was asked for must fit."""
+        if settings.verify_every:
+            REPLAY_METADATA.require("NSA_PLUGIN_VERIFY")
+        if settings.fast or resolved.enable_deterministic_inference:
+            from nsa_plugin.serving.dsa import fast
+
+            fast.require_seams(config, settings, resolved.enable_deterministic_inference)
         if not resolved.enable_deterministic_inference:
             return
         if settings.fused_softmax:
@@ -59,7 +76,7 @@ class DsaAdapter(Adapter):
     @staticmethod
     def add_graphs(resolved: ResolvedFlags, settings: Settings) -> None:
         if "prefill" in settings.fast:
-            from nsa_plugin.serving.dsa.graph_sizes import add_large_graphs
+            from nsa_plugin.serving.stock.graphs import add_large_graphs
 
             add_large_graphs(resolved)
 
@@ -67,34 +84,33 @@ class DsaAdapter(Adapter):
         deterministic = self.selected and flags.is_deterministic()
         if self.watcher:
             REPLAY_METADATA.require("NSA_PLUGIN_VERIFY")
-        if deterministic or (self.selected and self.settings.fast):
-            for feature in (REPLAY_METADATA, DRAFT_METADATA):
-                feature.require(DETERMINISTIC if deterministic else "NSA_PLUGIN_FAST")
-        if not self.can_run(REPLAY_METADATA):
-            return
-        speculates = steps_of(backend)[0].speculative_num_draft_tokens
-        if speculates and not self.can_run(DRAFT_METADATA) and role != "target":
-            return
+        if deterministic:
+            DRAFT_METADATA.require(DETERMINISTIC)
         if obstacle := self._obstacle(backend):
             if deterministic:
                 refuse_determinism(f"the {role} backend is stock's ({obstacle})")
             self.decline(f"the {role} backend", obstacle)
             return
+        has_seams = self._has_metadata_seams(backend, role)
         if self.selected:
-            self._take_over(backend, role)
-            if self.settings.fast or deterministic:
-                self._speed_up(backend, runner, deterministic)
+            if has_seams:
+                self._take_metadata(backend, role)
+            self._speed_up(backend, runner, deterministic)
             self._draft_backend_flag = runner.server_args.speculative_draft_attention_backend
-        if self.watcher:
-            from nsa_plugin.serving.dsa.watch import MetadataWatcher
+        if self.watcher and has_seams:
+            from nsa_plugin.serving.dsa.metadata.watch import DsaMetadataWatcher
 
-            watcher = MetadataWatcher(self.watcher.verifier, backend, strict=self.selected)
+            watcher = DsaMetadataWatcher(self.watcher.verifier, backend, strict=self.selected)
             self._metadata_watchers.append(watcher)
+
+    def after_capture(self) -> None:
+        for fast in self.fast.values():
+            fast.after_capture()
 
     def reports(self) -> list[Report]:
         reports = self._metadata_reports(self._target) if self._target else []
-        if self._target and "target" in self._fast:
-            reports += self._fast_reports(self._target.has_graphs())
+        if "target" in self.fast:
+            reports += self._fast_reports()
         elif self._target:
             reports.append(Report.left("attention and the indexer", "NSA_PLUGIN_FAST is off"))
         if self._draft_backend_flag not in (None, *self.backend_names):
@@ -103,8 +119,12 @@ class DsaAdapter(Adapter):
         return reports + self.declined()
 
     def is_verified(self) -> bool:
-        is_fast = any(r.active for fast in self._fast.values() for r in fast.choice.reports())
+        is_fast = any(fast.active for fast in self.fast.values())
         return is_fast or any(watcher.has_graphs() for watcher in self._metadata_watchers)
+
+    def status(self) -> dict[str, object]:
+        group = self.fast["target"].model.group if "target" in self.fast else None
+        return {"ranks": group.report()} if group else {}
 
     def token_table_bytes(self) -> int:
         steps = [step for backend in self.backends.values() for step in steps_of(backend)]
@@ -120,40 +140,48 @@ class DsaAdapter(Adapter):
             return f"it is a {type(backend).__name__}"
         return compat.foreign_layout(steps_of(backend)[0])
 
-    def _take_over(self, backend: Any, role: str) -> None:
-        from nsa_plugin.serving.dsa.backend import PluginBackend, PluginDraftBackend
+    def _has_metadata_seams(self, backend: object, role: str) -> bool:
+        if not self.can_run(REPLAY_METADATA):
+            return False
+        speculates = steps_of(backend)[0].speculative_num_draft_tokens
+        return not speculates or self.can_run(DRAFT_METADATA) or role == "target"
 
-        steps: list[Any] = steps_of(backend)
+    def _take_metadata(self, backend: object, role: str) -> None:
+        from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
+
+        steps = [changes.subclass(step, PluginBackend) for step in steps_of(backend)]
         for step in steps:
-            step.__class__ = PluginBackend
             step.setup(self.watcher, not step.use_fused_topk and self.can_run(SLOT_GATHERING))
         if backend is not steps[0]:
-            backend.__class__ = PluginDraftBackend
-            backend.setup(self.settings.share_steps)
-            self._draft = backend
+            self._draft = changes.subclass(backend, PluginDraftBackend)
+            self._draft.setup(self.settings.share_steps)
         elif role == "target":
-            self._target = self._target or backend
+            self._target = self._target or steps[0]
 
-    def _speed_up(self, backend: Any, runner: ModelRunner, deterministic: bool) -> None:
-        from nsa_plugin.serving.dsa.choice import Choice
-        from nsa_plugin.serving.dsa.fast import FastPath
-
+    def _speed_up(self, backend: object, runner: ModelRunner, deterministic: bool) -> None:
         steps, model = steps_of(backend), "draft" if runner.is_draft_worker else "target"
-        if model not in self._fast:
-            choice = Choice(steps[0], runner, self.settings.fast, deterministic)
-            self._fast[model] = FastPath(choice, steps[0], self.watcher)
-        for step in steps:
-            self._fast[model].take_over(step)
+        if not (self.settings.fast or deterministic):
+            from nsa_plugin.serving.stock.parallel import attention_group
 
-    def _fast_reports(self, has_graphs: bool) -> list[Report]:
+            if group := attention_group(0):  # a rank that splits its rows must learn of this one
+                group.agree(model, {"NSA_PLUGIN_FAST": ""}, depends_on_others=False)
+            return
+        from nsa_plugin.serving.dsa import fast
+
+        if model not in self.fast:
+            self.fast[model] = fast.start(steps[0], runner, self.settings, self.watcher)
+        for step in steps:
+            fast.take_over(step, self.fast[model])
+
+    def _fast_reports(self) -> list[Report]:
         """The target's, and what the draft leaves to stock besides."""
-        reports = self._fast["target"].reports(has_graphs)
+        reports = self.fast["target"].reports()
         active = {report.feature for report in reports if report.active}
-        drafts = self._fast["draft"].choice.reports() if "draft" in self._fast else []
+        drafts = self.fast["draft"].obstacles if "draft" in self.fast else {}
         return reports + [
-            Report.left(f"the draft's {report.feature}", report.reason)
-            for report in drafts
-            if not report.active and report.feature in active
+            Report.left(f"the draft's {feature.name}", obstacle)
+            for feature, obstacle in drafts.items()
+            if obstacle and feature.name in active
         ]
 
     def _metadata_reports(self, target: PluginBackend) -> list[Report]:
@@ -166,7 +194,7 @@ class DsaAdapter(Adapter):
                 reports.append(Report.running("no token table"))
             reports.append(Report.left("metadata outside decode graphs", "it is not replayed"))
         else:
-            reports.append(Report.left("all metadata", seams.NO_DECODE_GRAPHS))
+            reports.append(Report.left("all metadata", NO_DECODE_GRAPHS))
         if target.gathers_slots:
             reports.append(Report.running(SLOT_GATHERING.name))
         if self._draft and self._draft.has_graphs():

@@ -1,225 +1,134 @@
-"""The backends for DeepSeek-V3.2 and GLM: stock's, with replay metadata from our kernels.
+"""The backend under `NSA_PLUGIN_FAST`. It gives each batch its route, and dispatches on it.
 
-Stock still lays out each graph's buffers, and builds the metadata of every other batch.
+Stock still builds the batch's metadata, writes the cache and calls its FlashAttention 3 method,
+which is replaced here. Masked attention is reached from the layer: see `attention/masked.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
-from sglang.srt.layers.attention.dsa.utils import is_dsa_enable_prefill_cp
-from sglang.srt.layers.attention.dsa_backend import (
-    DeepseekSparseAttnBackend,
-    DeepseekSparseAttnMultiStepBackend,
-    DSAFlashMLAMetadata,
-)
-from sglang.srt.model_executor.forward_batch_info import ForwardMode as StockMode
 
-from nsa_plugin.counters import BATCHES, Event
-from nsa_plugin.kernels.metadata.copy import prepare_copy
-from nsa_plugin.kernels.select.slots import gather_kv_slots
-from nsa_plugin.metadata import Mode
-from nsa_plugin.serving.compat import dsa as compat
-from nsa_plugin.serving.dsa.buffers import MODES, as_metadata, graph_batch, place_of
-from nsa_plugin.serving.dsa.protocols import AttentionLayer, StockMetadata
-from nsa_plugin.serving.dsa.refresh import Refresh, prepare_refresh
-from nsa_plugin.serving.protocols import ForwardBatch, ForwardMode
-from nsa_plugin.verify.in_graph import check_slots
-from nsa_plugin.verify.report import Place
-
-if TYPE_CHECKING:
-    from nsa_plugin.serving.graphs import GraphWatcher
+from nsa_plugin.serving.dsa import costs
+from nsa_plugin.serving.dsa.attention import gathered, split
+from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill, Site
+from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
+from nsa_plugin.serving.dsa.attention.split import SplitAttention
+from nsa_plugin.serving.dsa.counted import CountedBackend
+from nsa_plugin.serving.dsa.indexer.overlap import Overlap
+from nsa_plugin.serving.dsa.indexer.pairs import PairedScores, Pairs
+from nsa_plugin.serving.dsa.indexer.prefill import SplitIndexer, TopkPrefill
+from nsa_plugin.serving.dsa.indexer.topk import RoutedMetadata, Selecting, TopkDecode
+from nsa_plugin.serving.dsa.model import DsaModel
+from nsa_plugin.serving.feature import FastPath
+from nsa_plugin.serving.route import Attention, Route
+from nsa_plugin.serving.stock import changes
+from nsa_plugin.serving.stock.batches import MODES
+from nsa_plugin.serving.stock.protocols import ForwardBatch, ForwardMode
 
 
-class _Graph(NamedTuple):
-    forward_mode: ForwardMode
-    refresh: Refresh
-    metadata: StockMetadata
-    work: Event
+class PluginAttentionBackend(CountedBackend):
+    """It works over stock's replay metadata or ours. `fast.PluginFastBackend` has ours."""
 
+    stocks_parts = ()
+    use_mha: bool
 
-class _DraftGraph(NamedTuple):
-    refreshes: list[Refresh]
-    steps: list[tuple[PluginBackend, StockMetadata]]
-    work: Event
+    def setup_fast(self, fast: FastPath[DsaModel]) -> None:
+        """This must come before graph state is built, which depends on the decode kernel."""
+        self.fast, self.checks = fast, fast.model.spot_checks()
+        self.overlap = fast.get(Overlap)
+        paired = fast.get(PairedScores)
+        self.pairs: Pairs | None = paired.for_backend(self) if paired else None
+        for feature in (fast.get(GatheredDecode), fast.get(GatheredPrefill)):
+            if feature:
+                feature.redirect(self)
+        self._prefill_route = Route(Attention.STOCK, exact_topk=False)
+        self._site: Site | None = None
+        """The layer and the batch of the attention call in progress."""
 
+    def route_of(self, mode: ForwardMode | None) -> Route:
+        """Return the current batch's route. A decode's follows from its number of rows."""
+        if mode not in MODES:
+            return self._prefill_route
+        rows, topk = len(self.forward_metadata.dsa_seqlens_expanded), self.fast.get(TopkDecode)
+        attention = Attention.GATHERED if self.fast.get(GatheredDecode) else Attention.STOCK
+        return Route(attention, exact_topk=topk is not None and topk.serves(rows))
 
-class PluginBackend(DeepseekSparseAttnBackend):
-    """Serves the target model, draft-extend, or one draft step."""
+    def set_dsa_prefill_impl(self, forward_batch: ForwardBatch | None = None) -> None:
+        """Stock calls this before it builds a batch's metadata, so the route is made here."""
+        super().set_dsa_prefill_impl(forward_batch)
+        if self.fast.model.deterministic:
+            changes.write(self, gathered.DENSE_FORM, False)
+        if forward_batch is not None and forward_batch.forward_mode not in MODES:
+            self._prefill_route = self._route_prefill(forward_batch)
 
-    use_fused_topk: bool
-    forward_metadata: StockMetadata
+    def _route_prefill(self, batch: ForwardBatch) -> Route:
+        fast, model = self.fast, self.fast.model
+        lengths = costs.Prefill(batch.extend_seq_lens_cpu, batch.seq_lens_cpu.tolist(), model.top_k)
+        is_plain = batch.forward_mode.is_extend_without_speculative() and sum(lengths.new) > 0
+        masked, topk = fast.get(MaskedPrefill), fast.get(TopkPrefill)
+        split_indexer = fast.get(SplitIndexer)
+        others = []
+        if is_plain and masked and masked.can_serve(self, lengths):
+            others.append(Attention.MASKED)
+        if is_plain and fast.get(SplitAttention):
+            others.append(Attention.SPLIT)
 
-    def setup(self, watcher: GraphWatcher | None, may_gather_slots: bool) -> None:
-        """Stands in for a constructor: the object is stock's, with its class replaced."""
-        self._watcher = watcher
-        self._graphs: dict[int, _Graph] = {}
-        self.gathers_slots = (
-            may_gather_slots and not self.use_fused_topk and self.hisparse_coordinator is None
+        attention = Attention.GATHERED
+        if self.use_mha:  # stock's dense form, for requests within top-k
+            attention = Attention.STOCK
+        elif others:
+            attention = costs.fastest_attention(lengths, model.shape, model.ranks(), others)
+        if attention is Attention.GATHERED and not fast.get(GatheredPrefill):
+            attention = Attention.STOCK
+        return Route(
+            attention,
+            exact_topk=topk is not None and topk.serves(self, lengths),
+            split_indexer=is_plain and split_indexer is not None and split_indexer.serves(lengths),
         )
 
-    def has_graphs(self) -> bool:
-        return bool(self._graphs)
+    def get_topk_transform_method(self, forward_mode: ForwardMode | None = None) -> Any:
+        if forward_mode not in MODES and self._prefill_route.attention is Attention.MASKED:
+            return TopkTransformMethod.RAGGED  # rows of the expanded keys
+        return super().get_topk_transform_method(forward_mode)
 
-    def token_table_reader(self) -> str | None:
-        """Name what reads the token-level table in a graph, if anything does."""
-        if self.hisparse_coordinator is not None:
-            return "HiSparse"
-        if not self.use_fused_topk:
-            return None if self.gathers_slots else "stock's slot translation"
-        paged = self.dsa_topk_backend.should_use_topk_v2() and self.dsa_index_topk <= 2048
-        return None if paged else "this top-k kernel"
-
-    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int, tables: bool = True) -> None:
-        self._graphs = {}
-        if tables and self.token_table_reader():
-            return super().init_cuda_graph_state(max_bs, max_num_tokens)
-        with compat.without_tables(self):
-            super().init_cuda_graph_state(max_bs, max_num_tokens)
-        pages = -(-self.req_to_token.shape[1] // compat.page_size(self))
-        table = self.req_to_token.new_zeros(max_num_tokens, pages) if tables else None
-        self.dsa_drop_wide_page_table = True
-        self.decode_cuda_graph_metadata.update(page_table=None, real_page_table=table)
-
-    def lay_out(self, batch_size: int, mode: Mode) -> StockMetadata:
-        """Have stock create the `DSAMetadata` of a new graph, and return it."""
-        if batch_size not in self.decode_cuda_graph_metadata:
-            ones = self.req_to_token.new_ones(batch_size, dtype=torch.int64)
-            super().init_forward_metadata_out_graph(graph_batch(mode, ones, ones - 1), True)
-            # Stock shares FlashMLA's tensors between batch sizes. We fill them once, so we cannot.
-            if (flashmla := self.forward_metadata.flashmla_metadata) is not None:
-                own = DSAFlashMLAMetadata(
-                    flashmla.flashmla_metadata.clone(), flashmla.num_splits.clone()
-                )
-                object.__setattr__(self.forward_metadata, "flashmla_metadata", own)
-        return self.decode_cuda_graph_metadata[batch_size]
-
-    def init_forward_metadata_out_graph(
-        self, forward_batch: ForwardBatch, in_capture: bool = False
-    ) -> None:
-        forward_mode, size = forward_batch.forward_mode, forward_batch.batch_size
-        graph = self._graphs.get(size)
-        if graph is None or graph.forward_mode is not forward_mode:
-            if (mode := MODES.get(forward_mode)) is None:
-                return super().init_forward_metadata_out_graph(forward_batch, in_capture)
-            if graph is not None and MODES[graph.forward_mode] is not mode:
-                raise RuntimeError(
-                    f"this backend has a {MODES[graph.forward_mode].value} graph for {size} "
-                    f"requests, and stock keeps one layout a size, so it cannot add {mode.value}"
-                )
-            if graph is None:
-                stock = self.lay_out(size, mode)
-                refresh = prepare_refresh(self, stock, mode)
-                work = self.graph_work(forward_mode, stock)
-                graph = self._graphs[size] = _Graph(forward_mode, refresh, stock, work)
-        self.forward_metadata, self.use_mha = graph.metadata, False
-        graph.refresh(forward_batch.seq_lens, forward_batch.req_pool_indices)
-        if not in_capture:
-            graph.work.add()
-
-    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
-        super().init_forward_metadata(forward_batch)
-        kernels = self.kernels_of(forward_batch.forward_mode)
-        BATCHES.event(("metadata", "stock"), *kernels.items()).add()
-
-    def graph_work(self, mode: ForwardMode, metadata: StockMetadata) -> Event:
-        """Make a graph's batch the current one, and return what counts it, by who serves it."""
-        self.forward_metadata, self.use_mha = metadata, False
-        return BATCHES.event(("metadata", "fused"), *self.kernels_of(mode).items())
-
-    def kernels_of(self, mode: ForwardMode) -> dict[str, str]:
-        """Say who does each part of the current batch's work, other than its metadata."""
-        return {"attention": "stock", "top-k": "stock"}
-
-    def place_of(self, batch: ForwardBatch) -> Place:
-        return place_of(batch, self.speculative_step_id if self.speculative_num_steps else None)
-
-    @staticmethod
-    def layer_and_batch(args: tuple, kwargs: dict) -> tuple[AttentionLayer, ForwardBatch]:
-        """Find them among the arguments of `forward_decode` or `forward_extend`."""
-        return (args[3], args[4]) if len(args) > 4 else (kwargs["layer"], kwargs["forward_batch"])
-
-    def forward_decode(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self._attend(super().forward_decode, *args, **kwargs)
-
-    def forward_extend(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self._attend(super().forward_extend, *args, **kwargs)
+    def get_indexer_metadata(self, layer_id: int, forward_batch: ForwardBatch) -> RoutedMetadata:
+        stock = super().get_indexer_metadata(layer_id, forward_batch)
+        if self.pairs:
+            self.pairs.expect(layer_id, forward_batch)
+        route, place = self.route_of(forward_batch.forward_mode), self.place_of(forward_batch)
+        selecting = Selecting(self, route, layer_id, place, self.checks)
+        return RoutedMetadata(**vars(stock), selecting=selecting)
 
     def _attend(self, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        """With unfused top-k, turn positions into slots here, and have stock take them as fused."""
-        if not self.gathers_slots or kwargs.get("topk_indices") is None:
-            return forward(*args, **kwargs)
         layer, batch = self.layer_and_batch(args, kwargs)
-        metadata, mode = self.forward_metadata, MODES.get(batch.forward_mode)
-        paged = self.get_topk_transform_method(batch.forward_mode) is TopkTransformMethod.PAGED
-        if mode is None and (not paged or is_dsa_enable_prefill_cp()):
-            return forward(*args, **kwargs)
-
-        table, owners = metadata.real_page_table, None if mode else metadata.token_to_batch_idx
-        # Rows past the metadata's are padding for parallel ranks; stock adds them back as -1.
-        positions = kwargs["topk_indices"][: len(table if owners is None else owners)]
-        slots = gather_kv_slots(table, positions, metadata.page_size, table_rows=owners)
-        if self._watcher and mode:
-            place = self.place_of(batch)
-            check = partial(check_slots, place, layer.layer_id, table, metadata.page_size)
-            self._watcher.record((id(self), layer.layer_id), mode.value, check, positions, slots)
-        self.use_fused_topk = True
+        route = self.route_of(batch.forward_mode)
+        if self.overlap and not self.use_fused_topk:
+            self.overlap.join()  # its positions are about to be turned into slots
+        site = self._site = Site(route, layer.layer_id, self.place_of(batch))
         try:
-            return forward(*args, **kwargs | {"topk_indices": slots})
+            result = super()._attend(forward, *args, **kwargs)
         finally:
-            self.use_fused_topk = False
+            unclaimed, self._site = self._site is site, None
+        if unclaimed:
+            self.launched("attention", "stock")
+        return result
 
-    def _get_fused_topk_page_table(self, topk_indices: torch.Tensor) -> torch.Tensor:
-        if self.gathers_slots:
-            return topk_indices
-        return super()._get_fused_topk_page_table(topk_indices)
-
-
-class PluginDraftBackend(DeepseekSparseAttnMultiStepBackend):
-    """Serves all draft steps. They see the same lengths, so they can read the same buffers."""
-
-    def setup(self, share_steps: bool) -> None:
-        """Stands in for a constructor, once every step is a `PluginBackend`."""
-        self._steps_differ = any(map(compat.length_offset, self.attn_backends))
-        self.shares_buffers = share_steps and not self._steps_differ
-        self._graphs: dict[int, _DraftGraph] = {}
-
-    def has_graphs(self) -> bool:
-        return bool(self._graphs)
-
-    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        self._graphs = {}
-        for index, step in enumerate(self.attn_backends):
-            step.init_cuda_graph_state(max_bs, max_num_tokens, not (index and self.shares_buffers))
-
-    def init_forward_metadata_out_graph(
-        self, forward_batch: ForwardBatch, in_capture: bool = False
-    ) -> None:
-        size = forward_batch.batch_size
-        refreshes, steps, work = self._graphs.get(size) or self._prepare(size)
-        for refresh in refreshes:
-            refresh(forward_batch.seq_lens, forward_batch.req_pool_indices)
-        for step, stock in steps:
-            step.forward_metadata, step.use_mha = stock, False
-        if not in_capture:
-            work.add()
-
-    def _prepare(self, size: int) -> _DraftGraph:
-        steps = self.attn_backends
-        if self.shares_buffers:
-            for step in steps[1:]:
-                step.decode_cuda_graph_metadata[size] = steps[0].lay_out(size, Mode.DECODE)
-        layouts = [step.lay_out(size, Mode.DECODE) for step in steps]
-        built = len(steps) if self._steps_differ else 1
-        refreshes = [prepare_refresh(steps[i], layouts[i], Mode.DECODE) for i in range(built)]
-        if not self.shares_buffers and built < len(steps):
-            source, *targets = (as_metadata(stock, Mode.DECODE) for stock in layouts)
-            copy_to_rest = prepare_copy(source, targets)
-            refreshes.append(lambda seq_lens, req_pool_indices: copy_to_rest())
-        work = steps[0].graph_work(StockMode.DECODE, layouts[0])
-        self._graphs[size] = _DraftGraph(refreshes, list(zip(steps, layouts, strict=True)), work)
-        return self._graphs[size]
+    def _forward_fa3(self, **call: Any) -> torch.Tensor:
+        """The seam's check has seen that `call` has no argument that we do not know."""
+        if self.overlap:
+            self.overlap.join()
+        site = self._site
+        if site is None or site.route.attention is Attention.STOCK:
+            return super()._forward_fa3(**call)
+        self._site = None
+        q_nope, q_rope, scale = call["q_nope"], call["q_rope"], call["sm_scale"]
+        cache, slots = call["kv_cache"].flatten(1), call["page_table"][: len(q_nope)]
+        attend = split.attend if site.route.attention is Attention.SPLIT else gathered.attend
+        out = attend(self, q_nope, q_rope, cache, slots, scale)
+        if self.checks:
+            gathered.check(self.checks, site, q_nope, q_rope, cache, slots, scale, out)
+        return out

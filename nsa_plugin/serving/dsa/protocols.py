@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from nsa_plugin.serving.protocols import ForwardBatch, ForwardMode
+from nsa_plugin.serving.stock.protocols import ForwardMode
 
 
 class FlashMlaSchedule(Protocol):
@@ -15,13 +15,19 @@ class FlashMlaSchedule(Protocol):
 
 
 class StockMetadata(Protocol):
-    """`DSAMetadata`. We also read the fields in `compat.dsa.FIELD_NAMES`."""
+    """`DSAMetadata`. We also read the fields in `stock.FIELD_NAMES`."""
 
     page_size: int
     max_seq_len_k: int
     cu_seqlens_q: torch.Tensor
     cu_seqlens_k: torch.Tensor
     dsa_seqlens_expanded: torch.Tensor
+    """Each real row's visible tokens. Rows that pad the batch have no entry."""
+    dsa_cache_seqlens_int32: torch.Tensor
+    indexer_k_start_end: tuple[torch.Tensor, torch.Tensor]
+    indexer_seq_lens_cpu: torch.Tensor
+    topk_indices_offset: torch.Tensor | None
+    page_table_1_flattened: torch.Tensor | None
     real_page_table: torch.Tensor
     token_to_batch_idx: torch.Tensor | None
     paged_mqa_ctx_lens_2d: torch.Tensor | None
@@ -31,17 +37,10 @@ class StockMetadata(Protocol):
 class AttentionLayer(Protocol):
     layer_id: int
     scaling: float
+    logit_cap: float
 
 
-class Refreshable(Protocol):
-    """What a graph runner refreshes: one backend, or the draft's backend of all its steps."""
-
-    def init_forward_metadata_out_graph(
-        self, forward_batch: ForwardBatch, in_capture: bool = False
-    ) -> None: ...
-
-
-class Backend(Refreshable, Protocol):
+class Backend(Protocol):
     """`DeepseekSparseAttnBackend`."""
 
     req_to_token: torch.Tensor
@@ -60,8 +59,3 @@ class Backend(Refreshable, Protocol):
     def _compute_flashmla_metadata(
         self, cache_seqlens: torch.Tensor, seq_len_q: int
     ) -> FlashMlaSchedule: ...
-
-
-def steps_of(backend: Any) -> list[Backend]:
-    """Return the backends that hold metadata: a draft backend's steps, or else `backend` itself."""
-    return getattr(backend, "attn_backends", [backend])

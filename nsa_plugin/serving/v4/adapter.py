@@ -4,27 +4,42 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from nsa_plugin.serving.adapter import Adapter, refuse_determinism
-from nsa_plugin.serving.compat import drafts, release
-from nsa_plugin.serving.compat import v4 as compat
-from nsa_plugin.serving.features import Feature, Report, members
-from nsa_plugin.serving.protocols import HfConfig, ModelRunner, ResolvedFlags
+from nsa_plugin.serving.family import Adapter, refuse_determinism
+from nsa_plugin.serving.feature import Feature, Report
+from nsa_plugin.serving.stock import changes, drafts, release
+from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner, ResolvedFlags
+from nsa_plugin.serving.stock.seam import calls, overrides
+from nsa_plugin.serving.v4 import stock as compat
 from nsa_plugin.settings import Settings
 
 if TYPE_CHECKING:
-    from nsa_plugin.serving.graphs import GraphWatcher
     from nsa_plugin.serving.v4.backend import PluginV4Backend
+    from nsa_plugin.serving.verifier.graphs import GraphWatcher
 
 BACKEND = "sglang.srt.layers.attention.deepseek_v4_backend.DeepseekV4AttnBackend"
+_STEP = "It tells us the batch and the layer, which stock does not pass on to the compressor."
 COMPRESSOR = Feature(
     "fused compressor",
-    members(
-        BACKEND,
-        "forward_unified",
-        "forward_core_compressor",
-        "forward_indexer_compressor",
-        "_forward_compress_all_in_one",
-        "_get_paged_compress_metadata",
+    (
+        *(
+            overrides(f"{BACKEND}.{name}", "x, forward_batch, layer_id, compressor", _STEP)
+            for name in ("forward_unified", "forward_core_compressor", "forward_indexer_compressor")
+        ),
+        overrides(
+            f"{BACKEND}._forward_compress_all_in_one",
+            "kv_score_buffer, kv_score_input, ape, head_dim, norm, freqs_cis_cache, kv_cache, "
+            "is_indexer, rotate, compress_ratio, page_size, out_loc, use_fp4_indexer, bf16_store, "
+            "kv_scale_cache?, rope_cache?, kv_layout?, fp8_2buff?, kv_cache_rope?",
+            "One kernel pools, normalises, rotates and stores.",
+            mirrored=True,
+        ),
+        overrides(f"{BACKEND}.init_forward_metadata", "forward_batch", "A batch is counted."),
+        overrides(
+            f"{BACKEND}.init_forward_metadata_out_graph",
+            "forward_batch, in_capture",
+            "A replay is counted.",
+        ),
+        calls(f"{BACKEND}._get_paged_compress_metadata", "compress_ratio", "It has stock's plan."),
     ),
 )
 RATIOS = {4, 128}
@@ -34,7 +49,6 @@ _LACKING = "our compressor lacks it"
 class V4Adapter(Adapter):
     models = "DeepSeek-V4"
     backend_names = ("dsv4",)
-    features = (COMPRESSOR,)
 
     def __init__(self, settings: Settings, watcher: GraphWatcher | None, selected: bool) -> None:
         super().__init__(settings, watcher, selected)
@@ -48,7 +62,11 @@ class V4Adapter(Adapter):
         return is_deepseek_v4(config)
 
     @staticmethod
-    def check_flags(resolved: ResolvedFlags, settings: Settings) -> None:
+    def features() -> list[Feature]:
+        return [COMPRESSOR]
+
+    @staticmethod
+    def check_flags(resolved: ResolvedFlags, config: HfConfig, settings: Settings) -> None:
         if resolved.enable_deterministic_inference:
             refuse_determinism("DeepSeek-V4's attention and top-k are stock's, and vary by run")
         if resolved.speculative_adaptive:
@@ -65,8 +83,7 @@ class V4Adapter(Adapter):
             self.decline(f"the {role} backend", f"it is a {type(backend).__name__}")
             return
         _require_draft_depth(backend.speculative_num_draft_tokens)
-        backend.__class__ = PluginV4Backend
-        backend.setup(self.watcher)
+        changes.subclass(backend, PluginV4Backend).setup(self.watcher)
         if role == "target":
             self._target = self._target or backend
             self._ratios = set(getattr(runner.model_config.hf_config, "compress_ratios", ())) - {0}

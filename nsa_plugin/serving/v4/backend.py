@@ -12,14 +12,14 @@ from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
 from nsa_plugin.counters import BATCHES
 from nsa_plugin.kernels.compress import compress_into_cache
-from nsa_plugin.serving.compat import v4 as compat
-from nsa_plugin.serving.hooks import warn_once
-from nsa_plugin.serving.protocols import ForwardBatch
+from nsa_plugin.serving.log import warn_once
+from nsa_plugin.serving.stock.protocols import ForwardBatch
+from nsa_plugin.serving.v4 import stock as compat
 from nsa_plugin.verify.in_graph import check_compress
 from nsa_plugin.verify.report import Place
 
 if TYPE_CHECKING:
-    from nsa_plugin.serving.graphs import GraphWatcher
+    from nsa_plugin.serving.verifier.graphs import GraphWatcher
 
 MAILBOX_ROWS = 2048
 """4 MiB. A step with more rows in its plan gets a fresh mailbox, which costs a launch."""
@@ -93,7 +93,7 @@ class PluginV4Backend(DeepseekV4AttnBackend):
         kv_score, out_loc, cache = call["kv_score_input"], call["out_loc"], call["kv_cache"]
         state = call["kv_score_buffer"].view(-1, kv_score.shape[1])
         norm, page_size = call["norm"], call["page_size"]
-        weights = (call["ape"], norm.weight, call["freqs_cis_cache"])
+        ape, freqs_cis = call["ape"], call["freqs_cis_cache"]
         # The adapter has seen to it that a verify step fits in the ring beside the window it reads.
         # But in a ragged step, padding makes the last request longer than any draft.
         disjoint = plan.is_decode or (batch.forward_mode.is_target_verify() and not self.is_ragged)
@@ -102,7 +102,9 @@ class PluginV4Backend(DeepseekV4AttnBackend):
             state,
             groups,
             writes,
-            *weights,
+            ape,
+            norm.weight,
+            freqs_cis,
             out_loc,
             cache,
             ratio=ratio,
@@ -121,7 +123,7 @@ class PluginV4Backend(DeepseekV4AttnBackend):
                 state,
                 cache,
                 page_size,
-                (*weights, norm.variance_epsilon),
+                (ape, norm.weight, freqs_cis, norm.variance_epsilon),
             )
             inputs = [kv_score, out_loc, groups]
             if writes is not None:

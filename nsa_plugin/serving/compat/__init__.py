@@ -1,1 +1,0 @@
-"""What differs between SGLang's releases. It is found by probing, never by version number."""

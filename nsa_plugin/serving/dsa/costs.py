@@ -1,0 +1,134 @@
+"""Which route is fastest for a batch, from its lengths on the host.
+
+The times are an H200's, in nanoseconds for one layer. `python -m benchmarks.tune` measures them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nsa_plugin.serving.links import NVLINK
+from nsa_plugin.serving.route import Attention
+
+MOST_GATHERED_HEADS = {"bf16": 16, "FP8": 32}
+"""With more, stock's kernels waste little on padding, and read each token less often."""
+MOST_MASKED_HEADS = 64
+WORKSPACE_BYTES = 2**29
+"""The most that a batch's expanded keys, values and mask may take, or its dequantised keys."""
+MOST_STOCK_GRAPH_TOKENS = 2048
+"""Up to here a prefill graph keeps stock's pause for attention, which has fewer launches."""
+MOST_TOPK_DECODE_ROWS = 16
+"""Up to here a layer is faster with our top-k, which the attention kernel can start behind."""
+LONGEST_TOPK_ROW = 24 * 1024
+"""Past this many keys, the prefill top-k of SGLang 1.0.1 is faster than ours."""
+FLASHMLA_HEADS = 64
+"""FlashMLA's prefill kernel takes this many heads at a time."""
+
+_GATHERED_ROW_NS = {("bf16", 8): 320, ("bf16", 16): 355, ("FP8", 8): 265, ("FP8", 16): 360}
+_OTHER_ROW_NS = {"bf16": 480, "FP8": 750}
+_FLASHMLA_ROW_NS = 480
+_ABSORBED_HEAD_NS = 1.0
+_MULTIPLY_ADD_NS = 2.75e-6
+_EXPANDED_BYTE_NS = 8e-4
+_COPIED_BYTE_NS = 5.5e-4
+_SCORE_HEAD_NS, _TOPK_SCORE_NS = 2.2e-4, 3e-3
+_SPLIT_LAUNCHES_NS = 80_000
+"""What a split adds on the host, which sets the pace of a short batch."""
+_PROCESSORS, _QUERY_TILE = 132, 128
+_QUERY_BYTES, _OUTPUT_BYTES, _FULL_ROW = 1152, 1024, 2048
+
+
+class Heads(NamedTuple):
+    """One rank's attention heads."""
+
+    heads: int
+    key_width: int
+    value_width: int
+    kv: str
+    """The cache: "bf16" or "FP8"."""
+
+    def expanded_bytes(self) -> int:
+        """A token's latent, its expansion, and its keys once more with their rotary channels."""
+        return 2 * (576 + self.heads * (2 * self.key_width - 64 + self.value_width))
+
+
+class Ranks(NamedTuple):
+    count: int = 1
+    slowdown: int = 1
+    """How many times slower than NVLink their link is."""
+
+
+@dataclass(frozen=True)
+class Prefill:
+    new: Sequence[int]
+    """Each request's new tokens, which are the batch's rows."""
+    total: Sequence[int]
+    """Each request's tokens, with its prefix."""
+    top_k: int
+
+    @property
+    def needs_scores(self) -> bool:
+        return max(self.total) > self.top_k
+
+    def full_rows(self) -> float:
+        """Return the selected keys of all rows, in units of the rows that were timed."""
+        requests = zip(self.new, self.total, strict=True)
+        return sum(n * min(t - n / 2, self.top_k) for n, t in requests) / _FULL_ROW
+
+
+def fastest_attention(
+    batch: Prefill, shape: Heads, ranks: Ranks, others: Collection[Attention]
+) -> Attention:
+    """Choose between the gathered form and those `others` that can serve the batch."""
+    absorbing = sum(batch.new) * shape.heads * _ABSORBED_HEAD_NS
+    times = {Attention.GATHERED: absorbing + _gathered_ns(batch, shape)}
+    if Attention.MASKED in others:
+        times[Attention.MASKED] = _masked_ns(batch, shape)
+    if Attention.SPLIT in others:
+        times[Attention.SPLIT] = absorbing + _split_ns(batch, shape, ranks)
+    return min(times, key=times.__getitem__)
+
+
+def splitting_scores_wins(batch: Prefill, index_heads: int, ranks: Ranks) -> bool:
+    pairs = sum(n * (t - n / 2) for n, t in zip(batch.new, batch.total, strict=True))
+    saved = pairs * (index_heads * _SCORE_HEAD_NS + _TOPK_SCORE_NS) * (1 - 1 / ranks.count)
+    selection = sum(batch.new) * batch.top_k * 4
+    link = NVLINK.all_gather_seconds(selection) * 1e9 * ranks.slowdown
+    return saved > link + selection * _COPIED_BYTE_NS + _SPLIT_LAUNCHES_NS
+
+
+def _gathered_ns(batch: Prefill, shape: Heads) -> float:
+    heads = 8 * math.ceil(shape.heads / 8)
+    return batch.full_rows() * _GATHERED_ROW_NS.get((shape.kv, heads), _OTHER_ROW_NS[shape.kv])
+
+
+def _masked_ns(batch: Prefill, shape: Heads) -> float:
+    expansion = sum(batch.total) * shape.expanded_bytes()
+    mask = sum(batch.new) * max(batch.total) // 8
+    if not batch.needs_scores or expansion + mask > WORKSPACE_BYTES:
+        return math.inf
+    pairs = 0
+    for queries, keys in zip(batch.new, batch.total, strict=True):
+        tiles = math.ceil(queries / _QUERY_TILE)
+        pairs += tiles * _QUERY_TILE * (keys - max(queries - _QUERY_TILE, 0) // 2)
+    # A tile runs on one multiprocessor, so the longest one is a floor.
+    work = max(pairs * shape.heads, _QUERY_TILE * max(batch.total) * _PROCESSORS)
+    products = work * (shape.key_width + shape.value_width) * _MULTIPLY_ADD_NS
+    return products + expansion * _EXPANDED_BYTE_NS
+
+
+def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
+    dequantised = sum(batch.total) * _QUERY_BYTES if shape.kv == "FP8" else 0
+    if dequantised > WORKSPACE_BYTES:
+        return math.inf
+    rows = sum(batch.new)
+    # The slowest rank's rows are as long as any, and its blocks run in whole waves.
+    blocks = math.ceil(rows / ranks.count) * math.ceil(shape.heads * ranks.count / FLASHMLA_HEADS)
+    fullness = min(max(batch.total), batch.top_k) / _FULL_ROW
+    kernel = math.ceil(blocks / _PROCESSORS) * _PROCESSORS * fullness * _FLASHMLA_ROW_NS
+    exchanged = [rows * shape.heads * width for width in (_QUERY_BYTES, _OUTPUT_BYTES)]
+    link = sum(map(NVLINK.all_to_all_seconds, exchanged)) * 1e9 * ranks.slowdown
+    return kernel + link + (sum(exchanged) + dequantised) * _COPIED_BYTE_NS + _SPLIT_LAUNCHES_NS

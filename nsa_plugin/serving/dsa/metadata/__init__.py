@@ -1,0 +1,1 @@
+"""The metadata that decode graphs read, refreshed by one launch before each replay."""

@@ -1,0 +1,98 @@
+"""Where stock keeps its classes for DeepSeek-V3.2 and GLM, and how they differ by release."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+
+from nsa_plugin.serving.dsa.protocols import Backend
+from nsa_plugin.serving.stock.protocols import ModelConfig
+
+if TYPE_CHECKING:
+    from nsa_plugin.metadata import TopkLimits
+
+MODULE = "sglang.srt.layers.attention.dsa_backend"
+BACKEND = f"{MODULE}.DeepseekSparseAttnBackend"
+METADATA = f"{MODULE}.DSAMetadata"
+INDEXER_MODULE = "sglang.srt.layers.attention.dsa.dsa_indexer"
+INDEXER = f"{INDEXER_MODULE}.Indexer"
+LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
+
+FIELD_NAMES = {
+    "cache_seqlens": "cache_seqlens_int32",
+    "cu_seqlens_k": "cu_seqlens_k",
+    "seqlens_expanded": "dsa_seqlens_expanded",
+    "sparse_seqlens": "dsa_cache_seqlens_int32",
+    "sparse_cu_seqlens_k": "dsa_cu_seqlens_k",
+    "page_table": "real_page_table",
+    "token_table": "page_table_1",
+    "indexer_schedule": "paged_mqa_schedule_metadata",
+    "topk_plan": "topk_v2_plan",
+}
+"""`Metadata`'s fields as `DSAMetadata` names them."""
+
+_RETUNED_THRESHOLD, _RETUNED_ROWS = 98304, 45
+"""The one limit of the top-k planner on which releases differ, and its lower value."""
+
+
+def topk_limits(backend: Backend) -> TopkLimits:
+    """Return the top-k planner's limits, asking it about the one on which releases differ."""
+    from nsa_plugin.metadata import TOPK_LIMITS
+
+    lengths = backend.req_to_token.new_full((_RETUNED_ROWS + 1,), _RETUNED_THRESHOLD + 1)
+    plan = backend._build_topk_v2_plan(lengths)
+    if plan is None or int(plan[0, 0]) == _RETUNED_THRESHOLD:
+        return TOPK_LIMITS
+    return tuple((dict(TOPK_LIMITS) | {_RETUNED_THRESHOLD: _RETUNED_ROWS}).items())
+
+
+@functools.cache
+def uses_topk_plan(rows: int, device: torch.device) -> bool:
+    """Later planners neither write nor read the plan of a small or very large batch."""
+    from sglang.kernels.ops.attention.dsv4 import topk
+
+    if device.type != "cuda" or not hasattr(topk, "topk_v2_plan_is_written"):
+        return True
+    return topk.topk_v2_plan_is_written(torch.ones(rows, dtype=torch.int32, device=device))
+
+
+def page_size(backend: Backend) -> int:
+    return getattr(backend, "physical_page_size", None) or backend.real_page_size
+
+
+def length_offset(backend: Backend) -> int:
+    """Return the tokens that a draft step adds to every length, if it attends to its chain."""
+    return getattr(backend, "draft_decode_len", 0)
+
+
+def foreign_layout(backend: Backend) -> str | None:
+    """Name the feature, if any, under which a DSA backend's metadata is not what we build."""
+    runner_ids = getattr(backend, "runner_ids", None)
+    features = {
+        "ROCm": torch.version.hip is not None,
+        "pooled index keys": getattr(backend, "dsa_index_kpool", 1) > 1,
+        "decode context parallelism": (
+            max(getattr(backend, "dcp_size", 1), getattr(backend, "attn_dcp_size", 1)) > 1
+            or getattr(backend, "dsa_shards_index_k", False)
+        ),
+        "a sharded KV cache": getattr(backend, "_kv_shard_pool", None) is not None,
+        "translated KV page ids": runner_ids is not None and runner_ids.reads_are_translated,
+    }
+    return next((name for name, present in features.items() if present), None)
+
+
+def shares_indices(model: ModelConfig) -> bool:
+    """Whether any layer, in any pipeline stage, reuses the selection of the one before it."""
+    from sglang.srt.configs.model_config import dsa_layer_skips_topk
+
+    config = model.hf_config
+    skips = (dsa_layer_skips_topk(config, layer) for layer in range(config.num_hidden_layers))
+    return getattr(config, "cli_factor", 1) not in (None, 1) or any(skips)
+
+
+def quantises_whole_batches(attention: torch.nn.Module) -> bool:
+    """Whether a layer absorbs its queries by an FP8 product with one scale for the batch."""
+    weight = getattr(attention, "w_kc", None)
+    return weight is not None and weight.itemsize == 1 and not attention.use_deep_gemm_bmm

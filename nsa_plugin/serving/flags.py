@@ -1,0 +1,112 @@
+"""Recognise `nsa_plugin` in the server's flags, and carry that choice to the workers.
+
+SGLang decides many things by the name "dsa", most of them silently. So the name is rewritten to
+that before the flags are resolved, and the choice travels to the workers as an attribute.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from nsa_plugin.serving.families import FAMILIES
+from nsa_plugin.serving.family import Adapter
+from nsa_plugin.serving.log import warn_once
+from nsa_plugin.serving.stock import changes, flags, release
+from nsa_plugin.serving.stock.protocols import ModelRunner, ServerArgs
+from nsa_plugin.serving.stock.seam import writes
+from nsa_plugin.settings import Settings
+
+NAME = "nsa_plugin"
+SELECTED: changes.Mark[bool] = changes.Mark("_nsa_plugin_selected")
+_TARGET_FLAGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+_DRAFT_FLAG = "speculative_draft_attention_backend"
+_FLAG_SEAMS = {
+    flag: writes(f"{flags.MODULE}.ServerArgs.{flag}", "Our name is replaced by stock's.")
+    for flag in (*_TARGET_FLAGS, _DRAFT_FLAG)
+}
+_MEMORY_FLAGS = (
+    "cuda_graph_config",
+    "cuda_graph_bs_prefill",
+    "cuda_graph_max_bs_prefill",
+    "mem_fraction_static",
+)
+"""With any of these, the operator has chosen the prefill graphs, or the room that they have."""
+_STOCK_NAMES = {name for family in FAMILIES for name in family.backend_names}
+_selected_models: set[str] = set()
+
+
+def is_selected(runner: ModelRunner) -> bool:
+    return bool(SELECTED.of(runner.server_args))
+
+
+def resolve_flags(resolve: Callable[[ServerArgs], None], server_args: ServerArgs) -> None:
+    """Give stock its own name for the backend, and refuse what the plugin cannot serve."""
+    given = {flag: getattr(server_args, flag, None) for flag in (*_TARGET_FLAGS, _DRAFT_FLAG)}
+    if NAME not in given.values():
+        _warn_if_copied(server_args)
+        return resolve(server_args)
+    release.require_supported()
+    settings = Settings.from_env()
+    for flag in _TARGET_FLAGS:
+        if given[flag] not in (None, NAME, *_STOCK_NAMES):
+            raise ValueError(
+                f"{NAME} serves prefill and decode together, and cannot be combined with "
+                f"--{flag.replace('_', '-')} {given[flag]}"
+            )
+        changes.write(
+            server_args, _FLAG_SEAMS[flag], "dsa" if flag == "attention_backend" else None
+        )
+    if given[_DRAFT_FLAG] == NAME:
+        changes.write(server_args, _FLAG_SEAMS[_DRAFT_FLAG], None)
+    SELECTED.put(server_args, True)
+    is_memory_tuned = any(getattr(server_args, flag) is not None for flag in _MEMORY_FLAGS)
+    with flags.deterministic_backends(_STOCK_NAMES):  # each family then answers for itself
+        resolve(server_args)
+    _selected_models.add(server_args.model_path)
+    family = _check_model(server_args, settings)
+    if not is_memory_tuned:
+        family.add_graphs(flags.resolved(server_args), settings)
+
+
+def _warn_if_copied(server_args: ServerArgs) -> None:
+    """A copy of resolved arguments has stock's name for the backend, and has lost our mark."""
+    looks_copied = (
+        server_args.model_path in _selected_models and server_args.attention_backend in _STOCK_NAMES
+    )
+    if looks_copied and not SELECTED.of(server_args):
+        warn_once(
+            f"these ServerArgs select stock's {server_args.attention_backend}, but earlier ones "
+            f"for this model selected {NAME}. A copy loses that choice: to keep it, pass "
+            f'attention_backend="{NAME}" again'
+        )
+
+
+def _check_model(server_args: ServerArgs, settings: Settings) -> type[Adapter]:
+    """Return the model's family, once it has accepted the flags."""
+    config, resolved = flags.hf_config(server_args), flags.resolved(server_args)
+    family = next((family for family in FAMILIES if family.recognises(config)), None)
+    if family is None:
+        models = "; ".join(family.models for family in FAMILIES)
+        raise ValueError(
+            f"{NAME} needs a model with DeepSeek sparse attention ({models}), but "
+            f"{server_args.model_path} is {config.architectures} without it"
+        )
+    if resolved.attention_backend not in _STOCK_NAMES:
+        warn_once(
+            f"nothing is active: SGLang's overrides for {config.architectures} replaced the "
+            f"attention backend with {resolved.attention_backend}"
+        )
+    family.check_flags(resolved, config, settings)
+    _require_neutral_seams(settings)
+    return family
+
+
+def _require_neutral_seams(settings: Settings) -> None:
+    if settings.verify_every:
+        from nsa_plugin.serving.verifier.graphs import VERIFIER
+
+        VERIFIER.require("NSA_PLUGIN_VERIFY")
+    if settings.fused_softmax:
+        from nsa_plugin.serving.softmax import FUSED_SOFTMAX
+
+        FUSED_SOFTMAX.require("NSA_PLUGIN_FUSED_SOFTMAX")

@@ -1,0 +1,57 @@
+"""Put our softmax under SGLang's sampler and its draft sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from nsa_plugin.kernels.common.checks import FLOAT
+from nsa_plugin.kernels.softmax import log_softmax, softmax
+from nsa_plugin.serving.feature import Feature
+from nsa_plugin.serving.stock import changes
+from nsa_plugin.serving.stock.seam import wraps
+
+FUSED_SOFTMAX = Feature(
+    "fused softmax",
+    tuple(
+        wraps(path, "...", "It calls torch's softmax inline, so nothing narrower can be replaced.")
+        for path in (
+            "sglang.srt.layers.sampler.Sampler.forward",
+            "sglang.srt.speculative.eagle_worker_v2.renorm_draft_probs",
+            "sglang.srt.speculative.eagle_worker_v2.sample_draft_proposal",
+        )
+    ),
+)
+_OURS: dict[Callable, Callable[[torch.Tensor], torch.Tensor]] = {
+    torch.softmax: softmax,
+    torch.nn.functional.softmax: softmax,
+    torch.log_softmax: log_softmax,
+    torch.nn.functional.log_softmax: log_softmax,
+}
+
+
+class FusedSoftmax(TorchFunctionMode):
+    """While active, torch's softmaxes over the rows of a 2-D tensor run our kernel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        FUSED_SOFTMAX.require("NSA_PLUGIN_FUSED_SOFTMAX")
+        self.calls = 0
+        for sampler in FUSED_SOFTMAX.seams:
+            changes.wrap(sampler, self._sample)
+
+    def _sample(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return sample(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _OURS and len(args) == 1 and kwargs.get("dim") == -1 and not kwargs.get("dtype"):
+            (logits,) = args
+            if logits.ndim == 2 and logits.dtype in FLOAT and logits.stride(1) == 1:
+                self.calls += 1
+                return _OURS[func](logits)
+        return func(*args, **kwargs)

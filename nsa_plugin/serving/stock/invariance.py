@@ -1,0 +1,32 @@
+"""SGLang's batch-invariant replacements of torch's operators, which refuse float64."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from nsa_plugin.serving.stock.seam import calls
+
+_OPS = "sglang.srt.batch_invariant_ops.batch_invariant_ops"
+_REASON = "The verifier's float64 references need torch's own operators."
+_IS_ON = calls(f"{_OPS}.is_batch_invariant_mode_enabled", "", _REASON)
+_DISABLE = calls(f"{_OPS}.disable_batch_invariant_mode", "", _REASON)
+_ENABLE = calls(f"{_OPS}.enable_batch_invariant_mode", "enable_bmm", _REASON)
+SEAMS = (_IS_ON, _DISABLE, _ENABLE)
+
+
+@contextlib.contextmanager
+def torchs_own_operators() -> Iterator[None]:
+    """SGLang has such a context too, but on 0.5.17 it does not put its operators back."""
+    if not _IS_ON.get()():
+        yield
+        return
+    bmm = torch.bmm
+    _DISABLE.get()()
+    replaces_bmm = torch.bmm is not bmm
+    try:
+        yield
+    finally:
+        _ENABLE.get()(enable_bmm=replaces_bmm)

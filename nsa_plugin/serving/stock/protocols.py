@@ -1,0 +1,97 @@
+"""What we read from SGLang's objects, whatever the model family."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+
+
+class ServerArgs(Protocol):
+    model_path: str
+    attention_backend: str | None
+    enable_metrics: bool
+    speculative_draft_attention_backend: str | None
+
+
+class PhaseGraphs(Protocol):
+    backend: str
+    bs: list[int]
+    """In prefill, each graph's tokens."""
+    max_bs: int
+
+
+class GraphConfig(Protocol):
+    prefill: PhaseGraphs
+
+
+class ResolvedFlags(Protocol):
+    """The flags once SGLang has filled in its defaults and the model's overrides."""
+
+    attention_backend: str
+    speculative_num_draft_tokens: int | None
+    speculative_draft_attention_backend: str | None
+    speculative_adaptive: bool
+    speculative_adaptive_config: str | None
+    enable_deterministic_inference: bool
+    device: str
+    cuda_graph_config: GraphConfig
+    chunked_prefill_size: int
+    max_total_tokens: int | None
+    enable_return_indexer_topk: bool
+    pp_size: int
+    attn_cp_size: int
+    moe_a2a_backend: str
+    enable_lora: bool | None
+    lora_paths: object
+    enable_two_batch_overlap: bool
+    enable_torch_compile: bool
+
+
+class HfConfig(Protocol):
+    architectures: list[str]
+    num_hidden_layers: int
+
+
+class ModelConfig(Protocol):
+    hf_config: HfConfig
+    dtype: torch.dtype
+    v_head_dim: int
+
+
+class ModelRunner(Protocol):
+    server_args: ServerArgs
+    model_config: ModelConfig
+    model: torch.nn.Module
+    is_draft_worker: bool
+
+
+class DraftFactory(Protocol):
+    draft_model_runner: ModelRunner
+
+    def create_decode_backend(self) -> object: ...
+    def create_draft_extend_backend(self) -> object: ...
+
+
+class ForwardMode(Protocol):
+    def is_target_verify(self) -> bool: ...
+    def is_extend_without_speculative(self) -> bool: ...
+
+
+class ForwardBatch(Protocol):
+    forward_mode: ForwardMode
+    batch_size: int
+    seq_lens: torch.Tensor
+    req_pool_indices: torch.Tensor
+    out_cache_loc: torch.Tensor
+    seq_lens_cpu: torch.Tensor
+    extend_seq_lens_cpu: list[int]
+    extend_prefix_lens_cpu: list[int]
+    global_num_tokens_cpu: list[int] | None
+    extend_num_tokens: int | None
+
+
+class StateReply(Protocol):
+    """The scheduler's answer to /server_info."""
+
+    internal_state: dict[str, object]

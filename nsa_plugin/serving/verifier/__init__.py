@@ -1,0 +1,1 @@
+"""Ties the verifier to SGLang. Nothing here is installed unless it is switched on."""

@@ -1,0 +1,118 @@
+"""Follow SGLang's captures and replays, so that each replay's checks run after it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from nsa_plugin.kernels.common.launch import is_capturing
+from nsa_plugin.serving.feature import Feature
+from nsa_plugin.serving.stock import changes, invariance
+from nsa_plugin.serving.stock.seam import wraps
+from nsa_plugin.verify.comparison import Comparison
+from nsa_plugin.verify.copies import Copier, Copy
+from nsa_plugin.verify.replays import Check, ReplayVerifier
+
+_RUNNERS = "sglang.srt.model_executor.runner_backend"
+_GRAPH_BACKENDS = (
+    f"{_RUNNERS}.full_cuda_graph_backend.FullCudaGraphBackend",
+    f"{_RUNNERS}.breakable_cuda_graph_backend.BreakableCudaGraphBackend",
+    f"{_RUNNERS}.tc_piecewise_cuda_graph_backend.TcPiecewiseCudaGraphBackend",
+)
+_CAPTURES = tuple(
+    wraps(f"{owner}.capture_one", "shape_key, ...", "The verifier notes what a graph must keep.")
+    for owner in _GRAPH_BACKENDS
+)
+_REPLAYS = tuple(
+    wraps(f"{owner}.replay", "shape_key, ...", "An attention backend gets no call after a replay.")
+    for owner in _GRAPH_BACKENDS
+)
+VERIFIER = Feature("the verifier", (*_CAPTURES, *_REPLAYS, *invariance.SEAMS))
+
+
+class _Recorded(NamedTuple):
+    kind: str
+    check: Check
+    turn: str | None
+
+
+class GraphWatcher:
+    """Follows captures and replays, and keeps the inputs of the kernels that run inside them."""
+
+    def __init__(self, verifier: ReplayVerifier) -> None:
+        VERIFIER.require("NSA_PLUGIN_VERIFY")
+        self.verifier = verifier
+        self._recording: list[_Recorded] | None = None
+        self._recorded: dict[Hashable, list[_Recorded]] = {}
+        self._turns: Counter[Hashable] = Counter()
+        self._copier = Copier()
+        for seam in _CAPTURES:
+            changes.wrap(seam, self._capture)
+        for seam in _REPLAYS:
+            changes.wrap(seam, self._replay)
+
+    @property
+    def in_capture(self) -> bool:
+        """Then a breakable graph's pauses run on memory that nothing has written yet."""
+        return self._recording is not None
+
+    def has_recordings(self) -> bool:
+        return any(self._recorded.values())
+
+    def record(
+        self,
+        owner: Hashable,
+        kind: str,
+        check: Callable[..., Sequence[Comparison] | None],
+        *inputs: torch.Tensor,
+        turn: str | None = None,
+        hold: bool = False,
+    ) -> None:
+        """While a graph is captured, make it copy `inputs`, for `check(*copies)` after replays.
+
+        Of the checks that name a `turn`, a graph keeps the first of each name, and a checked replay
+        runs one. With `hold`, nothing is copied: the inputs stay allocated, so the rest of the
+        graph cannot reuse their memory. It must not change them in place either.
+        """
+        if self._recording is None or not is_capturing(inputs[0]):
+            return
+        if turn is not None and any(each.turn == turn for each in self._recording):
+            return
+        if hold:
+            after_replay = partial(check, *inputs)
+        else:
+            after_replay = partial(_on_copies, check, self._copier.copy(owner, inputs))
+        self._recording.append(_Recorded(kind, after_replay, turn))
+
+    def _capture(
+        self, capture: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object
+    ) -> object:
+        self._recording = self._recorded[id(graphs), key] = []
+        try:
+            return capture(graphs, key, *args, **kwargs)
+        finally:
+            self._recording = None
+
+    def _replay(
+        self, replay: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object
+    ) -> object:
+        result = replay(graphs, key, *args, **kwargs)
+        recorded = self._recorded.get((id(graphs), key))
+        if recorded and self.verifier.is_replay_due(id(graphs)):
+            checks = [each.check for each in recorded if not each.turn]
+            if waiting := [each.check for each in recorded if each.turn]:
+                checks.append(waiting[self._turns[id(graphs)] % len(waiting)])
+                self._turns[id(graphs)] += 1
+            self.verifier.expect(id(graphs), recorded[0].kind, checks)
+        self.verifier.after_replay()
+        return result
+
+
+def _on_copies(
+    check: Callable[..., Sequence[Comparison] | None], copies: list[Copy]
+) -> Sequence[Comparison] | None:
+    return check(*(copy.read() for copy in copies))
