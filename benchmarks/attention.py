@@ -12,7 +12,7 @@ from benchmarks import stock_attention
 from benchmarks.timing import cold_us
 from nsa_plugin import masked_attention, sparse_mla_attention, store_fp8_kv
 from nsa_plugin.reference import attention as reference
-from nsa_plugin.serving.dsa.fast_backend import INVARIANT_SPLITS
+from nsa_plugin.serving.dsa.attention.gathered import INVARIANT_SPLITS
 
 TOP_K, SCALE = 2048, 0.135
 DECODE = [(16, n) for n in (1, 4, 6, 16, 32, 48, 64, 80, 128, 160, 256, 512)]

@@ -15,9 +15,9 @@ from nsa_plugin.serving import hooks
 from nsa_plugin.serving.dsa import stock as compat
 from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
 from nsa_plugin.serving.dsa.metadata.buffers import as_metadata, graph_batch
+from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.serving.verifier.graphs import GraphWatcher
-from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.settings import Settings
 from nsa_plugin.testing.cases.metadata import shuffled_pool
 from nsa_plugin.testing.standin import capture, create_backends, model_runner

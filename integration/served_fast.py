@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from nsa_plugin.serving.dsa.topk import keep_selection
 from sglang.srt import utils
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from nsa_plugin import Mode, counters
 from nsa_plugin.reference import attention, select
 from nsa_plugin.serving.dsa import choice
-from nsa_plugin.serving.dsa.topk import keep_selection
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.settings import FAST_PARTS
 

@@ -6,8 +6,8 @@ import pickle
 import pytest
 
 from nsa_plugin.serving import hooks
-from nsa_plugin.serving.stock import flags as compat
 from nsa_plugin.serving.dsa import graph_sizes
+from nsa_plugin.serving.stock import flags as compat
 from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 

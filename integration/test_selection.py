@@ -17,9 +17,9 @@ from sglang.srt.plugins import load_plugins
 from transformers import AutoTokenizer
 
 from nsa_plugin.serving import hooks
-from nsa_plugin.serving.stock import release
 from nsa_plugin.serving.entry import require_visible
 from nsa_plugin.serving.flags import SELECTED
+from nsa_plugin.serving.stock import release
 from nsa_plugin.testing.server import FP8, eagle
 from nsa_plugin.testing.tiny_architectures import CONFIGS
 

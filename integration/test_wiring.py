@@ -95,7 +95,9 @@ def test_context_parallel_prefill_keeps_stocks_slot_translation(start, monkeypat
     monkeypatch.setattr(
         stock.DeepseekSparseAttnBackend, "forward_extend", lambda *_, **named: named
     )
-    monkeypatch.setattr("nsa_plugin.serving.dsa.metadata.backend.is_dsa_enable_prefill_cp", lambda: True)
+    monkeypatch.setattr(
+        "nsa_plugin.serving.dsa.metadata.backend.is_dsa_enable_prefill_cp", lambda: True
+    )
     with envs.SGLANG_DSA_FUSE_TOPK.override(False):
         backend = start().backends[Mode.DECODE]
     prefill = SimpleNamespace(forward_mode=ForwardMode.EXTEND)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from nsa_plugin.serving.dsa.topk import select_in_place
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock_indexer
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
@@ -15,7 +16,6 @@ from nsa_plugin.serving import graphs
 from nsa_plugin.serving.dsa import choice, fast, fast_backend, pairs, routes, seams, spot_checks
 from nsa_plugin.serving.dsa.adapter import DsaAdapter
 from nsa_plugin.serving.dsa.metadata.buffers import FORWARD_MODES
-from nsa_plugin.serving.dsa.topk import select_in_place
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.testing.arena import expect_close
 from nsa_plugin.verify.replays import ReplayVerifier

@@ -12,7 +12,6 @@ import os
 
 import torch
 import triton
-
 from nsa_plugin.serving.hooks import around
 
 ATTENTION = "sglang.srt.layers.attention"

@@ -13,8 +13,7 @@ from nsa_plugin.bench import agreement, collectives, launcher, trace
 from nsa_plugin.bench.loads import Load
 from nsa_plugin.bench.plan import Plan
 from nsa_plugin.bench.timing import Client
-from nsa_plugin.serving.adapter import DETERMINISTIC
-from nsa_plugin.serving.dsa.seams import FAST_FEATURES
+from nsa_plugin.serving.feature import DETERMINISTIC
 from nsa_plugin.settings import Settings
 from nsa_plugin.testing.server import Server
 
@@ -130,7 +129,7 @@ def _confirm(column: str, state: dict[str, Any]) -> list[str]:
     """Return the plugin's active features, which must be those that the column stands for."""
     features = state.get("nsa_plugin", {}).get("features", [])
     active = [report["feature"] for report in features if report["active"]]
-    is_fast = any(feature.name in active for feature in FAST_FEATURES)
+    is_fast = state.get("nsa_plugin", {}).get("fast", False)
     expected = (column != "stock", column not in ("stock", "plugin"))
     if (bool(active), is_fast) != expected:
         left = "; ".join(f"{r['feature']} ({r['reason']})" for r in features if not r["active"])

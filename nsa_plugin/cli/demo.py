@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import random
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,7 +54,7 @@ def _serve(scratch: Path) -> int:
         prompts = ["Sparse attention", "Every replay is", "A longer prompt. " * 300]
         sampling = {"temperature": 0, "max_new_tokens": 32, "ignore_eos": True}
         replies = server.request("/generate", {"text": prompts, "sampling_params": sampling})
-        print(*(line for line in server.output().splitlines() if "nsa_plugin active" in line))
+        print(*re.findall(r"nsa_plugin active.*(?:\n  .*)*", server.output()))
         print("The weights are random, and so is the text:")
         for prompt, reply in zip(prompts, replies, strict=True):
             print(f"  {prompt[:16]!r} -> {reply['text']!r}")

@@ -74,6 +74,10 @@ class Adapter(ABC):
     def is_verified(self) -> bool:
         """Whether the verifier has anything to check."""
 
+    def is_fast(self) -> bool:
+        """Whether any feature of `NSA_PLUGIN_FAST` runs."""
+        return False
+
     def status(self) -> dict[str, object]:
         """Return the family's own entries for /server_info."""
         return {}

@@ -98,6 +98,7 @@ class Runtime:
                 for role, backend in adapter.backends.items()
             },
             "features": [dataclasses.asdict(report) for report in self.reports()],
+            "fast": any(adapter.is_fast() for adapter in adapters),
             "verifier": self._verifier_state(),
             "token_table_bytes": sum(adapter.token_table_bytes() for adapter in adapters),
             "batches": {" ".join(key): count for key, count in counters.BATCHES.counts.items()},

@@ -50,7 +50,11 @@ class Reply(http.server.BaseHTTPRequestHandler):
             report = {"feature": "metadata", "active": "FAKE_IDLE" not in os.environ, "reason": "x"}
             fast = {"feature": "decode attention", "reason": "x"}
             fast["active"] = IS_FAST and "FAKE_SLOW" not in os.environ
-            state["nsa_plugin"] = {"features": [report, fast], "ranks": RANKS}
+            state["nsa_plugin"] = {
+                "features": [report, fast],
+                "fast": fast["active"],
+                "ranks": RANKS,
+            }
         self.send("HTTP/1.0 200 OK\r\n\r\n" + json.dumps({"internal_states": [state]}))
 
     def do_POST(self):

@@ -1,28 +1,70 @@
 import pytest
 
-from nsa_plugin.serving.dsa.costs import Rank, masked_wins
+from nsa_plugin.serving.dsa.costs import (
+    Heads,
+    Prefill,
+    Ranks,
+    fastest_attention,
+    splitting_scores_wins,
+)
+from nsa_plugin.serving.route import Attention
 
-V32, GLM = Rank(16, 192, 128, "bf16"), Rank(8, 256, 256, "FP8")
+V32, GLM = Heads(16, 192, 128, "bf16"), Heads(8, 256, 256, "FP8")
+GATHERED, MASKED, SPLIT = Attention.GATHERED, Attention.MASKED, Attention.SPLIT
+ONE_NODE, TWO_NODES = Ranks(8), Ranks(16, slowdown=8)
+
+
+def route(shape, new, total, ranks=None):
+    others = [MASKED, SPLIT] if ranks else [MASKED]
+    return fastest_attention(Prefill(new, total, 2048), shape, ranks or Ranks(), others)
 
 
 @pytest.mark.parametrize(
-    ("rank", "new", "total", "is_masked"),
+    ("shape", "new", "total", "expected"),
     [
-        (V32, [8192], [8192], True),
-        (V32, [8192], [24_576], True),
-        (V32, [2048], [8192], True),
-        (V32, [8192], [131_072], False),
-        (V32, [16], [8192], False),
-        (V32, [4096] + [1] * 30, [4096] + [8192] * 30, False),
-        (GLM, [8192], [16_384], True),
-        (GLM, [8192], [32_768], False),
+        (V32, [8192], [8192], MASKED),
+        (V32, [8192], [24_576], MASKED),
+        (V32, [2048], [8192], MASKED),
+        (V32, [8192], [131_072], GATHERED),
+        (V32, [16], [8192], GATHERED),
+        (V32, [4096] + [1] * 30, [4096] + [8192] * 30, GATHERED),
+        (GLM, [8192], [16_384], MASKED),
+        (GLM, [8192], [32_768], GATHERED),
     ],
 )
-def test_the_form_that_was_measured_to_be_faster_is_chosen(rank, new, total, is_masked):
-    assert masked_wins(rank, new, total, 2048) == is_masked
+def test_one_rank_masks_many_rows_of_a_short_context(shape, new, total, expected):
+    assert route(shape, new, total) is expected
 
 
 def test_a_batch_under_top_k_or_over_the_workspace_is_never_masked():
-    assert not masked_wins(V32, [2048] * 4, [2048] * 4, 2048)
-    assert masked_wins(V32, [4096] * 8, [4096] * 8, 2048)
-    assert not masked_wins(V32, [4096] * 9, [4096] * 9, 2048)
+    assert route(V32, [2048] * 4, [2048] * 4) is GATHERED
+    assert route(V32, [4096] * 8, [4096] * 8) is MASKED
+    assert route(V32, [4096] * 9, [4096] * 9) is GATHERED
+
+
+@pytest.mark.parametrize("shape", [V32, GLM])
+def test_attention_is_split_only_for_many_rows_of_a_long_context_on_a_fast_link(shape):
+    assert route(shape, [8192], [131_072], ONE_NODE) is SPLIT
+    assert route(shape, [8192], [8192], ONE_NODE) is MASKED
+    assert route(shape, [64], [131_072], ONE_NODE) is GATHERED
+    assert route(shape, [8192], [131_072], TWO_NODES) is GATHERED
+
+
+def test_fp8_keys_that_would_overflow_the_workspace_in_bf16_are_not_split():
+    assert route(GLM, [8192], [2**29 // 1152], ONE_NODE) is SPLIT
+    assert route(GLM, [8192], [2**29 // 1152 + 1], ONE_NODE) is GATHERED
+
+
+@pytest.mark.parametrize(
+    ("new", "total", "ranks", "expected"),
+    [
+        (8192, 131_072, ONE_NODE, True),
+        (8192, 131_072, TWO_NODES, True),
+        (8192, 16_384, ONE_NODE, True),
+        (8192, 16_384, TWO_NODES, False),
+        (16, 131_072, ONE_NODE, False),
+        (2100, 2100, ONE_NODE, False),
+    ],
+)
+def test_scores_are_split_where_that_saves_more_than_the_link_takes(new, total, ranks, expected):
+    assert splitting_scores_wins(Prefill([new], [total], 2048), 64, ranks) == expected

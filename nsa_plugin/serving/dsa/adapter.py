@@ -119,8 +119,10 @@ class DsaAdapter(Adapter):
         return reports + self.declined()
 
     def is_verified(self) -> bool:
-        is_fast = any(fast.active for fast in self.fast.values())
-        return is_fast or any(watcher.has_graphs() for watcher in self._metadata_watchers)
+        return self.is_fast() or any(watcher.has_graphs() for watcher in self._metadata_watchers)
+
+    def is_fast(self) -> bool:
+        return any(fast.active for fast in self.fast.values())
 
     def status(self) -> dict[str, object]:
         group = self.fast["target"].model.group if "target" in self.fast else None

@@ -90,7 +90,7 @@ def take_over(backend: object, fast: FastPath[DsaModel]) -> None:
 
 
 def _parts(settings: Settings, deterministic: bool) -> frozenset[str]:
-    """Deterministic inference needs all our kernels. It splits too, unless a list leaves that out."""
+    """Deterministic inference needs all our kernels. It splits too, unless told otherwise."""
     if not deterministic:
         return settings.fast
     return (settings.fast or frozenset(["split"])) | {

@@ -45,10 +45,11 @@ def select_on_share(
     # Ranks with less free memory slice their scores more, so the collective comes after them all.
     stripes.gather(_select_rows(select, queries, weights, own, result), result[: stripes.rows])
     backend.launched("scores", "split")
-    if checks and checks.covers(layer_id, stripes.rows):
-        if rows := stripes.others_rows(SAMPLED_ROWS):
-            rescore = partial(_rescore, select, queries, weights, metadata, result, rows)
-            checks.add_rows("other ranks' selection", layer_id, rows, rescore)
+    if not (checks and checks.covers(layer_id, stripes.rows)):
+        return
+    if rows := stripes.others_rows(SAMPLED_ROWS):
+        rescore = partial(_rescore, select, queries, weights, metadata, result, rows)
+        checks.add_rows("other ranks' selection", layer_id, rows, rescore)
 
 
 def _share_of(metadata: RoutedMetadata) -> _Share:
