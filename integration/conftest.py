@@ -4,6 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import pytest
@@ -11,8 +12,9 @@ import torch
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
+from integration.scoring import scoring  # noqa: F401 (fixture)
 from integration.served import start, watcher  # noqa: F401 (fixtures)
-from integration.served_fast import start_fast  # noqa: F401 (fixture)
+from integration.served_fast import route, start_fast  # noqa: F401 (fixtures)
 from nsa_plugin.testing.server import Server
 from nsa_plugin.testing.tiny_architectures import CONFIGS
 from nsa_plugin.testing.tiny_model import write_tiny_model
@@ -22,16 +24,18 @@ from nsa_plugin.testing.tiny_model import write_tiny_model
 def tiny_model(tmp_path_factory, worker_id):
     """Return a function that gives a checkpoint, written once for all workers.
 
-    It takes an architecture, or for one rank's few heads, a name such as "v32:16".
+    It takes an architecture, or with a count of heads "v32:16", or with FP8 weights "v32:16:fp8".
     """
     root = tmp_path_factory.getbasetemp()
     root = root if worker_id == "master" else root.parent
 
     def get(name):
-        arch, _, heads = name.partition(":")
-        path = root / f"{arch}{heads}"
+        arch, heads, fp8 = f"{name}::".split(":")[:3]
+        path = root / f"{arch}{heads}{fp8}"
         with filelock.FileLock(f"{path}.lock"):
-            return path if path.exists() else write_tiny_model(path, arch, heads=int(heads or 0))
+            if not path.exists():
+                write_tiny_model(path, arch, heads=int(heads or 0), fp8=bool(fp8))
+        return path
 
     return get
 
@@ -73,3 +77,11 @@ def serve(tiny_model, tmp_path, request):
             return stack.enter_context(servers[-1])
 
         yield start
+
+
+@pytest.fixture
+def switches(tmp_path):
+    """Return the probe's file of switches. Its `env` is what a server needs to read it."""
+    path = tmp_path / "switches"
+    path.write_text("")
+    return SimpleNamespace(env={"PROBE_SWITCHES": str(path)}, set=path.write_text)

@@ -3,9 +3,9 @@
 import inspect
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-from integration.traffic import flush
+from nsa_plugin.testing.tiny_model import read_weights
 
 
 @torch.no_grad()
@@ -13,7 +13,10 @@ def exact_logprobs(checkpoint, sequences, device):
     """Return, for each sequence, the log-probability of every token but its first."""
     config = AutoConfig.from_pretrained(checkpoint)
     config.num_experts = config.n_routed_experts
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, config=config, dtype=torch.float32)
+    vars(config).pop("quantization_config", None)
+    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=read_weights(checkpoint), dtype=torch.float32
+    )
     if getattr(config, "indexer_rope_interleave", False):
         for layer in model.model.layers:
             _pair_neighbours(layer.self_attn.indexer)
@@ -40,7 +43,7 @@ def _pair_neighbours(indexer):
 
 def served_logprobs(server, prompts, new_tokens):
     """Return each request's whole sequence, and the log-probabilities of its prompt and reply."""
-    flush(server)
+    server.flush_cache()
     counts = [new_tokens] * len(prompts)
     replies = server.generate(prompts, counts, return_logprob=True, logprob_start_len=0)
     sequences, logprobs = [], []

@@ -11,11 +11,12 @@ from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import Ful
 from nsa_plugin import verify_metadata
 from nsa_plugin.metadata import TOPK_LIMITS
 from nsa_plugin.reference import metadata as reference
-from nsa_plugin.serving import hooks
+from nsa_plugin.serving import log
 from nsa_plugin.serving.dsa import stock as compat
 from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
-from nsa_plugin.serving.dsa.metadata.buffers import as_metadata, graph_batch
+from nsa_plugin.serving.dsa.metadata.buffers import as_metadata
 from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.serving.stock.batches import graph_batch
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.serving.verifier.graphs import GraphWatcher
 from nsa_plugin.settings import Settings
@@ -36,7 +37,7 @@ def start(arena, watcher, monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
         monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "_build_topk_v2_plan", plan_on_cpu)
     watcher.verifier = ReplayVerifier(1, tmp_path)
-    hooks.warn_once.cache_clear()
+    log.warn_once.cache_clear()
 
     def start(steps=0, sizes=(4,), *, selected=True, verify=True, share=True, edit=None, **flags):
         monkeypatch.setattr(runtime(), "adapters", {})

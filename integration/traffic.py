@@ -1,7 +1,6 @@
 """Requests for the live tests, and what is compared in the replies."""
 
 import random
-import time
 
 VERIFY = {"NSA_PLUGIN_VERIFY": "1"}
 FAST = {"NSA_PLUGIN_FAST": "1"}
@@ -11,17 +10,6 @@ PREFILL_GRAPHS = "--cuda-graph-backend-prefill breakable --cuda-graph-bs-prefill
 def prompt(length, seed):
     dice = random.Random(seed)
     return [dice.randrange(2, 4096) for _ in range(length)]
-
-
-def flush(server):
-    """Empty the prefix cache, which the server refuses until its last batch has drained."""
-    for _ in range(50):
-        try:
-            return server.request("/flush_cache")
-        except ChildProcessError as error:
-            refusal = error
-            time.sleep(0.1)
-    raise refusal
 
 
 def accepting(tokens):

@@ -1,22 +1,27 @@
 """A second SGLang plugin, loaded by the live tests into stock and plugin servers alike.
 
 It counts graph replays and compiles by itself, and takes the run-to-run variation out of top-k.
-PROBE_FAULT plants a fault: "page" corrupts one page-table entry, "bias" mislays V4's bias, and
-"selection" spoils one entry of each row that our attention kernels get.
+PROBE_FAULT plants a fault: "page" corrupts one page-table entry, "bias" mislays V4's bias,
+"selection" spoils one entry of each row that our attention kernels get, and "settings" turns the
+fast path off on rank 1.
 PROBE_BESIDE_STOCK also runs each V4 compressor call through stock, and compares the caches.
 PROBE_STREAMS counts the layers of captured graphs whose top-k ran on another stream than attention.
+PROBE_SWITCHES names a file of words, which a test rewrites while the server is idle: see `switches`.
 """
 
+import dataclasses
 import functools
 import os
+import pkgutil
+from pathlib import Path
 
 import torch
 import triton
-from nsa_plugin.serving.hooks import around
 
 ATTENTION = "sglang.srt.layers.attention"
 V4_BACKEND = "nsa_plugin.serving.v4.backend.PluginV4Backend"
-FAST_BACKEND = "nsa_plugin.serving.dsa.fast_backend"
+DSA = "nsa_plugin.serving.dsa"
+GROUP = "nsa_plugin.serving.ranks.Group"
 FAULT = os.environ.get("PROBE_FAULT")
 COUNTS = {"replays": 0, "compiles": [], "forked": 0, "in line": 0}
 CACHE_BYTES = {}
@@ -30,7 +35,19 @@ def install():
         ATTENTION_BACKENDS[name] = functools.partial(create, ATTENTION_BACKENDS[name])
 
 
+def around(path, hook):
+    owner, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(owner)
+    original = getattr(owner, name)
+    wrapper = functools.wraps(original)(lambda *args, **kwargs: hook(original, *args, **kwargs))
+    setattr(owner, name, wrapper)
+
+
 def create(factory, runner):
+    if FAULT == "settings" and torch.distributed.get_rank() == 1:
+        from nsa_plugin.serving.runtime import runtime
+
+        runtime().settings = dataclasses.replace(runtime().settings, fast=frozenset())
     backend = factory(runner)
     if not runner.is_draft_worker:
         around("torch.cuda.CUDAGraph.replay", functools.partial(replay, backend))
@@ -44,14 +61,45 @@ def create(factory, runner):
         if FAULT == "bias":
             around("nsa_plugin.serving.v4.backend.compress_into_cache", with_checkpoint_bias)
         if FAULT == "selection":
-            around(f"{FAST_BACKEND}.sparse_mla_attention", with_one_wrong_slot)
-            around(f"{FAST_BACKEND}.masked_attention", with_one_wrong_bit)
+            around(f"{DSA}.attention.gathered.sparse_mla_attention", with_one_wrong_slot)
+            around(f"{DSA}.attention.masked.masked_attention", with_one_wrong_bit)
         if os.environ.get("PROBE_STREAMS"):
-            around("nsa_plugin.serving.dsa.topk.select_topk", note_stream)
-            around(f"{FAST_BACKEND}.sparse_mla_attention", compare_stream)
+            around(f"{DSA}.indexer.topk.select_topk", note_stream)
+            around(f"{DSA}.attention.gathered.sparse_mla_attention", compare_stream)
         if os.environ.get("PROBE_BESIDE_STOCK"):
             around(f"{V4_BACKEND}._forward_compress_all_in_one", beside_stock)
+        if os.environ.get("PROBE_SWITCHES"):
+            around(f"{DSA}.costs.splitting_scores_wins", lambda *_: "scores" in switches())
+            around(f"{DSA}.costs.fastest_attention", switched_attention)
+            around(f"{GROUP}.all_gather", with_rows_swapped)
+            around(f"{GROUP}.all_to_all", with_rows_swapped)
     return backend
+
+
+def switches():
+    """Ranks that share a GPU have so slow a link that they would never split of their own accord.
+
+    "scores" splits the indexer. "gathered", "masked" or "split" chooses attention's form. "swap"
+    misplaces a row in every collective of ours.
+    """
+    return Path(os.environ["PROBE_SWITCHES"]).read_text().split()
+
+
+def switched_attention(original, batch, shape, ranks, others):
+    from nsa_plugin.serving.route import Attention
+
+    others = [form for form in others if form is Attention.SPLIT or batch.needs_scores]
+    chosen = [form for form in (Attention.GATHERED, *others) if form.value in switches()]
+    return chosen[0] if chosen else original(batch, shape, ranks, set(others) - {Attention.SPLIT})
+
+
+def with_rows_swapped(original, group, received, sent):
+    """The last rank's last row takes the place of the one before it."""
+    original(group, received, sent)
+    if "swap" in switches():
+        rows = received[-1] if original.__name__ == "all_to_all" else received
+        if received.shape[-1] != 576:  # not the queries, which have heads before rows
+            rows[-2] = rows[-1]
 
 
 def replay(backend, original, graph):

@@ -1,5 +1,6 @@
 """The fast path in real servers: as close to transformers' float32 model as stock is."""
 
+import base64
 import re
 from collections import defaultdict
 
@@ -8,7 +9,8 @@ import torch
 
 from integration.oracle import exact_logprobs, served_logprobs
 from integration.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
-from nsa_plugin.serving.dsa import seams
+from nsa_plugin.serving.dsa.attention.masked import IN_GRAPHS
+from nsa_plugin.serving.dsa.indexer.graph_front import GraphFront
 from nsa_plugin.testing.server import BF16_DEFAULT, FP8, eagle
 from nsa_plugin.verify.replays import MOST_REPORTS
 
@@ -18,6 +20,8 @@ SHORT = [prompt(length, length) for length in (40, 90, 130)]
 LONG = [prompt(length, length) for length in (3000, 2300, 2600)]
 TOGETHER = [prompt(length, length) for length in (1200, 1300)]
 """A batch for a large prefill graph, in which no request passes top-k."""
+TRITON_FP8 = "--fp8-gemm-backend triton --moe-runner-backend triton"
+"""DeepGEMM would take minutes to compile the tiny shapes."""
 MARGIN = 1.25
 """Each stretch's median is of about 500 tokens or more, so chance moves a ratio by up to 8%."""
 
@@ -64,6 +68,7 @@ def after_a_prefix_hit(server, tokens):
     ("model", "flags"),
     [
         pytest.param("v32:16", f"{FP8} {eagle(3)} {PREFILL_GRAPHS}", id="v32-fp8-eagle"),
+        pytest.param("v32:16:fp8", f"{BF16_DEFAULT} {TRITON_FP8}", id="v32-fp8-weights"),
         pytest.param(
             "glm-shared:8", f"{BF16_DEFAULT} {eagle(3)} {PREFILL_GRAPHS}", id="glm-index-sharing"
         ),
@@ -100,14 +105,32 @@ def test_as_right_as_stock(model, flags, serve, tiny_model):
     assert min(status["batches"][f"attention {kernel}"] for kernel in ("masked", "gathered")) > 0
     left = {report["feature"] for report in status["features"] if not report["active"]}
     assert ("the draft's masked prefill attention" in left) == ("EAGLE" in flags)
-    assert (seams.MASKED_IN_GRAPHS in left) == (PREFILL_GRAPHS not in flags)
-    assert (seams.GRAPH_FRONT.name in left) == (PREFILL_GRAPHS not in flags)
+    assert (IN_GRAPHS in left) == (PREFILL_GRAPHS not in flags)
+    assert (GraphFront.name in left) == (PREFILL_GRAPHS not in flags)
     assert ("prefill graph" in status["verified"]) == model.startswith("v32")
     ops = {"masked attention", "gathered attention", "top-k"}
     ops |= {"index keys", "index queries"} if model.startswith("v32") else set()
     assert status["verified_calls"].keys() == ops
     assert sum(status["verified"].values()) > 100
     assert [name for name in state["probe"]["compiles"][compiled:] if "nsa_plugin" in name] == []
+
+
+def test_returned_selections_are_stocks_slots_in_every_layer(serve):
+    flags = f"{BF16_DEFAULT} --enable-return-indexer-topk"
+    stock = serve("dsa", flags, "glm-shared:8")
+    ours = serve("nsa_plugin", flags, "glm-shared:8", **FAST)
+    expected, actual = (returned_selections(server, LONG[2]) for server in (stock, ours))
+    assert expected[2, :, :4].tolist() == [[64, 65, 66, -1]] * 4
+    assert torch.equal(actual[:TOP_K], expected[:TOP_K])
+    assert torch.equal(actual[:, 1], actual[:, 0]), "layer 1 shares layer 0's"
+    shared = torch.isin(actual[-1, 0], expected[-1, 0]).sum()
+    assert shared > 0.98 * TOP_K, "only scores that tie, or nearly, may differ"
+
+
+def returned_selections(server, tokens):
+    (reply,) = server.generate([tokens], [1], return_indexer_topk=True)
+    encoded = bytearray(base64.b64decode(reply["meta_info"]["indexer_topk"]))
+    return torch.frombuffer(encoded, dtype=torch.int32).view(-1, 4, TOP_K)
 
 
 def test_one_wrong_slot_or_mask_bit_fails_and_is_reported(serve, tiny_model, tmp_path):
@@ -130,7 +153,7 @@ def test_one_wrong_slot_or_mask_bit_fails_and_is_reported(serve, tiny_model, tmp
         assert re.search(
             rf"mode {mode}, .* layer \d attention\[row \d+, column (\d+)\].*head \1,", log
         )
-    assert re.search(r"Found on rank 0, device 0, GPU NVIDIA .*, sglang 0\.5", log)
+    assert re.search(r"Found on rank 0, device 0, GPU NVIDIA .*, sglang \d", log)
     assert log.count("keeps serving") == len(list(tmp_path.glob("*.safetensors"))) == MOST_REPORTS
 
     status, metrics = wrong.state()["nsa_plugin"], wrong.request("/metrics")

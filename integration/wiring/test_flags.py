@@ -16,7 +16,7 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.plugins import load_plugins
 from transformers import AutoTokenizer
 
-from nsa_plugin.serving import hooks
+from nsa_plugin.serving import log
 from nsa_plugin.serving.entry import require_visible
 from nsa_plugin.serving.flags import SELECTED
 from nsa_plugin.serving.stock import release
@@ -41,14 +41,14 @@ def test_resolves_as_stock_does_and_the_choice_reaches_workers(arch, name, flags
     stock = resolve(f"--attention-backend {name} {flags}", CONFIGS[arch])
     assert resolved(ours) == resolved(stock)
     assert resolved(ours)["page_size"] == (256 if arch == "v4" else 64)
-    assert getattr(pickle.loads(pickle.dumps(ours)), SELECTED)
-    assert not hasattr(stock, SELECTED)
+    assert SELECTED.of(pickle.loads(pickle.dumps(ours)))
+    assert not SELECTED.of(stock)
 
 
 @pytest.mark.parametrize("flag", ["prefill", "decode", "speculative-draft"])
 def test_a_split_flag_selects_the_plugin_for_every_phase(flag, resolve):
     ours = resolve(f"--{flag}-attention-backend nsa_plugin {eagle(2)}")
-    assert getattr(ours, SELECTED)
+    assert SELECTED.of(ours)
     assert resolved(ours)["attention_backend"] == "dsa"
     assert ours.prefill_attention_backend is ours.decode_attention_backend is None
 
@@ -87,10 +87,9 @@ def test_check_finds_every_features_seams_and_names_a_missing_one(monkeypatch):
 
 
 def test_an_unfamiliar_sglang_is_announced(monkeypatch, caplog):
-    monkeypatch.setattr(release, "SGLANG", Version("1.0.1"))
-    hooks.warn_once.cache_clear()  # on 1.0.1 itself, an earlier test may have said it
+    monkeypatch.setattr(release, "SGLANG", Version("9.9.9"))
     release.warn_if_unfamiliar()
-    assert "no server has been run on SGLang 1.0.1" in caplog.text
+    assert "no server has been run on SGLang 9.9.9" in caplog.text
 
 
 def test_a_model_whose_overrides_replace_the_backend_gets_a_warning(resolve, monkeypatch, caplog):
@@ -183,14 +182,14 @@ def test_what_would_vary_is_refused_by_name(arch, flags, softmax, cause, resolve
 
 
 def test_a_copy_of_the_arguments_keeps_the_plugin_or_says_how_to(resolve, caplog):
-    hooks.warn_once.cache_clear()
+    log.warn_once.cache_clear()
     ours = resolve("--attention-backend nsa_plugin")
     if dataclasses.is_dataclass(ours):
         twin = dataclasses.replace(ours)
     else:
         twin = importlib.import_module("msgspec.structs").replace(ours)
     getattr(twin, "resolve_once", tuple)()
-    assert getattr(twin, SELECTED, False) or 'attention_backend="nsa_plugin" again' in caplog.text
+    assert SELECTED.of(twin) or 'attention_backend="nsa_plugin" again' in caplog.text
 
 
 def test_adaptive_speculation_that_outgrows_v4s_state_is_refused_at_the_flags(resolve, tmp_path):

@@ -1,4 +1,4 @@
-"""The start-up line and /server_info say what runs, and only that."""
+"""The start-up log and /server_info say what runs, and only that."""
 
 import logging
 import os
@@ -14,9 +14,11 @@ from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.managers.scheduler import Scheduler
 
 from nsa_plugin import Mode
-from nsa_plugin.serving.dsa import adapter, seams
+from nsa_plugin.serving.dsa import adapter
+from nsa_plugin.serving.dsa.stock import BACKEND
 from nsa_plugin.serving.feature import Feature
 from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.serving.stock import seam
 
 
 @pytest.fixture
@@ -39,14 +41,18 @@ def active():
 
 def break_a_seam(monkeypatch, name):
     feature = getattr(adapter, name)
-    gone = f"{seams.BACKEND}.gone"
+    monkeypatch.setattr(seam, "DECLARED", [])
+    gone = seam.reads(f"{BACKEND}.gone", "For a test.")
     monkeypatch.setattr(adapter, name, Feature(feature.name, (*feature.seams, gone)))
 
 
-def test_one_line_says_what_is_active(start, line):
+def test_the_log_gives_each_feature_a_line(start, line):
     start(3)
     assert active() == ["fused replay metadata", "no token table", "draft steps share buffers"]
-    assert f"{', '.join(active())}, verifier on. Left to stock: " in line().message
+    first, *others = line().message.splitlines()
+    assert re.fullmatch(r"nsa_plugin active on SGLang [\d.]+: verifier on", first)
+    assert others[:3] == [f"  active: {feature}" for feature in active()]
+    assert others[-1] == "  left to stock: attention and the indexer (NSA_PLUGIN_FAST is off)"
 
 
 def test_the_released_keys_and_class_names(start):

@@ -5,9 +5,10 @@ import pickle
 
 import pytest
 
-from nsa_plugin.serving import hooks
-from nsa_plugin.serving.dsa import graph_sizes
+from nsa_plugin.serving import log
 from nsa_plugin.serving.stock import flags as compat
+from nsa_plugin.serving.stock import graphs as graph_sizes
+from nsa_plugin.testing.server import dp_attention
 from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 
@@ -16,7 +17,7 @@ def sizes(resolve, monkeypatch):
     """Return a function from flags to the graphs that a worker sees, with an H200's defaults."""
     monkeypatch.setattr(graph_sizes, "is_hopper", lambda device: True)
     monkeypatch.setattr("sglang.srt.utils.is_cuda", lambda: True)
-    hooks.warn_once.cache_clear()
+    log.warn_once.cache_clear()
 
     def sizes(backend, flags="", fast="1", arch="v32"):
         os.environ["NSA_PLUGIN_FAST"] = fast
@@ -49,7 +50,7 @@ def test_the_fast_path_gets_graphs_for_a_whole_chunk(arch, flags, largest, sizes
         '--cuda-graph-config {"prefill":{"max_bs":512}}',
         "--cuda-graph-backend-prefill disabled",
         "--mem-fraction-static 0.9",
-        "--tp-size 2 --dp-size 2 --enable-dp-attention",
+        f"--tp-size 2 {dp_attention(2)}",
         "--pp-size 2",
     ],
 )

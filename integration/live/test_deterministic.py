@@ -5,10 +5,11 @@ import json
 import pytest
 
 from integration.oracle import served_logprobs
-from integration.traffic import FAST, PREFILL_GRAPHS, answers, flush, prompt
+from integration.traffic import FAST, PREFILL_GRAPHS, VERIFY, answers, prompt
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.measure import LAUNCHER
-from nsa_plugin.serving.dsa import seams
+from nsa_plugin.serving.dsa.indexer.overlap import Overlap
+from nsa_plugin.serving.dsa.indexer.pairs import PairedScores
 from nsa_plugin.testing.server import BF16_DEFAULT, FP8, Server, eagle
 
 pytestmark = pytest.mark.gpu
@@ -20,12 +21,12 @@ TRITON_GEMMS = {"SGLANG_BATCH_INVARIANT_OPS_ENABLE_MM_DEEPGEMM": "0"}
 PROMPTS, REPLY = [prompt(length, length) for length in (300, 3000, 20_000)], 24
 
 
-def among(server, own, others):
+def among(server, own, others, reply=REPLY):
     crowd = [prompt(37 + 211 * index % 900, index) for index in range(others)]
-    lengths = [REPLY + 9 - index % 20 for index in range(others)]
+    lengths = [max(reply + 9 - index % 20, 1) for index in range(others)]
     half = others // 2
-    flush(server)
-    batch = ([*crowd[:half], own, *crowd[half:]], [*lengths[:half], REPLY, *lengths[half:]])
+    server.flush_cache()
+    batch = ([*crowd[:half], own, *crowd[half:]], [*lengths[:half], reply, *lengths[half:]])
     return answers(server, *batch)[0][half]
 
 
@@ -46,12 +47,12 @@ def active(server):
     return {report["feature"] for report in features if report["active"]}
 
 
-def prefill_minus_decode(server, own):
+def prefill_minus_decode(server, own, pairs=None):
     """Generate, then score the same tokens as a prompt. Training with RL compares these."""
-    pairs = among(server, own, 0)
+    pairs = pairs or among(server, own, 0)
     _, (scored,) = served_logprobs(server, [own + [token for _, token in pairs]], 1)
     decoded = scored.new_tensor([logprob for logprob, _ in pairs])
-    return float((scored[-REPLY - 1 : -1] - decoded).abs().max())
+    return float((scored[-len(pairs) - 1 : -1] - decoded).abs().max())
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_the_same_bits_however_a_request_is_served(model, kv, serve):
     state = first.state()
     assert "attention stock" not in state["nsa_plugin"]["batches"]
     # These need graphs and drafts, which only the first server has.
-    assert active(first) - active(second) >= {seams.OVERLAP.name, seams.PAIRED_SCORES.name}
+    assert active(first) - active(second) >= {Overlap.name, PairedScores.name}
     assert state["probe"]["forked"] > state["probe"]["in line"] == 0
 
 
@@ -87,5 +88,23 @@ def test_a_real_size_rank_with_fp8_weights_and_a_control_without_the_flag(tmp_pa
     ):
         assert varying({f"among {n}": among(off, PROMPTS[1], n) for n in (0, 7)})
         varied = {len(own): varying(ways(on, own)) for own in PROMPTS}
-        print(f"varied {varied}, prefill minus decode {prefill_minus_decode(on, PROMPTS[1])}")
-        assert not any(varied.values())
+        assert not any(varied.values()), varied
+        assert prefill_minus_decode(on, PROMPTS[1]) == 0
+
+
+@pytest.mark.parametrize(("ranks", "model"), [(2, "v32:32"), (4, "glm-shared:32")])
+def test_the_same_bits_on_several_ranks_with_the_verifier_split_or_not(
+    ranks, model, serve, switches
+):
+    flags = f"{FLAG} {BF16_DEFAULT} --tp-size {ranks} --cuda-graph-bs-decode 1 4"
+    server = serve("nsa_plugin", flags, model, **TRITON_GEMMS, **VERIFY, **switches.env)
+    own, results = PROMPTS[1], {}
+    results["among 0"] = among(server, own, 0, reply=6)
+    switches.set("scores")
+    results["among 3, split"] = among(server, own, 3, reply=6)
+    assert not varying(results)
+    assert prefill_minus_decode(server, own, results["among 0"]) == 0
+    status = server.state()["nsa_plugin"]
+    assert status["batches"]["scores split"] >= 2 and status["verified"]["decode"] >= 10
+    assert status["verified_calls"]["other ranks' selection"] > 0
+    assert status["mismatches"] == status["broken_checks"] == 0

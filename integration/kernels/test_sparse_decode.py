@@ -68,5 +68,5 @@ def test_an_empty_batch_and_a_wrong_cache(arena):
 
 
 def test_the_example_runs(capsys):
-    runpy.run_path(str(Path(__file__).parents[1] / "examples/sparse_decode.py"))
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/sparse_decode.py"))
     assert float(capsys.readouterr().out.split()[-1]) < 1e-2

@@ -10,8 +10,7 @@ from sglang.srt.layers.rotary_embedding import base
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from nsa_plugin.reference import indexer as reference
-from nsa_plugin.serving.dsa import choice
-from nsa_plugin.serving.dsa import indexer as ours
+from nsa_plugin.serving.dsa.indexer import front as ours
 from nsa_plugin.testing.arena import expect_close
 from nsa_plugin.testing.standin import model_runner
 
@@ -35,7 +34,7 @@ def front(arena, monkeypatch):
         for name, weight in theirs.named_parameters():
             values = arena.normal(*weight.shape).to(device)
             weight.data = values / 4 + 0.7 if "norm" in name else (values / 16).bfloat16()
-        assert choice._is_v32s(theirs)
+        assert ours.is_v32s(theirs)
         fused = copy.copy(theirs)
         fused.__class__ = ours.FusedIndexer
         fused.setup(None)
@@ -54,9 +53,7 @@ def cached_keys(front, tokens=TOKENS):
 
 def run_fused(front, **named):
     if front.device.type == "cpu":  # which has no product of bf16 with a float32 result
-        front.fused._weights_proj_bf16_in_fp32_out = lambda x: front.fused.weights_proj(x)[
-            0
-        ].float()
+        front.fused._gates = lambda x: front.fused.weights_proj(x)[0].float()
     inputs = (front.x, front.q_lora, front.positions, front.batch, 0, None)
     return front.fused._fused_q_prepare_and_store(*inputs, **named)
 
@@ -83,7 +80,7 @@ def test_stock_reads_our_keys_and_we_read_stocks(front, captured):
         front.q_lora, front.x, front.positions, False, front.batch
     )
     codes, scales = act_quant(query, 128, "ue8m0")
-    gates = indexer._weights_proj_bf16_in_fp32_out(front.x)[..., None]
+    gates = front.fused._gates(front.x)[..., None]
     their_queries = (codes, gates * scales / (64 * 128) ** 0.5)
     indexer._store_index_k_cache(front.batch, 0, key, act_quant=act_quant)
     their_keys, their_bytes = cached_keys(front), front.cache.clone()

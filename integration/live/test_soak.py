@@ -20,6 +20,8 @@ from nsa_plugin.testing.server import FP8, eagle
 
 pytestmark = pytest.mark.gpu
 REPLAYS, LIMIT = 20_000, 4096
+REPLAYS_ON_A_SHARED_GPU = 2000
+"""Ranks that take turns need milliseconds for each collective."""
 SAMPLED = FAST | {"NSA_PLUGIN_VERIFY": "20"}
 
 
@@ -41,35 +43,43 @@ def wave(server, seed):
 
 
 @pytest.mark.parametrize(
-    ("model", "env"),
-    [("v32", VERIFY), ("v32:16", SAMPLED), ("glm-shared:8", SAMPLED)],
-    ids=["exact", "fast", "fast-glm"],
+    ("model", "env", "ranks"),
+    [
+        pytest.param("v32", VERIFY, 1, id="exact"),
+        pytest.param("v32:16", SAMPLED, 1, id="fast"),
+        pytest.param("glm-shared:8", SAMPLED, 1, id="fast-glm"),
+        pytest.param("v32:32", SAMPLED, 2, id="split"),
+    ],
 )
-def test_soak(model, env, serve):
+def test_soak(model, env, ranks, serve, switches):
     flags = f"{FP8} {eagle(3)} --context-length {LIMIT} --max-total-tokens 6144"
     flags += "" if env is VERIFY else f" {PREFILL_GRAPHS}"
     # The scheduler then admits by prompt length alone, so the running requests outgrow the cache.
     overbook = {"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "1"}
-    server = serve("nsa_plugin", flags, model, **overbook, **accepting(2), **env)
+    overbook |= accepting(2) if ranks == 1 else accepting(4) | switches.env
+    server = serve("nsa_plugin", f"{flags} --tp-size {ranks}", model, **overbook, **env)
+    replays = REPLAYS_ON_A_SHARED_GPU if server.shares_gpu else REPLAYS
     assert_served_by_plugin(server)
     compiled = len(server.state()["probe"]["compiles"])
     events, memory = Counter(), []
     for seed in range(40):
+        switches.set("scores masked" if seed % 2 else "scores split")
         events += wave(server, seed)
         probe = server.state()["probe"]
         memory.append(probe["allocated"] / 2**20)
-        if probe["replays"] >= REPLAYS:
+        if probe["replays"] >= replays and seed >= 2:
             break
     events["retractions"] = server.output().count("KV cache pool is full. Retract requests")
     print("Triton compiles after start-up:", probe["compiles"][compiled:])
     print(dict(events), "MiB allocated after each wave:", [round(mib, 1) for mib in memory])
-    assert probe["replays"] >= REPLAYS
+    assert probe["replays"] >= replays
     if env is VERIFY:
         assert_every_replay_verified(server, ["draft", "target_verify", "draft_extend"])
     else:
         status = server.state()["nsa_plugin"]
-        assert sum(status["verified"].values()) >= REPLAYS // 20
+        assert sum(status["verified"].values()) >= replays // 20
         assert min(status["batches"][f"attention {name}"] for name in ("masked", "gathered")) > 0
+        assert ({"scores split", "attention split"} <= status["batches"].keys()) == (ranks > 1)
     assert min(events[name] for name in ("aborted", "at_limit", "retractions")) > 0
     assert [name for name in probe["compiles"][compiled:] if "nsa_plugin" in name] == []
     assert max(memory[1:]) - min(memory[1:]) < 4

@@ -10,7 +10,8 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.test.kits.attention_unittest.attention_methods import dsa_attention as kit
 
 from nsa_plugin.kernels.metadata.build import PreparedBuild
-from nsa_plugin.serving import register, selection
+from nsa_plugin.serving import register
+from nsa_plugin.serving.flags import SELECTED
 
 pytestmark = pytest.mark.gpu
 CASES = kit.make_dsa_sparse_cases("dsa")
@@ -35,7 +36,7 @@ def testcase(monkeypatch):
     case.builds = []
 
     def selected(runner):
-        setattr(runner.server_args, selection.SELECTED, True)
+        SELECTED.put(runner.server_args, True)
         backends.append(create(runner))
         return backends[-1]
 

@@ -163,5 +163,7 @@ def test_the_demo_serves():
     result = subprocess.run(command, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0, result.stderr[-4000:]
-    assert re.search("nsa_plugin active.*decode attention.*Left to stock", result.stdout)
+    assert re.search(
+        "nsa_plugin active.*active: decode attention.*left to stock", result.stdout, re.S
+    )
     assert re.search(r"Verified (\d+) of \1 replays: \d+ draft, \d+ target_verify", result.stdout)

@@ -124,7 +124,7 @@ def test_steps_that_attend_to_their_own_chain_do_not_share(start, monkeypatch):
         monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "draft_decode_len", length, False)
 
     def edit(runner):
-        setattr(runner.model_config.hf_config, compat.OWN_CHAIN, True)
+        runner.model_config.hf_config.dsa_draft_attends_to_own_chain = True
 
     served = start(4, sizes=(2,), edit=edit)
     served.round([63, 255])
@@ -185,15 +185,14 @@ def test_padding_reads_only_the_reserved_slot(start):
     assert table.real_page_table[3, 0] == served.pool[0, 0] // 64
 
 
-@pytest.mark.parametrize(("requests", "attention_tp", "size"), [(1, 4, 2), (3, 8, 4)])
-def test_rows_rounded_up_for_attention_tp(requests, attention_tp, size, start):
-    """SGLang keeps only graphs whose token count the ranks divide, and pads to the next."""
+@pytest.mark.parametrize(("requests", "size"), [(1, 2), (3, 4)])
+def test_a_padded_batch_has_rows_for_its_whole_graph(requests, size, start):
     served = start(5, sizes=(size,))
     served.round([100] * requests, size)
     for mode in (Mode.TARGET_VERIFY, Mode.DRAFT_EXTEND):
         metadata = served.backends[mode].forward_metadata
         rows = {len(metadata.dsa_cache_seqlens_int32), len(metadata.real_page_table)}
-        assert rows == {size * 6} and size * 6 % attention_tp == 0
+        assert rows == {size * 6}
 
 
 def test_an_idle_data_parallel_rank_then_a_normal_replay(start):
@@ -282,14 +281,16 @@ def test_the_top_k_planners_limits_are_probed(rows, start, monkeypatch):
     assert compat.topk_limits(backend) == limits
 
 
-def test_a_kernel_that_does_not_build_stops_start_up_with_the_cause(start, monkeypatch):
+def test_a_kernel_that_does_not_build_stops_the_capture_and_not_a_later_request(start, monkeypatch):
     class Broken:
         def __getitem__(self, grid):
             raise RuntimeError("ptxas fatal")
 
     monkeypatch.setattr(metadata_build, "_build_kernel", Broken())
+    served = start(3, sizes=())
     with pytest.raises(RuntimeError, match="ptxas fatal"):
-        start(3)
+        capture(served.runner, served.backends, [4])
+    assert not any(backend.has_graphs() for backend in served.backends.values())
 
 
 def test_the_verifier_refuses_the_glue_graph(monkeypatch):

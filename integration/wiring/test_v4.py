@@ -8,7 +8,7 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
 
-from nsa_plugin.serving import hooks
+from nsa_plugin.serving import log
 from nsa_plugin.serving.v4 import backend as v4
 from nsa_plugin.serving.v4.adapter import V4Adapter
 from nsa_plugin.settings import Settings
@@ -16,7 +16,7 @@ from nsa_plugin.settings import Settings
 
 def serve(ratios=(0, 4, 128)):
     """Return an adapter, and the backend that it was given."""
-    hooks.warn_once.cache_clear()
+    log.warn_once.cache_clear()
     backend = object.__new__(DeepseekV4AttnBackend)
     backend.device, backend.speculative_num_draft_tokens = "cpu", None
     backend.enable_deepseek_v4_fp4_indexer = False

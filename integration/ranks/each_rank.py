@@ -1,0 +1,188 @@
+"""The served splitting code on real collectives. Every rank runs these tests, in the same order."""
+
+import contextlib
+import os
+import random
+from dataclasses import dataclass
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from sglang.srt.runtime_context import get_parallel
+
+from integration.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
+from nsa_plugin import VerificationError, counters
+from nsa_plugin.reference import attention
+from nsa_plugin.serving import ranks
+from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.testing.arena import expect_close
+
+RANK, SIZE, HEADS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), 2
+PATIENCE = timedelta(seconds=300)
+MIXED = ([1, 7, 67], [301, 7, 131])
+"""New and total tokens: one row on a long prefix, a short request, and one that passes top-k."""
+ONE_ROW = ([1], [200])
+
+
+@dataclass(frozen=True)
+class Coordinator:
+    device_group: dist.ProcessGroup
+    cpu_group: dist.ProcessGroup
+
+
+@pytest.fixture(scope="module", autouse=True)
+def world():
+    method = f"file://{os.environ['RENDEZVOUS']}"
+    dist.init_process_group("gloo", method, PATIENCE, SIZE, RANK)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def start_rank(start_fast, monkeypatch):
+    """The arena is seeded alike on all ranks, so they hold the same cache and inputs."""
+    monkeypatch.setattr(ranks, "PROBE_BYTES", 2**10)
+    group = dist.new_group(timeout=PATIENCE)
+    with contextlib.ExitStack() as stack:
+
+        def join(runner):
+            runner.model_config.num_attention_heads *= SIZE
+            layout = {"attn_tp_size": SIZE, "attn_tp_group": Coordinator(group, group)}
+            stack.enter_context(get_parallel().override(**layout))
+
+        yield lambda **flags: start_fast(edit=join, sizes=(), heads=HEADS, **flags)
+
+
+def random_batch(seed):
+    dice = random.Random(seed)
+    new = [dice.choice([1, 2, 5, 9, 21]) for _ in range(dice.randint(1, 4))]
+    return new, [count + dice.choice([0, 64, 130, 333]) for count in new[:-1]] + [new[-1] + 100]
+
+
+def swap_two_rows(monkeypatch, collective):
+    """The last rank's first two rows change places on their way."""
+    original = getattr(ranks.Group, collective)
+
+    def swapping(group, received, sent):
+        original(group, received, sent)
+        rows = received.view(SIZE, -1, *received.shape[-1 if received.ndim == 2 else -2 :])[-1]
+        if received.shape[-1] != 576:  # not the queries, which have heads before rows
+            rows[:] = rows.roll(1, 0)
+
+    monkeypatch.setattr(ranks.Group, collective, swapping)
+
+
+@pytest.mark.parametrize("form", ["gathered", "masked"])
+def test_the_split_selection_is_the_whole_one(form, start_rank, scoring, route):
+    route(form, split_scores=True)
+    served = start_rank()
+    # Rank 1 has little memory, so it scores its share in more slices than rank 0.
+    indexer = scoring(served, budget=[2**30, 2**14][RANK])
+    batches = [MIXED, ONE_ROW, *(random_batch(f"{form} {seed}") for seed in range(4))]
+    for new, total in batches:
+        inputs, rows = indexer.inputs(sum(new) + 1), sum(new)
+        with prefilling(served, new, total) as (backend, batch):
+            picked = indexer.select(backend, batch, *inputs)
+        expected = indexer.expected(batch, *inputs, as_slots=form == "gathered")
+        assert torch.equal(picked[:rows], expected) and (picked[rows:] == -1).all()
+    assert indexer.slices[0] == [40, 9][RANK]
+    assert counters.BATCHES.counts["scores", "split"] == len(batches)
+    assert served.verifier.verified_calls["other ranks' selection"] >= 2
+    assert runtime().status()["ranks"]["all_gathers"] == len(batches)
+
+
+def test_a_plateau_of_equal_scores_gives_one_selection(start_rank, scoring, route):
+    route("gathered", split_scores=True)
+    served = start_rank()
+    indexer = scoring(served)
+    queries, weights = indexer.inputs(9)
+    with prefilling(served, [9], [2500]) as (backend, batch):
+        picked = indexer.select(backend, batch, queries, 0 * weights)
+    assert torch.equal(picked, served.pool[1, :TOP_K].expand(9, -1))
+
+
+def test_a_short_batch_after_a_long_one_leaves_no_stale_row(start_rank, scoring, route):
+    route("gathered", split_scores=True)
+    served = start_rank(verify=False)
+    indexer, result = scoring(served), torch.empty(24, TOP_K, dtype=torch.int32)
+    for new, total in (([20], [300]), ([3], [100])):
+        inputs, rows = indexer.inputs(new[0]), new[0]
+        result.fill_(-1)  # as the graph does before it pauses
+        with prefilling(served, new, total) as (backend, batch):
+            indexer.select(backend, batch, *inputs, result[:rows])
+        assert torch.equal(result[:rows], indexer.expected(batch, *inputs))
+        assert (result[rows:] == -1).all()
+
+
+def test_the_verifier_finds_another_ranks_misplaced_rows(start_rank, scoring, route, monkeypatch):
+    route("gathered", split_scores=True)
+    swap_two_rows(monkeypatch, "all_gather")
+    served = start_rank()
+    indexer = scoring(served)
+    found = pytest.raises(VerificationError, match=r"selection of another rank\[row [4-7],")
+    with prefilling(served, [8], [300]) as (backend, batch):
+        with found if RANK == 0 else contextlib.nullcontext():
+            indexer.select(backend, batch, *indexer.inputs(8))
+
+
+def attend_split(served, new, total, arena):
+    """Return this rank's heads of the result, and of attention on one rank with all heads."""
+    rows, own = sum(new), slice(RANK * HEADS, (RANK + 1) * HEADS)
+    q = arena.normal(rows + 1, SIZE * HEADS, 576).bfloat16()  # with a row of padding
+
+    def flashmla(q_all, kv_cache, v_head_dim, page_table_1, sm_scale, topk_length):
+        assert kv_cache.dtype == torch.bfloat16 and q_all.shape[1] == SIZE * HEADS
+        assert torch.equal(topk_length, (page_table_1 >= 0).sum(1).int())
+        parts = q_all.split(v_head_dim, 2)
+        keys = kv_cache[:, 0]
+        return attention.sparse_mla_attention(*parts, keys, page_table_1, sm_scale).bfloat16()
+
+    with prefilling(served, new, total) as (backend, batch):
+        backend._forward_flashmla_sparse = flashmla
+        slots, _ = select_in_prefill(backend, batch, arena)
+        named = {"q_rope": q[:, own, 512:], "topk_indices": slots}
+        layer = served.layer.attn_mqa
+        out = backend.forward_extend(q[:, own, :512], None, None, layer, batch, **named)
+    assert not out[rows:].any()
+    keys = served.runner.token_to_kv_pool.keys
+    whole = attention.sparse_mla_attention(*q[:rows].split(512, 2), keys, slots, SCALE)
+    return out[:rows], whole[:, own]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_split_attention_is_the_whole_one(fp8, start_rank, route, arena):
+    route("split")
+    served = start_rank(fp8=fp8)
+    batches = [([1, 7, 13], [301, 7, 77]), ONE_ROW, *(random_batch(seed + fp8) for seed in (0, 2))]
+    for new, total in batches:
+        expect_close("out", *attend_split(served, new, total, arena), 5e-3)
+    assert counters.BATCHES.counts["attention", "split"] == len(batches)
+    assert served.verifier.verified_calls["split attention"] == len(batches)
+
+
+def test_the_verifier_finds_misplaced_rows_of_attention(start_rank, route, arena, monkeypatch):
+    route("split")
+    swap_two_rows(monkeypatch, "all_to_all")
+    with pytest.raises(VerificationError, match=r"layer 0 attention\[row [4-7],"):
+        attend_split(start_rank(), [7], [300], arena)
+
+
+@pytest.mark.parametrize("theirs", [[], ["prefill", "indexer", "split"]])
+def test_ranks_that_disagree_stop_with_the_cause(theirs, start_rank):
+    disagreement = pytest.raises(ValueError, match=r"NSA_PLUGIN_FAST is '.*' on rank . and '.*'")
+    with disagreement if RANK == 0 or theirs else contextlib.nullcontext():
+        start_rank(**{"fast": theirs} if RANK else {})
+
+
+def test_a_rank_without_the_plugin_is_not_waited_for_for_ever(start_rank, monkeypatch):
+    monkeypatch.setattr(ranks, "AGREEMENT_TIMEOUT", timedelta(seconds=1))
+    silence = pytest.raises(RuntimeError, match="rank 1 did not report its settings")
+    with silence if RANK == 0 else contextlib.nullcontext():
+        start_rank(selected=RANK == 0, verify=False)
+
+
+def test_the_split_can_be_left_out(start_rank):
+    start_rank(fast=["prefill", "decode", "indexer"])
+    left = [name for name, reason in features().items() if "does not list split" in reason]
+    assert left == ["indexer rows split across ranks", "attention rows split across ranks"]

@@ -1,0 +1,71 @@
+"""The two records of our seams: the manual's list, and digests of the functions that we mirror.
+
+After reading what changed, bring both up to date with `python -m integration.seam_records`.
+"""
+
+import ast
+import hashlib
+import inspect
+import json
+from collections import defaultdict
+from pathlib import Path
+
+from nsa_plugin.serving import entry
+from nsa_plugin.serving.runtime import all_features
+from nsa_plugin.serving.stock import seam
+from nsa_plugin.serving.stock.seam import Use
+
+PAGE = Path(__file__).parents[1] / "docs/architecture.md"
+DIGESTS = Path(__file__).with_name("mirrored.json")
+START, END = "<!-- seams -->\n", "<!-- end of seams -->"
+
+
+def declared():
+    entry.install()
+    all_features()
+    return sorted(set(seam.DECLARED), key=lambda each: each.path)
+
+
+def digest(mirrored):
+    """Read the file, since the function itself may have been wrapped by now."""
+    owner, name = mirrored.locate()
+    owner = next(each for each in getattr(owner, "__mro__", [owner]) if name in vars(each))
+    source = Path(inspect.getsourcefile(owner)).read_text()
+    scope = ast.parse(source)
+    for part in [owner.__name__] * inspect.isclass(owner) + [name]:
+        scope = next(node for node in scope.body if getattr(node, "name", None) == part)
+    return hashlib.sha256(ast.get_source_segment(source, scope).encode()).hexdigest()[:12]
+
+
+def table():
+    """Return Markdown with a row for each reason to change SGLang, then what we only use."""
+    changed, used = defaultdict(list), defaultdict(list)
+    for each in declared():
+        *_, owner, names = each.path.split(".")
+        name = " or ".join(f"`{name}`" for name in names.split("|")) + "\\*" * each.mirrored
+        if each.use in (Use.CALL, Use.READ):
+            used[owner].append(name)
+        else:
+            changed[each.use.value, each.reason].append((owner, name))
+    lines = ["| We | In | What | Why |", "|---|---|---|---|"]
+    for (use, reason), places in changed.items():
+        owners, names = (", ".join(dict.fromkeys(column)) for column in zip(*places, strict=True))
+        lines.append(f"| {use} | {owners} | {names} | {reason} |")
+    lines += ["", "These we only call or read:", ""]
+    lines += [f"- {owner}: {', '.join(names)}" for owner, names in used.items()]
+    return "\n".join(lines) + "\n"
+
+
+def published():
+    return PAGE.read_text().partition(START)[2].partition(END)[0]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text().replace(START + published() + END, START + table() + END))
+    known = json.loads(DIGESTS.read_text())
+    digests = {
+        each.path: sorted({*known.get(each.path, ()), digest(each)})
+        for each in declared()
+        if each.mirrored
+    }
+    DIGESTS.write_text(json.dumps(digests, indent=1) + "\n")

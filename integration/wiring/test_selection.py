@@ -1,0 +1,58 @@
+"""Stock's real `_get_topk_ragged`, with our top-k behind it."""
+
+import pytest
+import torch
+from sglang.srt.layers.attention.dsa import dsa_indexer as stock
+
+from integration.served_fast import TOP_K, features, prefilling
+from nsa_plugin import counters
+from nsa_plugin.serving.dsa import costs
+from nsa_plugin.serving.runtime import runtime
+
+NEW, TOTAL = [1, 7, 11], [300, 7, 75]
+
+
+@pytest.mark.parametrize(("budget", "slices"), [(2**30, [19]), (8 * 382 * 4, [8, 8, 3])])
+@pytest.mark.parametrize("form", ["gathered", "masked"])
+def test_the_selection_is_exact_however_stock_slices_it(
+    form, budget, slices, start_fast, scoring, route
+):
+    route(form)
+    served = start_fast()
+    indexer = scoring(served, budget)
+    inputs = indexer.inputs(20)  # with a row of padding
+    with prefilling(served, NEW, TOTAL) as (backend, batch):
+        picked = indexer.select(backend, batch, *inputs)
+    assert torch.equal(picked[:19], indexer.expected(batch, *inputs, as_slots=form == "gathered"))
+    assert picked[19].tolist() == [-1] * TOP_K
+    assert indexer.slices == slices
+    assert served.verifier.verified_calls == {"top-k": len(slices)}
+    assert counters.BATCHES.counts["top-k", "exact"] == 1
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_long_rows_go_to_a_faster_top_k_of_stocks_unless_they_are_verified(
+    verify, start_fast, route, monkeypatch
+):
+    route("gathered")
+    monkeypatch.setattr(costs, "LONGEST_TOPK_ROW", 299)
+    served = start_fast(verify=verify)
+    leaves_them = "top-k in prefill past 299 tokens" in features()
+    assert leaves_them == (not verify and hasattr(stock.Indexer, "_indexer_tp_split"))
+    for total, is_exact in ((299, True), (300, not leaves_them)):
+        with prefilling(served, [5], [total]) as (backend, batch):
+            assert backend.route_of(batch.forward_mode).exact_topk == is_exact
+
+
+def test_scores_in_graphs_are_sized_by_the_memory_that_the_graphs_left(start_fast, monkeypatch):
+    """In a graph stock looks only at --mem-fraction-static, unless it has an earlier answer."""
+    card = type("Card", (), {"total_memory": 140 * 2**30})
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: card)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (6 * 2**30, card.total_memory))
+    monkeypatch.setattr(stock.Indexer, "_mqa_logits_budget_bytes", {})
+    served = start_fast(mem_fraction_static=0.8)
+    for adapter in runtime().adapters.values():
+        adapter.after_capture()
+    monkeypatch.setattr(stock, "get_is_capture_mode", lambda: True)
+    budget = served.layer.indexer._get_mqa_logits_budget_bytes(served.pool.device.index)
+    assert 0 < budget <= 1.2 * 2**30
