@@ -1,5 +1,6 @@
-"""Stock's real scores and top-k in prefill, with torch in DeepGEMM's place, and what is expected."""
+"""Stock's real selection in prefill, with torch in DeepGEMM's place, and what is expected."""
 
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -29,7 +30,7 @@ class Scoring:
     def __init__(self, served, arena):
         self.served, self.arena, self.indexer = served, arena, served.layer.indexer
         pool = served.runner.token_to_kv_pool
-        self.keys = self._codes(pool.size, 128)
+        self.keys = self._codes(len(pool.keys), 128)
         pool.get_index_k_scale_buffer = self._gather_keys
 
     def _codes(self, *shape):
@@ -51,12 +52,9 @@ class Scoring:
         metadata = backend.get_indexer_metadata(0, batch)
         if result is not None:
             return call_selection(self.indexer, batch, 0, queries, weights, metadata, result)
-        has_flag = (
-            "enable_dual_stream" in stock.Indexer._get_topk_ragged.__wrapped__.__code__.co_varnames
-        )
-        return self.indexer._get_topk_ragged(
-            *[False] * has_flag, batch, 0, queries, weights, metadata
-        )
+        select = self.indexer._get_topk_ragged
+        flag = [False] if "enable_dual_stream" in inspect.signature(select).parameters else []
+        return select(*flag, batch, 0, queries, weights, metadata)
 
     def expected(self, batch, queries, weights, as_slots=True):
         """Select for each request by itself: its slots, or else rows of the batch's keys."""

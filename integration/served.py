@@ -62,8 +62,9 @@ def start(arena, watcher, monkeypatch, tmp_path):
         yield start
 
 
-def plan_on_cpu(backend, lengths, limits=TOPK_LIMITS):
-    if not backend.dsa_topk_backend.should_use_topk_v2():
+def plan_on_cpu(self, seqlens_expanded, limits=TOPK_LIMITS):
+    lengths = seqlens_expanded
+    if not self.dsa_topk_backend.should_use_topk_v2():
         return None
     entries = reference.topk_plan(lengths.tolist(), limits)
     return lengths.new_tensor(entries + [(9, 9)] * (len(lengths) + 1 - len(entries)))

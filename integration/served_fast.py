@@ -1,4 +1,4 @@
-"""The fast backend without a server: SGLang's real attention layer, on a stand-in for the cache."""
+"""The fast backend without a server: one real attention layer of SGLang's, and its KV pool."""
 
 import contextlib
 from functools import partial
@@ -9,6 +9,7 @@ import pytest
 import torch
 from sglang.srt import utils
 from sglang.srt.layers.rotary_embedding import base as rotary_embedding
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mla
@@ -46,23 +47,33 @@ def attention_layer(runner, arena):
     return layer
 
 
-def fill_cache(runner, arena):
-    pool, slots = runner.token_to_kv_pool, int(runner.req_to_token_pool.req_to_token.max()) + 1
-    keys = arena.normal(slots, 576).bfloat16()
-    if pool.dsa_kv_cache_store_fp8:
-        keys = attention.as_fp8_rows(keys[:, :512], keys[:, 512:])
+def filled_pool(runner, arena):
+    """Return SGLang's KV pool. Its `keys` are the one layer's rows, and torch stores them."""
+    fp8 = runner.token_to_kv_pool.dsa_kv_cache_store_fp8
+    pool = DSATokenToKVPool(
+        size=int(runner.req_to_token_pool.req_to_token.max()) // 64 * 64,
+        page_size=64,
+        kv_lora_rank=512,
+        dtype=runner.kv_cache_dtype,
+        qk_rope_head_dim=64,
+        layer_num=1,
+        device=str(arena.device),
+        index_head_dim=128,
+        enable_memory_saver=False,
+        kv_cache_dim=runner.token_to_kv_pool.kv_cache_dim,
+    )
+    pool.keys = pool.get_key_buffer(0)[:, 0].view(torch.uint8 if fp8 else torch.bfloat16)
 
     def store(_, slots, latent, k_rope):
-        slots = getattr(slots, "loc", slots)
-        if pool.dsa_kv_cache_store_fp8:
-            pool.keys[slots] = attention.as_fp8_rows(latent[:, 0], k_rope[:, 0])
-        else:
-            pool.keys[slots] = torch.cat([latent, k_rope], 2)[:, 0]
+        parts = latent.flatten(1), k_rope.flatten(1)
+        rows = attention.as_fp8_rows(*parts).view(torch.uint8) if fp8 else torch.cat(parts, 1)
+        pool.keys[slots] = rows
 
-    pool.keys, pool.size = keys.to(arena.device), slots
-    pool.page_size = pool.index_page_size = 64
-    pool.get_key_buffer = lambda layer_id: pool.keys[:, None]
-    pool.set_mla_kv_buffer, pool._write_mla_kv_buffer = store, None
+    values = arena.normal(1021, 576).bfloat16().to(arena.device)  # a prime, to repeat them
+    store(None, slice(1021), *values.split(512, 1))
+    pool.keys[:] = pool.keys[torch.arange(len(pool.keys)) % 1021]
+    pool._write_mla_kv_buffer = store
+    return pool
 
 
 @pytest.fixture
@@ -75,7 +86,7 @@ def start_fast(start, monkeypatch, arena):
 
     def with_a_layer(edit, runner):
         runner.model.add_module("attention", attention_layer(runner, arena))
-        fill_cache(runner, arena)
+        runner.token_to_kv_pool = filled_pool(runner, arena)
         if edit:
             edit(runner)
 

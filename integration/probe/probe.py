@@ -6,7 +6,7 @@ PROBE_FAULT plants a fault: "page" corrupts one page-table entry, "bias" mislays
 fast path off on rank 1.
 PROBE_BESIDE_STOCK also runs each V4 compressor call through stock, and compares the caches.
 PROBE_STREAMS counts the layers of captured graphs whose top-k ran on another stream than attention.
-PROBE_SWITCHES names a file of words, which a test rewrites while the server is idle: see `switches`.
+PROBE_SWITCHES names a file of words that a test rewrites between requests: see `switches`.
 """
 
 import dataclasses

@@ -60,17 +60,17 @@ def random_batch(seed):
     return new, [count + dice.choice([0, 64, 130, 333]) for count in new[:-1]] + [new[-1] + 100]
 
 
-def swap_two_rows(monkeypatch, collective):
-    """The last rank's first two rows change places on their way."""
+def misplace_rows(monkeypatch, collective):
+    """The last rank's rows arrive one place late."""
     original = getattr(ranks.Group, collective)
 
-    def swapping(group, received, sent):
+    def misplacing(group, received, sent):
         original(group, received, sent)
         rows = received.view(SIZE, -1, *received.shape[-1 if received.ndim == 2 else -2 :])[-1]
         if received.shape[-1] != 576:  # not the queries, which have heads before rows
             rows[:] = rows.roll(1, 0)
 
-    monkeypatch.setattr(ranks.Group, collective, swapping)
+    monkeypatch.setattr(ranks.Group, collective, misplacing)
 
 
 @pytest.mark.parametrize("form", ["gathered", "masked"])
@@ -117,13 +117,13 @@ def test_a_short_batch_after_a_long_one_leaves_no_stale_row(start_rank, scoring,
 
 def test_the_verifier_finds_another_ranks_misplaced_rows(start_rank, scoring, route, monkeypatch):
     route("gathered", split_scores=True)
-    swap_two_rows(monkeypatch, "all_gather")
+    misplace_rows(monkeypatch, "all_gather")
     served = start_rank()
     indexer = scoring(served)
     found = pytest.raises(VerificationError, match=r"selection of another rank\[row [4-7],")
-    with prefilling(served, [8], [300]) as (backend, batch):
-        with found if RANK == 0 else contextlib.nullcontext():
-            indexer.select(backend, batch, *indexer.inputs(8))
+    outcome = found if RANK == 0 else contextlib.nullcontext()
+    with prefilling(served, [8], [300]) as (backend, batch), outcome:
+        indexer.select(backend, batch, *indexer.inputs(8))
 
 
 def attend_split(served, new, total, arena):
@@ -163,7 +163,7 @@ def test_split_attention_is_the_whole_one(fp8, start_rank, route, arena):
 
 def test_the_verifier_finds_misplaced_rows_of_attention(start_rank, route, arena, monkeypatch):
     route("split")
-    swap_two_rows(monkeypatch, "all_to_all")
+    misplace_rows(monkeypatch, "all_to_all")
     with pytest.raises(VerificationError, match=r"layer 0 attention\[row [4-7],"):
         attend_split(start_rank(), [7], [300], arena)
 

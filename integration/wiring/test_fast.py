@@ -1,4 +1,4 @@
-"""The fast backend under SGLang's real methods, with a stand-in for the cache."""
+"""The fast backend under SGLang's real methods."""
 
 import operator
 from types import SimpleNamespace
