@@ -1,7 +1,12 @@
-"""In any dtype, strides, offset or aliasing, an op is right, or refuses and changes nothing."""
+"""In any dtype, strides, offset or aliasing, an op is right, or refuses and changes nothing.
+
+It may not refuse the layouts in `REQUIRED`, nor a contiguous tensor that starts on 16 bytes.
+"""
 
 import contextlib
+import inspect
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -17,22 +22,30 @@ from tests.kernels.calls import CALLS, as_tuple
 WIDER = {torch.int32: torch.int64, torch.bfloat16: torch.float32, torch.float32: torch.float64}
 
 
+def copied(tensor, order=None, padding=0, spacing=1, offset=0):
+    """Return the same values in new memory, with the axes stored in `order`."""
+    shape = [*tensor.shape[:-1], tensor.shape[-1] * spacing + padding]
+    strides = torch.empty_permuted(shape, order or [*range(tensor.ndim)], device="meta").stride()
+    whole = tensor.new_zeros(torch.Size(shape).numel() + offset).as_strided(shape, strides, offset)
+    return whole[..., ::spacing][..., : tensor.shape[-1]].copy_(tensor)
+
+
+def widened(tensor):
+    return tensor.to(WIDER.get(tensor.dtype, tensor.dtype), copy=True)
+
+
 def laid_out(tensor, data):
     """Return the same values somewhere else, in a layout that hypothesis draws."""
-    kind = data.draw(st.sampled_from(["offset", "padded", "permuted", "spaced", "wider"]))
+    kind = data.draw(st.sampled_from(["offset", "padding", "order", "spacing", "wider"]))
     if kind == "wider":
-        return tensor.to(WIDER.get(tensor.dtype, tensor.dtype), copy=True)
-    shape, order = list(tensor.shape), list(range(tensor.ndim))
-    if kind == "padded":
-        shape[-1] += data.draw(st.sampled_from([1, 2, 8]))
-    elif kind == "spaced":
-        shape[-1] *= 2
-    elif kind == "permuted":
-        order = data.draw(st.permutations(order))
-    offset = data.draw(st.sampled_from([1, 2, 8, 16] if kind == "offset" else [0]))
-    strides = torch.empty_permuted(shape, order, device="meta").stride()
-    whole = tensor.new_zeros(torch.Size(shape).numel() + offset).as_strided(shape, strides, offset)
-    return whole[..., :: 1 + (kind == "spaced")][..., : tensor.shape[-1]].copy_(tensor)
+        return widened(tensor)
+    values = {
+        "offset": st.sampled_from([1, 2, 8, 16]),
+        "padding": st.sampled_from([1, 2, 8]),
+        "order": st.permutations(range(tensor.ndim)),
+        "spacing": st.just(2),
+    }
+    return copied(tensor, **{kind: data.draw(values[kind])})
 
 
 def with_one_laid_out(arguments, data):
@@ -51,6 +64,75 @@ def or_a_clean_refusal(*written):
     except ValueError as error:
         assert " must " in str(error) or "shares memory" in str(error)
         torch.testing.assert_close(list(written), before, rtol=0, atol=0, equal_nan=True)
+
+
+LAYOUTS = {
+    "padded rows": partial(copied, padding=8),
+    "odd rows": partial(copied, padding=1, offset=1),
+    "heads first": partial(copied, order=(1, 0, 2)),
+    "wider": widened,
+}
+REQUIRED = [
+    ("softmax", "odd rows", "x"),
+    ("log_softmax", "odd rows", "x"),
+    ("softmax_and_logsoftmax", "odd rows", "x"),
+    ("gather_kv_slots", "wider", "token_indices"),
+    ("gather_kv_slots", "odd rows", "page_table token_indices"),
+    ("gather_kv_pages", "odd rows", "indices"),
+    ("gather_kv_pages", "wider", "seq_lens indices offsets"),
+    ("select_topk", "odd rows", "scores"),
+    ("sparse_mla_attention", "padded rows", "q_nope q_rope"),
+    ("sparse_mla_attention", "heads first", "q_nope q_rope"),
+    ("sparse_mla_attention", "odd rows", "slots"),
+    ("masked_attention", "odd rows", "indices"),
+    ("masked_attention", "padded rows", "q k v"),
+    ("masked_attention", "heads first", "q k v"),
+]
+"""Each row is an op, a layout, and the arguments that it must take in that layout."""
+
+
+@pytest.mark.parametrize(("name", "layout", "parameters"), REQUIRED)
+def test_a_required_layout_is_accepted(name, layout, parameters, arena):
+    call = CALLS[name](arena)
+    arguments = inspect.signature(call.op).bind(*call.arguments).arguments
+    for parameter in parameters.split():
+        arguments[parameter] = LAYOUTS[layout](arguments[parameter])
+    call.judge(call.op(**arguments))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_aligned_slices_of_larger_tensors_are_accepted(name, arena):
+    call = CALLS[name](arena)
+    arguments = [
+        copied(value, offset=16 // value.itemsize) if isinstance(value, torch.Tensor) else value
+        for value in call.arguments
+    ]
+    options = {}
+    if call.takes_out:
+        results = as_tuple(call.op(*call.arguments))
+        outs = tuple(copied(out, offset=16 // out.itemsize).zero_() for out in results)
+        options["out"] = outs if len(outs) > 1 else outs[0]
+    call.judge(call.op(*arguments, **options))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_strided_tokens_are_stored_at_slots_of_either_dtype(dtype, arena):
+    keys = copied(arena.normal(3, 576).bfloat16().to(arena.device), padding=8)
+    cache, slots = keys.new_zeros(5, 656, dtype=torch.uint8), arena.input("slots", [4, 0, 2], dtype)
+    store_fp8_kv(keys[:, :512], keys[:, 512:], cache, slots)
+    expect_close("rows", attention.read_kv(cache, slots), keys.double(), 0.04)
+
+
+def test_metadata_takes_a_strided_pool_and_slices_of_larger_buffers(arena):
+    batch = Batch(Mode.TARGET_VERIFY, [62, 130, 5], 2, width=200, backends=2)
+    lengths, requests, pool, *rest = inputs = batch.inputs(arena)
+    built, copy = (
+        replace(out, **{name: copied(buffer, offset=4) for name, buffer in out.buffers().items()})
+        for out in batch.outputs(arena)
+    )
+    build_metadata(built, lengths.int(), requests.long(), copied(pool, padding=1), *rest)
+    copy_metadata(built, copy)
+    verify_metadata([built, copy], *inputs)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -86,14 +168,14 @@ def test_any_layout_of_out_and_any_overlap_with_an_input(name, device, data):
 @given(data=st.data(), mode=st.sampled_from(Mode))
 def test_any_layout_of_a_batch_or_of_its_metadata(device, data, mode):
     arena, batch = Arena(device), Batch(mode, [62, 130, 5], 2, width=200, backends=2)
-    (built, copied), inputs = batch.outputs(arena), batch.inputs(arena)
+    (built, copy), inputs = batch.outputs(arena), batch.inputs(arena)
     field = data.draw(st.sampled_from(list(built.buffers())))
-    copied = replace(copied, **{field: laid_out(getattr(copied, field), data)})
-    with or_a_clean_refusal(*copied.buffers().values()):
+    copy = replace(copy, **{field: laid_out(getattr(copy, field), data)})
+    with or_a_clean_refusal(*copy.buffers().values()):
         build_metadata(built, *with_one_laid_out(inputs, data))
         verify_metadata(built, *inputs)
-        copy_metadata(built, copied)
-        verify_metadata(copied, *inputs)
+        copy_metadata(built, copy)
+        verify_metadata(copy, *inputs)
     arena.check()
 
 
