@@ -5,7 +5,12 @@ from nsa_plugin.settings import Settings
 
 @pytest.mark.parametrize(
     ("text", "parts"),
-    [("", ""), ("off", ""), ("1", "decode indexer prefill"), ("Prefill, decode", "decode prefill")],
+    [
+        ("", ""),
+        ("off", ""),
+        ("1", "decode indexer prefill split"),
+        ("Prefill, decode", "decode prefill"),
+    ],
 )
 def test_fast_takes_a_switch_or_a_list(text, parts, monkeypatch):
     monkeypatch.setenv("NSA_PLUGIN_FAST", text)
