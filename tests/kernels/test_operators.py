@@ -27,6 +27,7 @@ def test_an_op_compiles_into_one_graph(name, arena):
         call.judge(out)
 
 
+@pytest.mark.slow
 def test_ops_among_generated_code_with_a_batch_size_that_varies(arena):
     def pipeline(scores, lengths):
         probs = nsa_plugin.softmax(scores * 2, inplace=True)

@@ -14,6 +14,7 @@ from nsa_plugin.testing.cases.masked import Prefill, Request
 from tests.processes import python
 
 
+@pytest.mark.slow
 def test_a_stride_past_32_bits_is_passed_in_64():
     """The interpreter takes any integer, so this asks the compiler."""
     result = python(Path(__file__).with_name("compile_wide_strides.py"))
