@@ -83,7 +83,9 @@ class Served:
         padding = 9 - len(lengths)
         seq_lens = torch.tensor([*lengths] + [1] * padding, device=self.pool.device)
         requests = torch.tensor([*range(len(lengths), 0, -1)] + [0] * padding).to(seq_lens)
-        return graph_batch(mode, seq_lens, requests, size or len(lengths))
+        batch = graph_batch(mode, seq_lens, requests, size or len(lengths))
+        batch.attn_cp_metadata = None
+        return batch
 
     def refresh(self, mode, lengths, size=None):
         batch = self.batch(mode, lengths, size)

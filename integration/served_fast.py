@@ -142,7 +142,7 @@ def prefill_batch(served, new, total, padding=0):
         "out_cache_loc_is_physical": True,
         "get_max_chunk_capacity": lambda: 2**17,
     }
-    unset = ("attn_cp_metadata", "global_num_tokens_cpu", "dp_padding_mode")
+    unset = ("global_num_tokens_cpu", "dp_padding_mode")
     return SimpleNamespace(**batch, **dict.fromkeys(unset))
 
 

@@ -28,7 +28,7 @@ def start_layer(start_fast, monkeypatch):
     monkeypatch.setattr(forward_mha, "_is_cuda", True)  # so that it uses the cache's methods
 
     def start_layer(**flags):
-        served = start_fast(heads=HEADS, fast=["prefill", "decode"], **flags)
+        served = start_fast(heads=HEADS, **flags)
         served.layer.o_proj.forward = lambda heads: (heads, None)
         served.layer.next_skip_topk = True
         return served

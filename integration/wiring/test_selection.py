@@ -47,7 +47,8 @@ def test_long_rows_go_to_a_faster_top_k_of_stocks_unless_they_are_verified(
 def test_scores_in_graphs_are_sized_by_the_memory_that_the_graphs_left(start_fast, monkeypatch):
     """In a graph stock looks only at --mem-fraction-static, unless it has an earlier answer."""
     card = type("Card", (), {"total_memory": 140 * 2**30})
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: card)
+    for module in (torch.cuda, torch.cpu):
+        monkeypatch.setattr(module, "get_device_properties", lambda *_: card, raising=False)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (6 * 2**30, card.total_memory))
     monkeypatch.setattr(stock.Indexer, "_mqa_logits_budget_bytes", {})
     served = start_fast(mem_fraction_static=0.8)

@@ -69,7 +69,11 @@ def test_a_small_sampled_graph_holds_what_others_copy(rows, holds, graph):
     assert seen == [holds]
 
 
-def test_a_reference_gets_torchs_own_operators_and_the_model_its_invariant_ones(device):
+def test_a_reference_gets_torchs_own_operators_and_the_model_its_invariant_ones(
+    device, monkeypatch
+):
+    backend = device.type.upper()
+    monkeypatch.setattr(batch_invariant_ops, "get_dispatch_device_backend", lambda: backend)
     a, own_bmm = torch.ones(1, 2, 2, dtype=torch.float64, device=device), torch.bmm
     batch_invariant_ops.enable_batch_invariant_mode()
     try:

@@ -122,3 +122,9 @@ def store_fp8_kv(
 ) -> None:
     kept = (slots >= first_slot) & (slots < len(kv_cache))
     kv_cache.view(torch.uint8)[slots[kept].long()] = as_fp8_rows(k_nope, k_rope)[kept]
+
+
+def pack_queries(q_nope: torch.Tensor, q_rope: torch.Tensor, ranks: int) -> torch.Tensor:
+    q = torch.cat([q_nope, q_rope], 2)
+    padded = torch.cat([q, q.new_zeros(-len(q) % ranks, *q.shape[1:])])
+    return padded.view(ranks, len(padded) // ranks, *q.shape[1:]).transpose(1, 2)

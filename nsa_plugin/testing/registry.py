@@ -89,6 +89,8 @@ _OPS = (
         "masked",
         ("mask_kernel", "masked_kernel", "_portable_masked_kernel"),
     ),
+    Op("read_kv", "attention.read", "exchange", ("_read_kernel",), exported=False),
+    Op("pack_queries", "attention.exchange", "exchange", ("_pack_kernel",), exported=False),
     Op("softmax", "softmax", "softmax", _SOFTMAX_KERNELS),
     Op("log_softmax", "softmax", "softmax", _SOFTMAX_KERNELS),
     Op("softmax_and_logsoftmax", "softmax", "softmax", _SOFTMAX_KERNELS),

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -35,24 +34,24 @@ def compare_gathered(
 
 
 def compare_masked(
-    place: Place, name: str, arguments: Mapping[str, Any], rows: Sequence[int], out: torch.Tensor
+    place: Place, name: str, inputs: tuple, rows: Sequence[int], out: torch.Tensor
 ) -> list[Comparison]:
-    """`arguments` are `masked_attention`'s, whole."""
-    expected = attention.masked_attention(**arguments, rows=list(rows))
-    return [_compare_heads(place, name, expected, out)]
+    """`inputs` are `masked_attention`'s, whole."""
+    return [_compare_heads(place, name, attention.masked_attention(*inputs, rows=list(rows)), out)]
 
 
 def compare_topk(
     place: Place,
     name: str,
+    page_size: int,
     names: Sequence[str],
-    shared: Mapping[str, Any],
     picked: torch.Tensor,
-    *by_row: torch.Tensor,
+    *tensors: torch.Tensor,
+    **whole: torch.Tensor,
 ) -> list[Comparison]:
-    """`names` say which of `select_topk`'s arguments `by_row` are. `shared` has the others."""
-    arguments: dict[str, Any] = {**dict(zip(names, by_row, strict=True)), **shared}
-    expected = select.select_topk(**arguments, k=picked.shape[1])
+    """`names` say which of `select_topk`'s arguments `tensors` are. `whole` has the others."""
+    named: dict = dict(zip(names, tensors, strict=True)) | whole
+    expected = select.select_topk(**named, k=picked.shape[1], page_size=page_size)
     return [compare(place, name, expected, picked)]
 
 

@@ -36,6 +36,8 @@ VARIANTS = {
     "sparse_mla_attention": ("strided arguments, bf16", "strided arguments, FP8"),
     "store_fp8_kv": ("int64 slots",),
     "select_topk": ("slots of named rows", "offsets"),
+    "read_kv": ("13 tokens, bf16", "13 tokens, FP8"),
+    "pack_queries": ("19 rows for 2 ranks",),
     "index_queries": ("5 tokens of 64 heads",),
     "store_index_keys": ("slots outside the cache",),
 }
@@ -65,6 +67,7 @@ def main():
     from nsa_plugin.kernels.attention import paged_decode
     from nsa_plugin.testing.cases import (
         compress,
+        exchange,
         indexer,
         masked,
         metadata,
@@ -75,7 +78,8 @@ def main():
     )
     from nsa_plugin.testing.registry import OPS
 
-    for module in (compress, indexer, masked, metadata, select, softmax, sparse_mla, topk):
+    modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
+    for module in modules:
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right

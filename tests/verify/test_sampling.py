@@ -48,7 +48,7 @@ def topk(arena):
     lengths = table.new_tensor([9000, 70, 3, 500])
     out = select_topk(scores, lengths, 64, page_table=table)
     names = ("scores", "lengths", "page_table")
-    return partial(compare_topk, PLACE, "top-k", names, {}, out, scores, lengths, table), out
+    return partial(compare_topk, PLACE, "top-k", 64, names, out, scores, lengths, table), out
 
 
 def queries(arena):

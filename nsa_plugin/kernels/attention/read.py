@@ -14,59 +14,64 @@ from nsa_plugin.kernels.common.rounding import narrow, widen_e4m3
 _TOKENS = 8
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
-def _read_fp8_kernel(
+@triton.jit(do_not_specialize=["tokens", "cache_slots"], do_not_specialize_on_alignment=["slots"])
+def _read_kernel(
     cache: tl.tensor,
     slots: tl.tensor,
     out: tl.tensor,
     tokens: int,
+    cache_slots: int,
     LATENT: tl.constexpr,
     ROPE: tl.constexpr,
     GROUP: tl.constexpr,
     ROW_BYTES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     exists = token < tokens
-    row = cache + tl.load(slots + token, exists, 0).to(tl.int64) * ROW_BYTES
-    target = out + token * (LATENT + ROPE)
+    slot = tl.load(slots + token, exists, -1).to(tl.int64)
+    inside = (slot >= 0) & (slot < cache_slots)
+    row, target = cache + slot * ROW_BYTES, out + token * (LATENT + ROPE)
 
-    group = tl.arange(0, LATENT // GROUP)[None, :, None]
-    channel = group * GROUP + tl.arange(0, GROUP)[None, None, :]
-    scales = tl.load((row + LATENT).to(tl.pointer_type(tl.float32))[:, None, None] + group)
-    latent = widen_e4m3(tl.load(row[:, None, None] + channel)) * scales
-    tl.store(target[:, None, None] + channel, narrow(latent, tl.bfloat16), exists[:, None, None])
+    for group in tl.static_range(LATENT // GROUP):
+        channel = group * GROUP + tl.arange(0, GROUP)[None, :]
+        if ROW_BYTES == 2 * (LATENT + ROPE):
+            latent = tl.load(row.to(tl.pointer_type(tl.bfloat16)) + channel, inside, 0)
+        else:
+            scale = tl.load((row + LATENT).to(tl.pointer_type(tl.float32)) + group, inside, 0)
+            latent = narrow(widen_e4m3(tl.load(row + channel, inside, 0)) * scale, tl.bfloat16)
+        tl.store(target + channel, latent, exists)
 
     rotary = tl.arange(0, ROPE)[None, :]
     tail = (row + ROW_BYTES - 2 * ROPE).to(tl.pointer_type(tl.bfloat16))
-    tl.store(target[:, None] + LATENT + rotary, tl.load(tail[:, None] + rotary), exists[:, None])
+    tl.store(target + LATENT + rotary, tl.load(tail + rotary, inside, 0), exists)
 
 
 def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    """Return the [tokens, 576] bf16 values of the tokens in `slots`, which must be in the cache.
+    """Return the [tokens, 576] bf16 values of the tokens in `slots`.
 
     kv_cache: [slots, 576] bf16, or [slots, 656] in SGLang's FP8 layout.
-    slots: [tokens] int32 or int64.
+    slots: [tokens] int32 or int64. One outside the cache gives zeros.
     """
     device = kv_cache.device
     layout.check_cache(kv_cache, device)
     check_tensor("slots", slots, (None,), INDEX, device)
-    if kv_cache.dtype == torch.bfloat16:
-        return kv_cache.index_select(0, slots)
     out = kv_cache.new_empty(len(slots), layout.LATENT + layout.ROPE, dtype=torch.bfloat16)
     if len(slots):
+        cache = kv_cache.view(torch.uint8)
         launch(
-            _read_fp8_kernel,
+            _read_kernel,
             (triton.cdiv(len(slots), _TOKENS),),
             device,
-            cache=kv_cache.view(torch.uint8),
+            cache=cache,
             slots=slots,
             out=out,
             tokens=len(slots),
+            cache_slots=len(cache),
             LATENT=layout.LATENT,
             ROPE=layout.ROPE,
             GROUP=128,
-            ROW_BYTES=layout.FP8_ROW_BYTES,
+            ROW_BYTES=cache.shape[1],
             TOKENS=_TOKENS,
         )
     return out

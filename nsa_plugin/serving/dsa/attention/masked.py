@@ -140,9 +140,8 @@ class MaskedPrefill(FastFeature[DsaModel]):
     def warm_up(self) -> None:
         shape, device = self.model.shape, self.model.device
         masked.load(shape.key_width, shape.value_width, device)
-        if shape.kv == "FP8":
-            cache = torch.zeros(1, layout.FP8_ROW_BYTES, dtype=torch.uint8, device=device)
-            read_kv(cache, cache.new_zeros(1, dtype=torch.int32))
+        cache = self.model.backend.token_to_kv_pool.get_key_buffer(self.model.layers[0].layer_id)
+        read_kv(cache.flatten(1), cache.new_zeros(1, dtype=torch.int32))
 
     def reports(self) -> list[Report]:
         return [Report.running(self.name), Report.unless(IN_GRAPHS, self._graph_obstacle())]
@@ -256,21 +255,14 @@ def _masked(backend: Any, layer: Any, batch: ForwardBatch, tokens: _Tokens) -> N
         cached = read_kv(cache, metadata.page_table_1_flattened)
         latent, k_rope = cached[:, : layout.LATENT], cached[:, None, layout.LATENT :]
     k, v = _expand(layer, latent, k_rope)
-    arguments = {
-        "q": tokens.q,
-        "k": k,
-        "v": v,
-        "indices": tokens.selection,
-        "cu_seqlens_q": metadata.cu_seqlens_q,
-        "cu_seqlens_k": metadata.cu_seqlens_k,
-        "scale": layer.attn_mha.scaling,
-    }
+    bounds, scale = (metadata.cu_seqlens_q, metadata.cu_seqlens_k), layer.attn_mha.scaling
+    inputs = (tokens.q, k, v, tokens.selection, *bounds, scale)
     backend.launched("attention", "masked")
-    masked_attention(**arguments, max_seqlen_k=metadata.max_seq_len_k, out=tokens.out)
+    masked_attention(*inputs, max_seqlen_k=metadata.max_seq_len_k, out=tokens.out)
     rows = len(tokens.out)
     if backend.checks and backend.checks.covers(layer.layer_id, rows):
         place, name = backend.place_of(batch), f"layer {layer.layer_id} attention"
-        compare = partial(compare_masked, place, name, arguments, range(rows)[sampled_rows(rows)])
+        compare = partial(compare_masked, place, name, inputs, range(rows)[sampled_rows(rows)])
         backend.checks.add("masked attention", place, layer.layer_id, compare, tokens.out)
 
 

@@ -114,7 +114,7 @@ class RoutedMetadata(DSAIndexerMetadata):
         by_row = {"scores": logits, "lengths": lengths[rows]}
         if ks is not None:
             by_row["starts"] = ks
-        shared: dict[str, Any] = {"page_size": batch.page_size}
+        shared = {}
         if self.force_unfused_topk:
             pass  # the result is positions
         elif self.topk_transform_method is TopkTransformMethod.RAGGED:
@@ -129,11 +129,13 @@ class RoutedMetadata(DSAIndexerMetadata):
         picked = select_topk(
             **arguments,
             k=topk,
+            page_size=batch.page_size,
             usual_length=None if ks is None else batch.max_seq_len_k,
             out=None if self.result is None else self.result[rows],
         )
         if checks and checks.covers(layer_id, len(picked)):
-            compare = partial(compare_topk, place, f"layer {layer_id} top-k", list(by_row), shared)
+            name = f"layer {layer_id} top-k"
+            compare = partial(compare_topk, place, name, batch.page_size, list(by_row), **shared)
             inputs, in_batch = (picked, *by_row.values()), partial(self._row_in_batch, first)
             checks.add("top-k", place, layer_id, compare, *inputs, in_batch=in_batch)
         return picked
