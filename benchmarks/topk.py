@@ -40,6 +40,7 @@ def prefill(new, total):
     lengths, table = integers(range(total - new + 1, total + 1)), integers([range(total // 64)])
     metadata = SimpleNamespace(real_page_table=table, page_table_1=integers([range(total)]))
     metadata.topk_v2_plan, bounds = None, integers([0, new])
+    vars(metadata).update(page_size=64, token_to_batch_idx=zeros, prefill_cp_sharded=False)
     named = {"starts": zeros, "page_table": table, "table_rows": zeros, "usual_length": total}
 
     def stock():

@@ -3,7 +3,10 @@
 splits: the split tables of kernels/attention/sparse_mla.py.
 topk:   the fastest plan for each shape, beside the one that kernels/select/topk.py chooses.
 costs:  the costs by which the server chooses between masked and gathered prefill.
-stock:  a prefill row's cost in SGLang's kernels. It needs SGLang, and runs only when named.
+stock:  a prefill row's cost in SGLang's kernels.
+ranks:  the costs by which the server decides to split a prefill across ranks.
+
+The last two need SGLang, and run only when named.
 """
 
 import argparse
@@ -188,7 +191,19 @@ def print_stock():
     print("STOCK_ROW_NS =", costs)
 
 
-TABLES = {"splits": print_splits, "topk": print_topk, "costs": print_costs, "stock": print_stock}
+def print_ranks():
+    from benchmarks.split_costs import print_split_costs
+
+    print_split_costs()
+
+
+TABLES = {
+    "splits": print_splits,
+    "topk": print_topk,
+    "costs": print_costs,
+    "stock": print_stock,
+    "ranks": print_ranks,
+}
 
 
 def main(argv=None):

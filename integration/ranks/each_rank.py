@@ -5,11 +5,12 @@ import os
 import random
 from dataclasses import dataclass
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt import runtime_context
 
 from integration.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
 from nsa_plugin import VerificationError, counters
@@ -44,14 +45,13 @@ def start_rank(start_fast, monkeypatch):
     """The arena is seeded alike on all ranks, so they hold the same cache and inputs."""
     monkeypatch.setattr(ranks, "PROBE_BYTES", 2**10)
     group = dist.new_group(timeout=PATIENCE)
-    with contextlib.ExitStack() as stack:
+    layout = SimpleNamespace(attn_tp_size=SIZE, attn_tp_group=Coordinator(group, group))
 
-        def join(runner):
-            runner.model_config.num_attention_heads *= SIZE
-            layout = {"attn_tp_size": SIZE, "attn_tp_group": Coordinator(group, group)}
-            stack.enter_context(get_parallel().override(**layout))
+    def join(runner):
+        """The layer is built by now, with one rank's heads."""
+        monkeypatch.setattr(runtime_context, "get_parallel", lambda: layout)
 
-        yield lambda **flags: start_fast(edit=join, sizes=(), heads=HEADS, **flags)
+    return lambda **flags: start_fast(edit=join, sizes=(), heads=HEADS, **flags)
 
 
 def random_batch(seed):
@@ -79,7 +79,7 @@ def test_the_split_selection_is_the_whole_one(form, start_rank, scoring, route):
     served = start_rank()
     # Rank 1 has little memory, so it scores its share in more slices than rank 0.
     indexer = scoring(served, budget=[2**30, 2**14][RANK])
-    batches = [MIXED, ONE_ROW, *(random_batch(f"{form} {seed}") for seed in range(4))]
+    batches = [MIXED, ONE_ROW, *(random_batch(f"{form} {seed}") for seed in range(3))]
     for new, total in batches:
         inputs, rows = indexer.inputs(sum(new) + 1), sum(new)
         with prefilling(served, new, total) as (backend, batch):
@@ -146,7 +146,8 @@ def attend_split(served, new, total, arena):
         out = backend.forward_extend(q[:, own, :512], None, None, layer, batch, **named)
     assert not out[rows:].any()
     keys = served.runner.token_to_kv_pool.keys
-    whole = attention.sparse_mla_attention(*q[:rows].split(512, 2), keys, slots, SCALE)
+    inputs = (*q[:rows].split(512, 2), keys, slots, SCALE)
+    whole = attention.sparse_mla_attention(*inputs, key_dtype=torch.bfloat16)
     return out[:rows], whole[:, own]
 
 

@@ -49,8 +49,12 @@ def sparse_mla_attention(
     *,
     splits: int | None = None,
     out: torch.Tensor | None = None,
+    key_dtype: torch.dtype = torch.float64,
 ) -> torch.Tensor:
-    """This does not wait for the device, so the verifier can run it between replays."""
+    """This does not wait for the device, so the verifier can run it between replays.
+
+    `key_dtype` is what an FP8 cache's rows are rounded to. FlashMLA reads them as bf16.
+    """
     queries = torch.cat([q_nope, q_rope], -1).double()
     result = torch.zeros_like(queries[..., :512])
     for first in range(0, len(slots) if len(kv_cache) else 0, _ROWS_AT_ONCE):
@@ -58,7 +62,7 @@ def sparse_mla_attention(
         own = slots[rows].long()
         skipped = (own < 0) | (own >= len(kv_cache))
         keys = read_kv(kv_cache, own.masked_fill(skipped, 0).flatten()).view(*own.shape, 576)
-        keys.masked_fill_(skipped[..., None], 0)
+        keys = keys.to(key_dtype).double().masked_fill_(skipped[..., None], 0)
         scores = (queries[rows] @ keys.mT * scale).masked_fill(skipped[:, None], -torch.inf)
         result[rows] = scores.softmax(-1).masked_fill(skipped[:, None], 0) @ keys[..., :512]
     return result if out is None else out.copy_(result)

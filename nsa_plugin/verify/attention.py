@@ -26,8 +26,10 @@ def compare_gathered(
     q_rope: torch.Tensor,
     slots: torch.Tensor,
     out: torch.Tensor,
+    key_dtype: torch.dtype = torch.float64,
 ) -> list[Comparison]:
-    expected = attention.sparse_mla_attention(q_nope, q_rope, kv_cache, slots, scale)
+    inputs = (q_nope, q_rope, kv_cache, slots, scale)
+    expected = attention.sparse_mla_attention(*inputs, key_dtype=key_dtype)
     is_unknown = ((slots >= 0) & (slots < PADDING_SLOTS)).any(1)
     expected.masked_fill_(is_unknown[:, None, None], torch.nan)
     return [_compare_heads(place, name, expected, out)]

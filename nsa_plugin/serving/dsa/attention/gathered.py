@@ -13,7 +13,7 @@ from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.dsa.stock import BACKEND
 from nsa_plugin.serving.feature import FastFeature
-from nsa_plugin.serving.route import Route
+from nsa_plugin.serving.route import Attention, Route
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.seam import overrides, writes
 from nsa_plugin.serving.verifier.spot_checks import SpotChecks
@@ -114,5 +114,6 @@ def check(
     """The sampled rows are spread over the batch, so after a split most are other ranks'."""
     if checks.covers(site.layer_id, len(out)):
         name, op = f"layer {site.layer_id} attention", f"{site.route.attention.value} attention"
-        compare = partial(compare_gathered, site.place, name, cache, scale)
+        keys = torch.bfloat16 if site.route.attention is Attention.SPLIT else torch.float64
+        compare = partial(compare_gathered, site.place, name, cache, scale, key_dtype=keys)
         checks.add(op, site.place, site.layer_id, compare, q_nope, q_rope, slots, out)
