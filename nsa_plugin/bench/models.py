@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
+from nsa_plugin.bench import fields
+
 Config = dict[str, Any]
+
+_FORMAT_KEYS = (
+    "moe_quant_algo",
+    "routed_experts_quant_method",
+    "expert_dtype",
+    "quant_algo",
+    "quant_method",
+)
+"""These name a checkpoint's quantisation. Those of the experts, most of its bytes, come first."""
 
 _BOTH: Config = {
     "torch_dtype": "bfloat16",
@@ -114,17 +126,30 @@ def has_weights(directory: Path) -> bool:
 
 def for_random_weights(config: Config, directory: Path | None) -> tuple[Config, str | None]:
     """Return a config whose weights bench can make, and the quantisation that FP8 replaced."""
-    quantisation = config.get("quantization_config")
-    if not quantisation and directory and (directory / "hf_quant_config.json").is_file():
-        quantisation = {"quant_method": "the format in hf_quant_config.json"}
+    quantisation = _quantisation(config, directory)
     if not quantisation:
         return config, None
-    if not isinstance(quantisation, dict):
-        raise ValueError(f"the config's quantization_config must be an object: {quantisation!r}")
-    method = quantisation.get("quant_method", "fp8")
-    if method == "fp8":
+    named = [str(quantisation[key]) for key in _FORMAT_KEYS if quantisation.get(key)]
+    foreign = next((name for name in named if name.lower() != "fp8"), None)
+    is_native = quantisation.get("quant_method") == "fp8" and "quantization_config" in config
+    if is_native and not foreign:
         return config, None
-    return config | {"quantization_config": _BOTH["quantization_config"]}, str(method)
+    kept = {name: value for name, value in config.items() if name != "compression_config"}
+    replaced = foreign or ("another FP8 layout" if named else "a format with no name")
+    return kept | {"quantization_config": _BOTH["quantization_config"]}, replaced
+
+
+def _quantisation(config: Config, directory: Path | None) -> Config:
+    """Look where SGLang does: in the config, and then in the file that ModelOpt writes."""
+    for name in ("quantization_config", "compression_config"):
+        if quantisation := fields.optional_object(config, name):
+            return quantisation
+    if directory is None or not (path := directory / "hf_quant_config.json").is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes())["quantization"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f'{path} has no "quantization" that can be read: {error}') from error
 
 
 def load_config(model: str) -> Config:

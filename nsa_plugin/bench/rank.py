@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nsa_plugin.bench import fields
 from nsa_plugin.bench.models import Config
 
 _ARCHITECTURES = ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
@@ -30,10 +31,11 @@ _RESERVED_BYTES = 20 * 2**30
 def split(config: Config, tp: int) -> Config:
     """Return the config of one rank of `tp`, or raise `ValueError` with the obstacle."""
     check_model(config)
-    method = (config.get("quantization_config") or {}).get("quant_method", "fp8")
+    quantisation = fields.optional_object(config, "quantization_config")
+    method = quantisation.get("quant_method", "fp8")
     if method != "fp8":
         raise ValueError(f"bench makes bf16 and FP8 weights, but this model's are {method}")
-    block = max((config.get("quantization_config") or {}).get("weight_block_size") or [1])
+    block = max([1, *fields.optional_list(quantisation, "weight_block_size", int)])
     for name in _SHARDED:
         if config[name] % tp:
             raise ValueError(f"--tp {tp} does not divide the model's {name}, {config[name]}")
@@ -102,13 +104,13 @@ def needed_bytes(rank: Config, tokens: int) -> int:
 
 def check_model(config: Config) -> None:
     """Raise `ValueError` unless this is a model that bench knows, with every size it needs."""
-    name = (config.get("architectures") or ["a model with no architecture"])[0]
-    if not (config.get("text_config") or config).get("index_topk"):
+    names = fields.optional_list(config, "architectures", str)
+    name = names[0] if names else "a model with no architecture"
+    if not (fields.optional_object(config, "text_config") or config).get("index_topk"):
         raise ValueError(f"{name} has no sparse attention: its config lacks index_topk")
     if name not in _ARCHITECTURES:
         raise ValueError(f"bench cannot yet split {name}, only DeepSeek-V3.2 and GLM-5")
-    for size in _SIZES:
-        if not isinstance(config.get(size), int) or config[size] < 1:
-            raise ValueError(
-                f"the config's {size} must be a positive integer: {config.get(size)!r}"
-            )
+    for size in (*_SIZES, "index_topk"):
+        fields.count(config, size)
+    for size in ("n_shared_experts", "first_k_dense_replace", "num_nextn_predict_layers"):
+        fields.optional_count(config, size)
