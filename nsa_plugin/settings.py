@@ -31,11 +31,16 @@ class Settings:
             verify_every=verify_every(),
             share_steps=_flag("NSA_PLUGIN_SHARE_STEPS", True),
             fused_softmax=_flag("NSA_PLUGIN_FUSED_SOFTMAX", False),
-            dump_dir=Path(os.environ.get("NSA_PLUGIN_DUMP_DIR") or tempfile.gettempdir()),
+            dump_dir=expanded(os.environ.get("NSA_PLUGIN_DUMP_DIR") or tempfile.gettempdir()),
             fast=_fast_parts(),
             stop_on_mismatch=_stop_on_mismatch(),
             imitated_ranks=_imitated_ranks(),
         )
+
+
+def expanded(path: str) -> Path:
+    """Expand a leading ~, which reaches us from unit files, manifests and `--flag=~/path`."""
+    return Path(os.path.expanduser(path))
 
 
 def verify_every() -> int:

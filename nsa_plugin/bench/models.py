@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nsa_plugin.bench import fields
+from nsa_plugin.settings import expanded
 
 Config = dict[str, Any]
 
@@ -114,7 +115,7 @@ def default_draft_steps(model: str) -> int:
 
 def model_directory(model: str) -> Path | None:
     """Return the directory that holds a model's config.json, unless it is built in."""
-    path = Path(model)
+    path = expanded(model)
     if model in BUILT_IN or not (path.is_dir() or path.name == "config.json"):
         return None
     return (path if path.is_dir() else path.parent).absolute()
@@ -156,7 +157,8 @@ def load_config(model: str) -> Config:
     """Return a built-in model's config, or that of a model directory or config.json."""
     if model in BUILT_IN:
         return BUILT_IN[model]
-    path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
+    path = expanded(model)
+    path = path / "config.json" if path.is_dir() else path
     if not path.is_file():
         raise ValueError(
             f"there is no {path}: MODEL is {', '.join(BUILT_IN)}, a model directory or its "

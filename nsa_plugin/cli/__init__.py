@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
-from pathlib import Path
 
+from nsa_plugin.settings import expanded
 from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 
@@ -33,7 +33,7 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     )
     bench.add_argument(
         "--prompts",
-        type=Path,
+        type=expanded,
         metavar="FILE",
         help="with --real: cut prompts from this text, or from a .json list of token IDs",
     )
@@ -69,9 +69,12 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         help="for the stock server alone, as in --stock-flags='--dsa-prefill-backend fa3'",
     )
     bench.add_argument(
-        "--output", type=Path, metavar="FILE", help="keep the JSON here, updated after each figure"
+        "--output",
+        type=expanded,
+        metavar="FILE",
+        help="keep the JSON here, updated after each figure",
     )
-    bench.add_argument("--logs", type=Path, metavar="DIR", help="keep the servers' logs here")
+    bench.add_argument("--logs", type=expanded, metavar="DIR", help="keep the servers' logs here")
     bench.add_argument(
         "--preload",
         action="store_true",
@@ -96,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     tiny = command("tiny-model", "Write a small random checkpoint that SGLang can serve.")
-    tiny.add_argument("directory", type=Path, metavar="DIR", help="a new or empty directory")
+    tiny.add_argument("directory", type=expanded, metavar="DIR", help="a new or empty directory")
     tiny.add_argument("--arch", choices=tuple(CONFIGS), default="v32", help="default: v32")
     tiny.add_argument("--heads", type=_count, help="of attention; default: 64")
     tiny.add_argument("--fp8", action="store_true", help="quantise the weights by blocks")
@@ -115,7 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     replay = command("replay", "Reproduce a verifier's failure dump, without a GPU.")
-    replay.add_argument("file", type=Path, metavar="FILE")
+    replay.add_argument("file", type=expanded, metavar="FILE")
     return parser
 
 

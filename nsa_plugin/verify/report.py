@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,13 +42,14 @@ class VerificationError(RuntimeError):
     def __str__(self) -> str:
         step = "none" if self.draft_step is None else self.draft_step
         origin = ", ".join(f"{name} {value}" for name, value in self.origin.items())
+        command = shlex.join(["nsa-plugin", "replay", str(self.dump_path)])
         return (
             f"mode {self.mode}, batch size {self.batch_size}, draft step {step}: "
             f"{self.field}[row {self.row}, column {self.column}] "
             f"expected {self.expected}, actual {self.actual}; "
             f"{self.count} {'entry differs' if self.count == 1 else 'entries differ'}"
             + (f" ({self.note})" if self.note else "")
-            + (f". Reproduce with: nsa-plugin replay {self.dump_path}" if self.dump_path else "")
+            + (f". Reproduce with: {command}" if self.dump_path else "")
             + (f"\nFound on {origin}" if origin else "")
         )
 
