@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import string
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -129,13 +131,8 @@ def write_tiny_model(
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise ValueError(f"{directory} exists and is not an empty directory")
     config = _config(arch, heads, fp8, tp)
-    directory.mkdir(parents=True, exist_ok=True)
     tensors = {name: _tensor(name, shape, seed) for name, shape in tensor_shapes(config).items()}
     tensors = _quantised(tensors) if fp8 else tensors
-    try:
-        save_file(tensors, directory / "model.safetensors", {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"the weights could not be written to {directory}: {error}") from error
     files = {
         "config.json": config,
         "tokenizer.json": _tokenizer(),
@@ -146,6 +143,26 @@ def write_tiny_model(
             "chat_template": "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
         },
     }
-    for name, content in files.items():
-        (directory / name).write_text(json.dumps(content, indent=1))
+    with _undone_on_failure(directory):
+        try:
+            save_file(tensors, directory / "model.safetensors", {"format": "pt"})
+            for name, content in files.items():
+                (directory / name).write_text(json.dumps(content, indent=1))
+        except (SafetensorError, OSError) as error:
+            raise OSError(f"the model could not be written to {directory}: {error}") from error
     return directory
+
+
+@contextlib.contextmanager
+def _undone_on_failure(directory: Path) -> Iterator[None]:
+    """Give a new or empty directory to write to. Half a model would block the next attempt."""
+    is_new = not directory.exists()
+    directory.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        for file in directory.iterdir():
+            file.unlink()
+        if is_new:
+            directory.rmdir()
+        raise

@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -57,4 +59,16 @@ def test_fp8_weights_round_the_bf16_ones_and_give_each_rank_whole_blocks(tmp_pat
 def test_a_model_that_could_not_be_served_is_not_written(flags, message, tmp_path, capsys):
     assert main(["tiny-model", str(tmp_path / "model"), *flags.split()]) == 2
     assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["new", "."])
+def test_a_write_that_runs_out_of_room_is_named_and_undone(name, tmp_path, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
+    try:
+        assert main(["tiny-model", str(tmp_path / name), "--heads", "2"]) == 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "could not be written" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
