@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from tabulate import tabulate
 
 from nsa_plugin.kernels.common.cuda import is_hopper  # and so before SGLang imports Triton
 from nsa_plugin.testing.registry import OPS
@@ -130,12 +131,14 @@ def _table(report: dict[str, Any]) -> str:
     facts = {name: found or "not installed" for name, found in report["versions"].items()}
     facts["GPU"] = report["gpu"] or "none: the kernels ran in Triton's interpreter"
     facts["SGLang sees the plugin"] = seen[report["sglang_sees_plugin"]]
-    lines = [f"{name:<24}{value}" for name, value in facts.items()]
-    width = max([len(result["kernel"]) for result in report["results"]] + [10]) + 2
-    lines += ["", f"{'op':<24}{'kernel':<{width}}passed"]
+    rows, failures = [], []
     for result in report["results"]:
-        passed = f"{result['cases'] - len(result['failures'])}/{result['cases']}"
-        lines.append(f"{result['op']:<24}{result['kernel']:<{width}}{passed}")
-        lines += [f"    FAILED {item['case']}: {item['error']}" for item in result["failures"]]
+        op, kernel, cases = result["op"], result["kernel"], result["cases"]
+        rows.append((op, kernel, f"{cases - len(result['failures'])}/{cases}"))
+        failures += [
+            f"FAILED {op} ({kernel}), {f['case']}: {f['error']}" for f in result["failures"]
+        ]
+    lines = [tabulate(facts.items(), tablefmt="plain", disable_numparse=True), ""]
+    lines += [tabulate(rows, ["op", "kernel", "passed"], tablefmt="plain"), *failures]
     lines += ["", *(f"Not run: {text}" for text in report["not_run"]), *report["problems"]]
     return "\n".join([*lines, report["verdict"]])
