@@ -8,16 +8,22 @@ from pathlib import Path
 
 def read_tokens(file: Path, model_directory: Path | None, vocabulary: int) -> list[int]:
     """Read a .json file as a list of token IDs, and any other as text for the model's tokenizer."""
+    is_json = file.suffix.lower() == ".json"
     try:
-        text = file.read_text(encoding="utf-8")
-        tokens = json.loads(text) if file.suffix == ".json" else None
+        text = file.read_text(encoding="utf-8-sig")
+        tokens = json.loads(text) if is_json else None
     except ValueError as error:
         raise ValueError(f"{file} cannot be read: {error}") from error
-    if file.suffix != ".json":
+    if not is_json:
         tokens = _tokenize(text, model_directory)
-    if not isinstance(tokens, list) or any(type(token) is not int for token in tokens):
+    if not isinstance(tokens, list):
         raise ValueError(f"{file} must hold one list of token IDs")
-    for token in tokens:
+    for number, token in enumerate(tokens, 1):
+        if type(token) is not int:
+            raise ValueError(
+                f"{file} must hold one list of token IDs, but entry {number} is no integer: "
+                f"{json.dumps(token)[:40]}"
+            )
         if not 0 <= token < vocabulary:
             raise ValueError(f"{file} has the token {token}, but the model has {vocabulary:,}")
     return tokens
