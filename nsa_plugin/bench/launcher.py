@@ -7,15 +7,12 @@ from __future__ import annotations
 
 import os
 import runpy
-import time
 import zlib
 from pathlib import Path
 
 import torch
 
-FILLED = "nsa-plugin bench filled the weights"
-GATE_VARIABLE = "NSA_BENCH_GATE"
-"""It names a file that workers wait for, after their imports and before they use the GPU."""
+from nsa_plugin.bench.handshake import FILLED, GATE_VARIABLE, wait_for_gate
 
 
 @torch.no_grad()
@@ -35,11 +32,6 @@ def fill_weights(model: torch.nn.Module) -> None:
         else:
             tensor.fill_(not name.endswith("bias"))
     print(FILLED, flush=True)
-
-
-def wait_for_gate(gate: Path) -> None:
-    while not gate.exists():
-        time.sleep(0.05)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from nsa_plugin.bench import agreement, collectives, launcher, trace
+from nsa_plugin.bench import agreement, collectives, handshake, launcher, trace
 from nsa_plugin.bench.loads import Load
 from nsa_plugin.bench.plan import Plan
 from nsa_plugin.bench.timing import Client
@@ -64,7 +64,7 @@ def start(column: str, plan: Plan, scratch: Path, logs: Path, gate: Path | None 
     `scratch` holds the config that is served without a checkpoint, and gets temporary files.
     """
     env = _variables(column, plan) | {"TMPDIR": str(scratch), "SGLANG_SIMULATE_ACC_LEN": "1"}
-    env[launcher.GATE_VARIABLE] = str(gate or "")
+    env[handshake.GATE_VARIABLE] = str(gate or "")
     flags = "--attention-backend nsa_plugin"
     if column == "stock":
         flags = f"--attention-backend dsa {shlex.join(plan.stock_flags)}"
@@ -96,7 +96,7 @@ def fill_in(
     """
     state = server.state()
     memory = state["memory_usage"]
-    if not plan.checkpoint and launcher.FILLED not in server.output():
+    if not plan.checkpoint and handshake.FILLED not in server.output():
         raise ChildProcessError("this SGLang did not let bench fill the weights")
     if memory["token_capacity"] < plan.kv_tokens():
         raise ValueError(

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from nsa_plugin.bench.launcher import FILLED, GATE_VARIABLE, wait_for_gate
+from nsa_plugin.bench.handshake import FILLED, GATE_VARIABLE, wait_for_gate
 
 IS_PLUGIN = "nsa_plugin" in sys.argv
 IS_FAST = IS_PLUGIN and os.environ["NSA_PLUGIN_FAST"] != "0"

@@ -103,6 +103,8 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v32 --first-token --rounds", "nothing to time"),
         ("v32 -- --tp-size=8", "bench runs one rank"),
         ("v32 -- --tensor-parallel 2", "bench runs one rank"),
+        ("v32 -- --pipeline=2", "bench runs one rank"),
+        ("v32 -- --attention-b fa3", "bench chooses it"),
         ("v32 --real -- --nnodes 2", "one host"),
         ("v32 --real -- --tp-size two", "invalid int value"),
         ("v32 --real --stock-flags=--tp=2", "the same ranks"),
@@ -168,6 +170,15 @@ def test_a_failed_column_keeps_its_figures_and_the_next_one_runs(
     assert "FAILED, fast: /generate failed" in render(report)
     assert "no published times for 4 ranks" in render(report)
     assert "fired up" in (tmp_path / "logs/fast.log").read_text()
+
+
+def test_the_table_has_the_first_two_columns_when_the_third_fails(started, capsys, monkeypatch):
+    monkeypatch.setenv("FAKE_CRASH", "300")
+    assert main(["bench", "v32", "--first-token", "300", "--rounds"]) == 2
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[3].split() == ["stock", "plugin"]
+    assert lines[5].startswith("First token, 300") and lines[5].count(" to ") == 2
+    assert lines[-1].startswith("FAILED, fast")
 
 
 def test_a_run_that_is_ended_has_saved_each_figure_already(started, capsys, monkeypatch, tmp_path):
