@@ -1,0 +1,91 @@
+"""The manual's tables, from reports whose gains can be worked out by hand."""
+
+import json
+
+import pytest
+
+from benchmarks.tables import main
+
+RUN = {"tp": 8, "layers": 4, "model_layers": 4, "gpu": "H200", "sglang": "1.0.1", "flags": ""}
+
+
+def result(first_tokens, rounds=(), links=0, **more):
+    return {
+        "first_token_ms": {load: {"median": ms, "min": 1} for load, ms in first_tokens.items()},
+        "modelled_first_token_ms": {
+            load: {"total": ms + links} for load, ms in first_tokens.items() if links
+        },
+        "round_ms": {load: {"median": ms} for load, ms in dict(rounds).items()},
+        **more,
+    }
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(model, results, **changes):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.json"
+        path.write_text(json.dumps(RUN | {"model": model, "results": results} | changes))
+        return str(path)
+
+    return save
+
+
+def rows(text):
+    """Return the cells of each table's rows, with a plain x for the multiplication sign."""
+    lines = text.replace("\N{MULTIPLICATION SIGN}", "x").splitlines()
+    cells = [line.split("|")[1:-1] for line in lines if line.startswith("| ")]
+    return ["|".join(cell.strip() for cell in row) for row in cells]
+
+
+def test_models_share_tables_and_separate_runs_are_joined(save, capsys):
+    stock = save("v32", {"stock": result({"128K": 9000, "8K": 300}, {"1x8K": 9}, links=1000)})
+    fast = save("v32", {"fast": result({"8K": 200, "128K": 3000}, {"1x8K": 10}, links=1000)})
+    both = {
+        "stock": result({"32K": 1000}),
+        "fast": result({"32K": 800}),
+        "plugin": result({"1": 1}),
+    }
+    main([stock, fast, save("glm-5.3", both, tp=4, layers=2, flags="--kv-cache-dtype fp8_e4m3")])
+    text, glm = capsys.readouterr().out, "GLM-5.3, FP8 KV, TP 4, 2 of 4 layers"
+    assert rows(text) == [
+        "Model|8K|32K|128K",
+        "V3.2|1.50x (1.08x)||3.00x (2.50x)",
+        f"{glm}||1.25x|",
+        "Model|Prompt|Stock|Fast|Gain|"
+        "Stock, links modelled|Fast, links modelled|Gain, links modelled",
+        "V3.2|8K|300|200|1.50x|1,300|1,200|1.08x",
+        "|128K|9,000|3,000|3.00x|10,000|4,000|2.50x",
+        f"{glm}|32K|1,000|800|1.25x|||",
+        "Model|Load|Stock|Fast|Gain",
+        "V3.2|1 x 8K|9.00|10.00|**0.90x**",
+    ]
+    assert text.endswith(f"Measured on H200 with SGLang 1.0.1: V3.2; {glm}.\n")
+
+
+def test_gpu_time_an_unfinished_column_and_unlike_flags_are_shown(save, capsys):
+    stock = save("v4.1", {"stock": result({"8K": 200, "32K": 900}, gpu_first_token_ms={"8K": 100})})
+    ours = {"plugin": result({"8K": 100}, gpu_first_token_ms={"8K": 80})}
+    ours = save("v4.1", ours, flags="--page-size 1", failures={"plugin": "ended"})
+    main([f"Mine={stock}", f"Mine={ours}", "--column", "plugin"])
+    output = capsys.readouterr()
+    assert rows(output.out)[-2:] == ["Mine|8K|200|100|2.00x|100|80|1.25x", "|32K|900|||||"]
+    assert "For Mine, stock and plugin had different flags" in output.out
+    assert "the plugin column was not finished" in output.err
+
+
+@pytest.mark.parametrize(
+    ("results", "changes", "message"),
+    [
+        ({"stock": result({"8192": 2})}, {}, "already has a figure for stock at 8192"),
+        (
+            {"fast": result({"8K": 2})},
+            {"gpu": "H100"},
+            "ran on H100 with SGLang 1.0.1, and on H200",
+        ),
+        ({"fast": {"round_ms": {"1x8K": 2}}}, {}, "is not a report of nsa-plugin bench"),
+    ],
+)
+def test_reports_that_cannot_be_joined_are_refused(results, changes, message, save, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([save("v32", {"stock": result({"8K": 1})}), save("v32", results, **changes)])
+    assert message in capsys.readouterr().err
