@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TypedDict
 
+from nsa_plugin.bench.families.family import Config
 from nsa_plugin.bench.loads import Load
-from nsa_plugin.bench.models import Config
 from nsa_plugin.serving.links import Link
 
 COUNTERS = ("all_gathers", "all_gather_bytes", "all_to_alls", "all_to_all_bytes")
@@ -34,8 +34,8 @@ def tensor_parallel_seconds(
 ) -> float:
     """Add up a prefill's collectives under plain tensor parallelism.
 
-    For each chunk, the model and its one-layer draft all-reduce their embeddings, all-reduce twice
-    in each layer, and all-gather their logits. A `chunk_tokens` below 1 means no chunks.
+    For each chunk, the model and its one-layer EAGLE draft all-reduce their embeddings, all-reduce
+    twice in each layer, and all-gather their logits. A `chunk_tokens` below 1 means no chunks.
     """
     tokens = load.requests * load.tokens
     chunk_tokens = chunk_tokens if chunk_tokens > 0 else tokens

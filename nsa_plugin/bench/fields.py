@@ -34,6 +34,14 @@ def optional_list(config: Mapping[str, Any], name: str, kind: type) -> list[Any]
     return value or []
 
 
+def layer_ids(config: Mapping[str, Any], name: str) -> list[int]:
+    """Return a list of the model's layers, which is empty where the config has none."""
+    layers, depth = optional_list(config, name, int), count(config, "num_hidden_layers")
+    if not all(0 <= layer < depth for layer in layers):
+        _refuse(name, f"a list of layers from 0 to {depth - 1}", layers)
+    return layers
+
+
 def optional_object(config: Mapping[str, Any], name: str) -> dict[str, Any]:
     """Return a nested object, which is empty where the config has none."""
     value = config.get(name)

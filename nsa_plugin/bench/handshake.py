@@ -8,6 +8,11 @@ from pathlib import Path
 FILLED = "nsa-plugin bench filled the weights"
 GATE_VARIABLE = "NSA_BENCH_GATE"
 """It names a file that workers wait for, after their imports and before they use the GPU."""
+PAD_VARIABLE = "NSA_BENCH_PAD_AS_ONE_OF"
+"""It holds the count of ranks, as one of which DeepSeek-V4's attention pads its heads."""
+PADDED = "nsa-plugin bench padded the heads to"
+FP4_VARIABLE = "SGLANG_DSV4_FP4_EXPERTS"
+"""Where it is empty the launcher removes it, so that SGLang asks the checkpoint."""
 
 
 def wait_for_gate(gate: Path) -> None:

@@ -12,7 +12,15 @@ from pathlib import Path
 
 import torch
 
-from nsa_plugin.bench.handshake import FILLED, GATE_VARIABLE, wait_for_gate
+from nsa_plugin.bench.handshake import (
+    FILLED,
+    FP4_VARIABLE,
+    GATE_VARIABLE,
+    PAD_VARIABLE,
+    PADDED,
+    wait_for_gate,
+)
+from nsa_plugin.bench.padding import pad_heads
 
 
 @torch.no_grad()
@@ -34,12 +42,21 @@ def fill_weights(model: torch.nn.Module) -> None:
     print(FILLED, flush=True)
 
 
+def prepare(model: torch.nn.Module) -> None:
+    """Finish a target or a draft that SGLang has just built."""
+    fill_weights(model)
+    if ranks := os.environ.get(PAD_VARIABLE):
+        print(PADDED, pad_heads(model, int(ranks)), flush=True)
+
+
 if __name__ == "__main__":
+    if not os.environ.get(FP4_VARIABLE):
+        os.environ.pop(FP4_VARIABLE, None)
     runpy.run_module("sglang.launch_server", run_name="__main__")
 elif __name__ == "__mp_main__":  # the name under which each spawned worker imports this module
     from sglang.srt.model_loader import loader
 
-    loader.initialize_dummy_weights = fill_weights
+    loader.initialize_dummy_weights = prepare
     if os.environ.get(GATE_VARIABLE):
         import sglang.srt.managers.scheduler  # noqa: F401
 

@@ -65,9 +65,12 @@ def start(column: str, plan: Plan, scratch: Path, logs: Path, gate: Path | None 
     """
     env = _variables(column, plan) | {"TMPDIR": str(scratch), "SGLANG_SIMULATE_ACC_LEN": "1"}
     env[handshake.GATE_VARIABLE] = str(gate or "")
+    env[handshake.PAD_VARIABLE] = str(plan.tp) if plan.pads_heads() else ""
+    if plan.checkpoint:
+        env[handshake.FP4_VARIABLE] = os.environ.get(handshake.FP4_VARIABLE, "")
     flags = "--attention-backend nsa_plugin"
     if column == "stock":
-        flags = f"--attention-backend dsa {shlex.join(plan.stock_flags)}"
+        flags = f"--attention-backend {plan.family().backend} {shlex.join(plan.stock_flags)}"
     if column == "deterministic":
         flags += f" {DETERMINISTIC}"
     model, log = plan.checkpoint or scratch, logs / f"{column}.log"
@@ -98,6 +101,8 @@ def fill_in(
     memory = state["memory_usage"]
     if not plan.checkpoint and handshake.FILLED not in server.output():
         raise ChildProcessError("this SGLang did not let bench fill the weights")
+    if plan.pads_heads() and handshake.PADDED not in server.output():
+        raise ChildProcessError("this SGLang did not let bench pad the heads, as a real rank does")
     if memory["token_capacity"] < plan.kv_tokens():
         raise ValueError(
             f"the KV cache holds {memory['token_capacity']:,} tokens, and the largest load "
@@ -160,7 +165,7 @@ def _time_first_tokens(
             modelled = result["modelled_first_token_ms"][name] = collectives.modelled(
                 figure["median"],
                 collectives.tensor_parallel_seconds(
-                    link, plan.rank, load, chunk_tokens, has_draft=plan.draft_steps > 0
+                    link, plan.rank, load, chunk_tokens, has_draft=plan.draft() == "EAGLE"
                 ),
                 collectives.split_seconds(link, each),
             )

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nsa_plugin.bench.families import family_of
+from nsa_plugin.bench.families.family import Config, Family
 from nsa_plugin.bench.loads import Load
-from nsa_plugin.bench.models import Config
 from nsa_plugin.serving.links import NVLINK, Link
 from nsa_plugin.settings import verify_every
 from nsa_plugin.testing.parallelism import Parallelism
@@ -23,6 +24,7 @@ class Plan:
     rounds: Sequence[Load]
     runs: int
     draft_steps: int
+    """These are EAGLE's steps, or the size of DSPARK's block."""
     kernels: bool
     extra_flags: Sequence[str]
     tp: int = 1
@@ -34,6 +36,12 @@ class Plan:
     """What prompts are cut from. Without any, they are random."""
     stock_flags: Sequence[str] = ()
     """What the stock server gets besides."""
+
+    def family(self) -> Family:
+        return family_of(self.rank)
+
+    def draft(self) -> str | None:
+        return self.family().draft(self.rank) if self.draft_steps else None
 
     def loads(self) -> tuple[Load, ...]:
         return (*self.first_tokens, *self.rounds)
@@ -57,9 +65,14 @@ class Plan:
         """
         return 0 if self.real or self.tp == 1 or verify_every() else self.tp
 
+    def pads_heads(self) -> bool:
+        """Say whether the launcher must pad the heads, as stock would on a real rank."""
+        return self.family().pads_heads and not self.real and self.tp > 1
+
     def link(self) -> Link | None:
         """Return the link whose published times fit the ranks that are left out."""
-        return NVLINK if not self.real and self.tp == NVLINK.ranks else None
+        fits = not self.real and self.tp == NVLINK.ranks and self.family().models_links
+        return NVLINK if fits else None
 
     def flags(self) -> str:
         """Return what every server gets."""
@@ -67,14 +80,21 @@ class Plan:
         flags.append(
             "--skip-tokenizer-init --skip-server-warmup --random-seed 0 --watchdog-timeout 1800"
         )
+        pool_tokens = self.family().pool_tokens(self.kv_tokens())
         if self.real:  # batch sizes stay the deployment's
             flags.append(f"--tp-size {self.tp}")
             if self.parallelism().must_share_a_gpu():
-                flags.append(f"--max-total-tokens {max(2 * self.kv_tokens(), 65536)}")
+                pool_tokens = pool_tokens or max(2 * self.kv_tokens(), 65536)
+                flags.append(f"--max-total-tokens {pool_tokens}")
         else:  # decode graphs are captured for the loads alone
             sizes = sorted({1, *(load.requests for load in self.loads())})
             flags.append(f"--max-running-requests {max(sizes)}")
             flags.append(f"--cuda-graph-bs-decode {' '.join(map(str, sizes))}")
-        if self.draft_steps:
+            if pool_tokens:
+                flags.append(f"--max-total-tokens {pool_tokens}")
+        if self.draft() == "DSPARK":
+            flags.append("--speculative-algorithm DSPARK")
+            flags.append(f"--speculative-dspark-block-size {self.draft_steps}")
+        elif self.draft_steps:
             flags.append(eagle(self.draft_steps))
         return " ".join([*flags, *map(shlex.quote, self.extra_flags)])

@@ -51,7 +51,7 @@ def _legend(report: Mapping[str, Any]) -> list[str]:
         f"Times are the median and range of {report['runs']} runs, then the speed-up over stock.",
         "Memory for KV is the cache plus what is free beside it once graphs are captured.",
     ]
-    if report.get("imitated_ranks"):
+    if report.get("imitated_ranks") and report["results"].keys() - {"stock", "plugin"}:
         lines.append(
             "Where the fast path splits rows across ranks, this rank did its true share, with "
             "local copies in place of the collectives."

@@ -10,6 +10,8 @@ from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 
+from nsa_plugin.bench.families.family import COLUMNS
+from nsa_plugin.bench.models import BUILT_IN
 from nsa_plugin.settings import expanded
 from nsa_plugin.testing.tiny_architectures import CONFIGS
 
@@ -23,7 +25,7 @@ def _count(text: str, least: int = 1) -> int:
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     bench.epilog = "Flags after -- go to SGLang, for every server alike."
     bench.add_argument(
-        "model", metavar="MODEL", help="v32, glm, glm-5.3, a model directory or config.json"
+        "model", metavar="MODEL", help=f"{', '.join(BUILT_IN)}, a model directory or config.json"
     )
     bench.add_argument(
         "--real",
@@ -50,15 +52,14 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         "--draft-steps",
         type=partial(_count, least=0),
         metavar="N",
-        help="of EAGLE, 0 for plain decoding; default: 3, and 5 for glm-5.3",
+        help="EAGLE's steps or DSPARK's block size, 0 for plain decoding; "
+        "default: 3, 5 for glm-5.3, and the model's own block size",
     )
-    columns = ("stock", "plugin", "fast", "deterministic")
     bench.add_argument(
         "--columns",
         nargs="+",
-        choices=columns,
-        default=columns[:3],
-        help="the servers; default: the first three",
+        choices=COLUMNS,
+        help="the servers; default: those of the first three that the model has",
     )
     bench.add_argument("--kernels", action="store_true", help="list one layer's kernels by time")
     bench.add_argument("--json", action="store_true", help="print the report as JSON")

@@ -13,9 +13,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from packaging.version import Version
 
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.columns import Report, measure_in_turn, say
+from nsa_plugin.bench.families import family_of
+from nsa_plugin.bench.families.family import COLUMNS, Config, Family
 from nsa_plugin.bench.loads import Load
 from nsa_plugin.bench.plan import Plan
 from nsa_plugin.bench.prompts import read_tokens
@@ -48,7 +51,7 @@ def run(
     rounds: Sequence[str],
     runs: int,
     draft_steps: int | None,
-    columns: Sequence[str],
+    columns: Sequence[str] | None,
     kernels: bool,
     json: bool,
     sglang_flags: Sequence[str],
@@ -64,7 +67,7 @@ def run(
         first_tokens=list(map(Load.parse, first_token)),
         rounds=list(map(Load.parse, rounds)),
         runs=runs,
-        draft_steps=models.default_draft_steps(model) if draft_steps is None else draft_steps,
+        draft_steps=0,
         kernels=kernels,
         extra_flags=sglang_flags,
         tp=tp,
@@ -78,9 +81,13 @@ def run(
     Settings.from_env()
     if importlib.util.find_spec("sglang") is None:
         raise ValueError("SGLang is not installed. It is this package's sglang extra")
-    whole = models.load_config(model)
+    whole = rank.language_model(models.load_config(model))
     notes: list[str] = []
+    _check_release(family_of(whole))
+    columns = _choose_columns(family_of(whole), columns, real, notes)
     plan = _with_model(plan, whole, models.model_directory(model), layers, notes)
+    steps = models.default_draft_steps(model, whole) if draft_steps is None else draft_steps
+    plan = _with_draft(plan, steps, notes)
     _check_loads(plan)
     if prompts:
         plan = _with_prompts(plan, prompts, models.model_directory(model))
@@ -88,9 +95,8 @@ def run(
         raise ValueError("no GPU is visible, and bench times real servers on one")
     if not real:
         plan = _cut_to_fit(plan, notes)
-    columns = list(dict.fromkeys(columns))
-    if real:  # the others are compared with it
-        columns.sort(key=lambda column: column != "stock")
+    if not plan.checkpoint:
+        notes += plan.family().differences(whole, plan.rank, 1 if real else tp)
     notes += _caveats(plan, columns, preload)
     report = _blank_report(model, whole, plan, notes)
     for note in notes:
@@ -131,16 +137,40 @@ def _refuse(flags: Sequence[str], names: Sequence[str], reason: str) -> None:
             raise ValueError(f"{given} cannot be passed to SGLang: {reason}")
 
 
+def _check_release(family: Family) -> None:
+    if Version(version("sglang")) < Version(family.oldest_sglang):
+        raise ValueError(
+            f"{family.name} needs SGLang {family.oldest_sglang} or later, and this is "
+            f"{version('sglang')}"
+        )
+
+
+def _choose_columns(
+    family: Family, asked: Sequence[str] | None, real: bool, notes: list[str]
+) -> list[str]:
+    """Refuse a column that would be stock under another name, or leave it out of the default."""
+    columns = list(dict.fromkeys(asked or COLUMNS[:3]))
+    if idle := [column for column in columns if column not in family.columns]:
+        cause = f"the plugin has no {' or '.join(idle)} column for {family.name} yet"
+        if asked:
+            raise ValueError(f"{cause}: choose --columns from {', '.join(family.columns)}")
+        columns = [column for column in columns if column not in idle]
+        notes.append(f"Only {' and '.join(columns)} can be timed, since {cause}.")
+    if real:  # the others are compared with it
+        columns.sort(key=lambda column: column != "stock")
+    return columns
+
+
 def _with_model(
-    plan: Plan, whole: models.Config, directory: Path | None, layers: int | None, notes: list[str]
+    plan: Plan, whole: Config, directory: Path | None, layers: int | None, notes: list[str]
 ) -> Plan:
-    """Give the plan the config to serve, and drafts only where they can run."""
-    rank.check_model(whole)
+    """Give the plan the config to serve."""
     if plan.checkpoint and layers:
         raise ValueError("--layers cannot cut a model that is served with its own weights")
     config = whole
     if not plan.checkpoint:
         config, replaced = models.for_random_weights(whole, directory)
+        config = family_of(whole).without_extras(config)
         if replaced:
             notes.append(f"FP8 weights stand in for this model's, which are in {replaced}.")
         if plan.real:  # the model's own code is not in the directory that is served
@@ -148,14 +178,18 @@ def _with_model(
         else:
             config = rank.split(config, plan.tp)
         config = rank.with_layers(config, layers or config["num_hidden_layers"])
-    steps = plan.draft_steps
-    if steps and not config.get("num_nextn_predict_layers"):
+    return dataclasses.replace(plan, rank=config)
+
+
+def _with_draft(plan: Plan, steps: int, notes: list[str]) -> Plan:
+    """Give the plan drafts only where they can run."""
+    if steps and not plan.family().draft(plan.rank):
         steps = 0
-        notes.append("The model has no MTP layer, so a round is one plain decode.")
+        notes.append("The model has no draft layer, so a round is one plain decode.")
     if steps and plan.parallelism().pipeline > 1:
         steps = 0
         notes.append("Pipeline stages are served without drafts, so a round is one plain decode.")
-    return dataclasses.replace(plan, rank=config, draft_steps=steps)
+    return dataclasses.replace(plan, draft_steps=steps)
 
 
 def _check_loads(plan: Plan) -> None:
@@ -203,15 +237,16 @@ def _caveats(plan: Plan, columns: Sequence[str], preload: bool) -> list[str]:
     if not plan.real and plan.tp > 1 and not plan.imitated_ranks():
         notes.append("No rows are split across ranks, since NSA_PLUGIN_VERIFY needs real ranks.")
     if not plan.real and plan.tp > 1 and not plan.link():
-        notes.append(
-            f"No links are modelled, since we have no published times for {plan.tp} ranks."
-        )
+        cause = f"we have no published times for {plan.tp} ranks"
+        if not plan.family().models_links:
+            cause = "this model's later layers may see only the end of a prompt"
+        notes.append(f"No links are modelled, since {cause}.")
     if preload:
         notes.append("Servers that waited for their turn may have held some of the GPU's memory.")
     return notes
 
 
-def _blank_report(model: str, whole: models.Config, plan: Plan, notes: list[str]) -> Report:
+def _blank_report(model: str, whole: Config, plan: Plan, notes: list[str]) -> Report:
     parallelism, link = plan.parallelism(), plan.link()
     left_out = list(LEFT_OUT)
     if plan.real:

@@ -14,7 +14,7 @@ ODD_VALUES = (None, True, -1, 0, 6, 1.5, "", "128", [], [None], [[1]], {}, {"a":
 
 def prepare(config, directory=None):
     """Take a config through every step between reading it and serving it."""
-    rank.check_model(config)
+    config = rank.language_model(config)
     config, replaced = models.for_random_weights(config, directory)
     share = rank.with_layers(rank.split(config, 8), 4)
     assert rank.layers_that_fit(share, 8192, 2**40) == 4
@@ -89,5 +89,5 @@ def test_any_value_in_any_field_gives_a_rank_or_a_cause(model):
                 prepare(whole | changes)
             except ValueError:
                 refused.add(name)
-    assert refused >= {"weight_block_size", "n_shared_experts", "text_config", "index_topk"}
+    assert refused >= {"quantization_config", "n_shared_experts", "text_config", "index_topk"}
     assert not refused & {"layer_types", "rope_theta", "hidden_act"}

@@ -40,7 +40,7 @@ def test_cutting_layers_cuts_the_lists_that_have_an_entry_for_each():
     ("changes", "tp", "message"),
     [
         ({"index_topk": None}, 8, "has no sparse attention"),
-        ({"architectures": ["DeepseekV4ForCausalLM"]}, 8, "cannot yet split DeepseekV4"),
+        ({"architectures": ["Glm5NextForConditionalGeneration"]}, 8, "cannot yet split Glm5"),
         ({}, 3, "--tp 3 does not divide the model's num_attention_heads, 128"),
         ({}, 32, "128-wide FP8 blocks"),
         ({"q_lora_rank": None}, 8, "q_lora_rank must be a positive integer"),
@@ -50,3 +50,47 @@ def test_cutting_layers_cuts_the_lists_that_have_an_entry_for_each():
 def test_what_cannot_be_split_is_named(changes, tp, message):
     with pytest.raises(ValueError, match=message):
         rank.split(V32 | changes, tp)
+
+
+@pytest.mark.parametrize(
+    ("model", "tp", "expected"),
+    [
+        ("v4-flash", 4, [16, 2, 512, 32320]),
+        ("v4-pro", 8, [16, 2, 384, 16192]),
+        ("v4.1", 8, [8, 1, 288, 16192]),
+    ],
+)
+def test_a_rank_of_v4_has_its_share_of_four_fields_and_all_of_the_indexer(model, tp, expected):
+    whole, share = BUILT_IN[model], rank.split(BUILT_IN[model], tp)
+    names = ["num_attention_heads", "o_groups", "moe_intermediate_size", "vocab_size"]
+    assert [share[name] for name in names] == expected
+    assert share.get("dspark_noise_token_id", 0) < share["vocab_size"]
+    changed = {name for name in whole if share[name] != whole[name]}
+    assert changed - {"dspark_noise_token_id"} == set(names)
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters"), [("v4-flash", 284e9), ("v4-pro", 1.6e12), ("v4.1", 552e9)]
+)
+def test_v4_with_fp8_experts_has_about_a_byte_for_each_published_parameter(model, parameters):
+    """The published counts leave out the draft, which adds up to 3%."""
+    assert 1 <= rank.needed_bytes(BUILT_IN[model], 0) / parameters < 1.04
+
+
+def test_a_shorter_v4_keeps_every_ratio_and_its_draft():
+    config = BUILT_IN["v4-flash"] | {"dspark_target_layer_ids": [40, 41, 42]}
+    cut = rank.with_layers(config, 5)
+    assert cut["compress_ratios"] == [0, 0, 4, 128, 4, 0]
+    assert cut["dspark_target_layer_ids"] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("layers", range(4, 41))
+def test_in_a_shorter_v4_1_every_layer_has_a_source_of_its_own_ratio(layers):
+    cut = rank.with_layers(BUILT_IN["v4.1"], layers)
+    ratios, owners = cut["compress_ratios"], cut["kv_source_layer_ids"]
+    assert len(ratios) == layers + 3 and set(ratios[:layers]) == {0, 1, 2}
+    for layer, ratio in enumerate(ratios[:layers]):
+        earlier = [ratios[owner] for owner in owners if owner <= layer]
+        assert earlier[-1:] == ([ratio] if ratio else [])
+    assert set(owners) <= set(cut["index_source_layer_ids"]) <= set(range(layers))
+    assert cut["candidate_source_layer_id"] == owners[-1] == ratios.index(1)

@@ -2,6 +2,7 @@
 
 Under FAKE_IDLE the plugin's status says that nothing runs, and under FAKE_SLOW nothing fast.
 Under FAKE_CRASH the fast server dies of a prompt of that length.
+Under FAKE_UNPADDED the launcher's padding of heads has not reached the worker.
 """
 
 import http.server
@@ -11,7 +12,14 @@ import sys
 import time
 from pathlib import Path
 
-from nsa_plugin.bench.handshake import FILLED, GATE_VARIABLE, wait_for_gate
+from nsa_plugin.bench.handshake import (
+    FILLED,
+    FP4_VARIABLE,
+    GATE_VARIABLE,
+    PAD_VARIABLE,
+    PADDED,
+    wait_for_gate,
+)
 
 IS_PLUGIN = "nsa_plugin" in sys.argv
 IS_FAST = IS_PLUGIN and os.environ["NSA_PLUGIN_FAST"] != "0"
@@ -70,7 +78,7 @@ class Reply(http.server.BaseHTTPRequestHandler):
 
 
 record = {"pid": os.getpid(), "argv": sys.argv, "verify": os.environ.get("NSA_PLUGIN_VERIFY")}
-record["imitated"] = IMITATED
+record |= {"imitated": IMITATED, "pad": os.environ[PAD_VARIABLE], "fp4": os.environ[FP4_VARIABLE]}
 record["config"] = json.loads(
     Path(sys.argv[sys.argv.index("--model-path") + 1], "config.json").read_text()
 )
@@ -80,5 +88,7 @@ with Path(os.environ["FAKE_RECORD"]).open("a") as file:
     print(json.dumps(record), file=file)
 Path(os.environ["TMPDIR"], "left-by-sglang").touch()
 server = http.server.HTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Reply)
+if record["pad"] and "FAKE_UNPADDED" not in os.environ:
+    print(PADDED, 64)
 print(FILLED, "fired up", "Uvicorn running", flush=True)
 server.serve_forever()

@@ -98,6 +98,11 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v33", "there is no v33"),
         ("v32 --tp 3", "does not divide"),
         ("v32 --layers 62", "the model has 61"),
+        ("v4-flash --layers 3", "DeepSeek-V4 needs 4"),
+        ("v4-flash --tp 16", "does not divide the model's o_groups, 8"),
+        ("v4-pro --columns stock fast", "no fast column for DeepSeek-V4 yet: choose --columns"),
+        ("v4-pro --columns deterministic", "no deterministic column"),
+        ("v4.1", "needs SGLang 0.5.23 or later, and this is 0.5.17"),
         ("v32 --rounds 8*16K", "is not a load"),
         ("v32 --first-token 160K", "do not fit the model's context"),
         ("v32 --first-token --rounds", "nothing to time"),
@@ -257,3 +262,55 @@ def test_bad_input_for_real_ranks_starts_nothing(
     assert main(["bench", *f"{arguments} {flags}".split()]) == 2
     assert message in capsys.readouterr().err
     assert not started()
+
+
+def flag(server, name):
+    return server["argv"][server["argv"].index(name) + 1]
+
+
+def test_a_rank_of_v4_is_padded_and_has_no_fast_column(started, capsys):
+    assert main(["bench", "v4-flash", "--tp", "4", "--layers", "4", *SMALL.split()]) == 0
+    stock, plugin = started()
+    assert [flag(s, "--attention-backend") for s in (stock, plugin)] == ["dsv4", "nsa_plugin"]
+    for server in (stock, plugin):
+        assert (server["pad"], server["fp4"]) == ("4", "0")
+        assert flag(server, "--speculative-algorithm") == "EAGLE"
+        assert server["config"]["num_attention_heads"] == 16
+    table = capsys.readouterr().out
+    assert "no fast column for DeepSeek-V4 yet" in table and "which are in fp4" in table
+
+
+def test_a_rank_of_v4_whose_heads_were_not_padded_gives_no_figures(started, capsys, monkeypatch):
+    monkeypatch.setenv("FAKE_UNPADDED", "1")
+    assert main(["bench", "v4-flash", "--columns", "stock", *SMALL.split()]) == 2
+    output = capsys.readouterr()
+    assert not output.out and "did not let bench pad the heads" in output.err
+
+
+def test_v4_1_as_it_is_published_gets_dspark_and_says_what_differs(
+    started, checkpoint, capsys, monkeypatch
+):
+    monkeypatch.setattr(bench, "version", lambda _: "1.0.1")
+    text = dict(models.BUILT_IN["v4.1"])
+    outer = {name: text.pop(name) for name in ("architectures", "quantization_config")}
+    outer |= {"model_type": "deepseek_v41", "vision_config": {"num_hidden_layers": 32}}
+    outer["text_config"] = text | {"model_type": "deepseek_v41_text"}
+    (checkpoint / "config.json").write_text(json.dumps(outer))
+    assert main(["bench", str(checkpoint), "--json", "--layers", "10", *SMALL.split()]) == 0
+    report, (server,) = json.loads(capsys.readouterr().out), started()
+    assert flag(server, "--speculative-algorithm") == "DSPARK"
+    assert flag(server, "--speculative-dspark-block-size") == "5"
+    assert server["config"]["model_type"] == "deepseek_v41"
+    assert not {"text_config", "vision_config", "engram_layer_ids"} & server["config"].keys()
+    assert (report["model_layers"], report["link"]) == (40, None)
+    for text in ("vision encoder", "Engram", "256 wide, not 288", "8 of these 10 layers select"):
+        assert text in " ".join(report["notes"])
+
+
+def test_a_real_checkpoint_of_v4_is_left_to_pad_and_to_name_its_experts(
+    started, checkpoint, capsys
+):
+    (checkpoint / "config.json").write_text(json.dumps(models.BUILT_IN["v4-flash"]))
+    run(f"--real {checkpoint} --first-token 300 --rounds --columns stock", capsys)
+    (server,) = started()
+    assert (server["pad"], server["fp4"]) == ("", "")

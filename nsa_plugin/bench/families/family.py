@@ -1,0 +1,89 @@
+"""What bench needs to know about a family of models."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from nsa_plugin.bench import fields
+
+Config = dict[str, Any]
+
+COLUMNS = ("stock", "plugin", "fast", "deterministic")
+FP8_WEIGHTS: Config = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "scale_fmt": "ue8m0",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
+
+
+class Family(ABC):
+    name: ClassVar[str]
+    published: ClassVar[Mapping[str, Config]]
+    """These are the built-in models' shapes, by the name that bench takes."""
+    backend: ClassVar[str]
+    """This is stock's name for the family's attention backend."""
+    columns: ClassVar[tuple[str, ...]] = COLUMNS
+    """In the columns that are left out, nothing would run of what their names promise."""
+    oldest_sglang: ClassVar[str] = "0"
+    least_layers: ClassVar[int] = 1
+    pads_heads: ClassVar[bool] = False
+    """Whether stock pads a rank's heads only where it knows of other ranks."""
+    models_links: ClassVar[bool] = True
+    """Whether every row of a prompt passes through every layer, as the model of links assumes."""
+
+    @abstractmethod
+    def recognises(self, architecture: str, config: Config) -> bool:
+        """Say whether a model with sparse attention is of this family."""
+
+    @abstractmethod
+    def check(self, config: Config) -> None:
+        """Raise `ValueError` unless the config has every field that the other methods read."""
+
+    @abstractmethod
+    def share(self, config: Config, tp: int) -> Config:
+        """Return the sizes that tensor parallelism divides, but for the vocabulary."""
+
+    @abstractmethod
+    def layer_bytes(self, rank: Config, tokens: int) -> int:
+        """Estimate the weights and the KV cache of all layers, the draft's included."""
+
+    def cut(self, config: Config, layers: int) -> Config:
+        """Return the family's own fields that change when the model has fewer layers."""
+        return {}
+
+    def without_extras(self, config: Config) -> Config:
+        """Drop the parts that cannot be served with random weights and no tokenizer."""
+        return config
+
+    def draft(self, config: Config) -> str | None:
+        """Return SGLang's name for the speculative algorithm of the model's own draft."""
+        return "EAGLE" if config.get("num_nextn_predict_layers") else None
+
+    def pool_tokens(self, kv_tokens: int) -> int | None:
+        """Return the KV cache's size for these loads, unless it should take what is free."""
+        return None
+
+    def differences(self, whole: Config, served: Config, tp: int) -> list[str]:
+        """Say how the config that is served differs from that of a true rank of `tp`."""
+        return []
+
+
+def divided(config: Config, tp: int, *names: str) -> dict[str, int]:
+    for name in names:
+        if config[name] % tp:
+            raise ValueError(f"--tp {tp} does not divide the model's {name}, {config[name]}")
+    return {name: config[name] // tp for name in names}
+
+
+def block_width(config: Config) -> int:
+    """Return the width of the weights' FP8 blocks, which is 1 if they have none."""
+    quantisation = fields.optional_object(config, "quantization_config")
+    return max([1, *fields.optional_list(quantisation, "weight_block_size", int)])
+
+
+def weight_bytes(config: Config) -> int:
+    return 1 if config.get("quantization_config") else 2
