@@ -26,7 +26,10 @@ class Load(NamedTuple):
         return str(self.tokens) if self.tokens % 1024 else f"{self.tokens // 1024}K"
 
     def name(self) -> str:
-        return self.length() if self.requests == 1 else f"{self.requests}x{self.length()}"
+        return self.length() if self.requests == 1 else self.round_name()
+
+    def round_name(self) -> str:
+        return f"{self.requests}x{self.length()}"
 
     def kv_tokens(self) -> int:
         """What the cache must hold, with room for the reply, drafts and part-filled pages."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from nsa_plugin.bench import agreement, collectives, handshake, launcher, trace
+from nsa_plugin.bench import agreement, collectives, gpu_time, handshake, launcher, trace
 from nsa_plugin.bench.loads import Load
 from nsa_plugin.bench.plan import Plan
 from nsa_plugin.bench.timing import Client
@@ -33,6 +33,9 @@ class Figure(TypedDict):
 class Result(TypedDict):
     first_token_ms: dict[str, Figure]
     round_ms: dict[str, Figure]
+    gpu_first_token_ms: dict[str, float]
+    """How long a kernel or a copy was running, in one more run under the profiler."""
+    gpu_round_ms: dict[str, float]
     kv_gib: float
     """The KV cache, and what is free beside it once graphs are captured."""
     active: list[str]
@@ -49,6 +52,8 @@ def empty_result() -> Result:
     return Result(
         first_token_ms={},
         round_ms={},
+        gpu_first_token_ms={},
+        gpu_round_ms={},
         kv_gib=0,
         active=[],
         kernels={},
@@ -116,6 +121,8 @@ def fill_in(
     _time_rounds(result, client, plan, say)
     if plan.real and (column == "stock" or stock_scores):
         _compare_logprobs(result, column, client, plan, say, stock_scores)
+    if plan.gpu_time:  # after the wall times, since launches may stay slower once profiled
+        _trace_gpu_times(result, client, plan, say)
     if plan.kernels:
         result["kernels"] = _trace_kernels(client, plan)
 
@@ -181,7 +188,7 @@ def _exchanged(state: dict[str, Any]) -> dict[str, int]:
 
 def _time_rounds(result: Result, client: Client, plan: Plan, say: Callable[[str], None]) -> None:
     for load in plan.rounds:
-        name, prompts = f"{load.requests}x{load.length()}", client.cached_prompts(load)
+        name, prompts = load.round_name(), client.cached_prompts(load)
         figure = _figure([client.round_ms(prompts) for _ in range(plan.runs)])
         result["round_ms"][name] = figure
         say(f"round at {name}: {figure['median']:.2f} ms")
@@ -209,6 +216,22 @@ def _compare_logprobs(
             say(f"log-probabilities at {name} differ from stock's by {means}")
 
 
+def _trace_gpu_times(
+    result: Result, client: Client, plan: Plan, say: Callable[[str], None]
+) -> None:
+    def traced(prompts: list[list[int]]) -> gpu_time.GpuTime:
+        return gpu_time.from_trace(trace.record(client.server, prompts, gpu_time.REPLY_TOKENS))
+
+    for load in plan.first_tokens:
+        milliseconds = traced(client.fresh_prompts(load)).prefill_ms
+        result["gpu_first_token_ms"][load.name()] = milliseconds
+        say(f"GPU time to first token at {load.name()}: {milliseconds:,.0f} ms")
+    for load in plan.rounds:
+        milliseconds = traced(client.cached_prompts(load)).round_ms
+        result["gpu_round_ms"][load.round_name()] = milliseconds
+        say(f"GPU time of a round at {load.round_name()}: {milliseconds:.2f} ms")
+
+
 def _trace_kernels(client: Client, plan: Plan) -> dict[str, list[trace.KernelTime]]:
     """Trace the first load of each kind."""
     layers, kernels = plan.rank["num_hidden_layers"], {}
@@ -217,7 +240,7 @@ def _trace_kernels(client: Client, plan: Plan) -> dict[str, list[trace.KernelTim
         kernels[f"prefill of {load.length()}"] = trace.by_time(events, layers)
     for load in plan.rounds[:1]:
         events = trace.record(client.server, client.cached_prompts(load), 8)
-        name = f"round at {load.requests}x{load.length()}"
+        name = f"round at {load.round_name()}"
         kernels[name] = trace.by_time(trace.last_target_replay(events), layers)
     return kernels
 

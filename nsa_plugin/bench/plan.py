@@ -36,6 +36,8 @@ class Plan:
     """What prompts are cut from. Without any, they are random."""
     stock_flags: Sequence[str] = ()
     """What the stock server gets besides."""
+    gpu_time: bool = False
+    """Whether each load is traced once more, for the time that the GPU worked."""
 
     def family(self) -> Family:
         return family_of(self.rank)

@@ -51,6 +51,13 @@ def _legend(report: Mapping[str, Any]) -> list[str]:
         f"Times are the median and range of {report['runs']} runs, then the speed-up over stock.",
         "Memory for KV is the cache plus what is free beside it once graphs are captured.",
     ]
+    if any(
+        r.get("gpu_first_token_ms") or r.get("gpu_round_ms") for r in report["results"].values()
+    ):
+        lines.append(
+            "GPU time is how long a kernel or a copy was running, in one more run under the "
+            "profiler. The rest of the wall time is the host's, or gaps between kernels."
+        )
     if report.get("imitated_ranks") and report["results"].keys() - {"stock", "plugin"}:
         lines.append(
             "Where the fast path splits rows across ranks, this rank did its true share, with "
@@ -86,12 +93,19 @@ def _rows(results: Mapping[str, Result]) -> list[list[str]]:
         return [title, *(cell(figures[c], rivals.get(c)) if c in figures else "" for c in results)]
 
     rows, modelled = [], by_load("modelled_first_token_ms")
+    gpu_first_tokens, gpu_rounds = by_load("gpu_first_token_ms"), by_load("gpu_round_ms")
     for load, figures in by_load("first_token_ms").items():
         rows.append(row(f"First token, {load}, ms", figures, partial(_time_cell, style=",.0f")))
+        if load in gpu_first_tokens:
+            cell = partial(_gpu_cell, style=",.0f")
+            rows.append(row(f"First token, {load}, GPU time", gpu_first_tokens[load], cell))
         if load in modelled:
             rows.append(row(f"First token, {load}, links modelled", modelled[load], _modelled_cell))
     for load, figures in by_load("round_ms").items():
         rows.append(row(f"Decode round, {load}, ms", figures, partial(_time_cell, style=".2f")))
+        if load in gpu_rounds:
+            cell = partial(_gpu_cell, style=".2f")
+            rows.append(row(f"Decode round, {load}, GPU time", gpu_rounds[load], cell))
     rows.append(["Memory for KV, GiB", *(f"{result['kv_gib']:.2f}" for result in results.values())])
     for load, distances in by_load("logprob_distance").items():
         for phase in ("prefill", "decode"):
@@ -105,6 +119,11 @@ def _rows(results: Mapping[str, Result]) -> list[list[str]]:
 def _time_cell(figure: Figure, stock: Figure | None, style: str) -> str:
     cell = f"{figure['median']:{style}} ({figure['min']:{style}} to {figure['max']:{style}})"
     return f"{cell} {stock['median'] / figure['median']:.3f}x" if stock else cell
+
+
+def _gpu_cell(milliseconds: float, stock: float | None, style: str) -> str:
+    cell = f"{milliseconds:{style}}"
+    return f"{cell} {stock / milliseconds:.3f}x" if stock else cell
 
 
 def _modelled_cell(figure: Modelled, stock: Modelled | None) -> str:

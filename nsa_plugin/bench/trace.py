@@ -34,15 +34,20 @@ def record(server: Server, prompts: list[list[int]], new_tokens: int) -> list[Ev
     return [event for event in events if event.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy")]
 
 
-def last_target_replay(events: Sequence[Event]) -> list[Event]:
-    """A graph's kernels share one launch. The target's graph is the one that runs every round
-    and has the most kernels."""
+def launches_by_size(events: Sequence[Event]) -> dict[int, list[list[Event]]]:
+    """Group events by launch, and launches by their count of events. A graph is one launch."""
     by_launch = defaultdict(list)
     for event in events:
         by_launch[event["args"]["correlation"]].append(event)
     by_size = defaultdict(list)
     for launch in by_launch.values():
         by_size[len(launch)].append(launch)
+    return by_size
+
+
+def last_target_replay(events: Sequence[Event]) -> list[Event]:
+    """The target's graph is the one that runs every round and has the most kernels."""
+    by_size = launches_by_size(events)
     return by_size[max(size for size, launches in by_size.items() if len(launches) > 1)][-1]
 
 

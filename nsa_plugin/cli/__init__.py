@@ -61,6 +61,12 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         choices=COLUMNS,
         help="the servers; default: those of the first three that the model has",
     )
+    bench.add_argument(
+        "--gpu-time",
+        action=argparse.BooleanOptionalAction,
+        help="profile each load once more, for the time that the GPU worked; default: only for "
+        "DeepSeek-V4 and V4.1",
+    )
     bench.add_argument("--kernels", action="store_true", help="list one layer's kernels by time")
     bench.add_argument("--json", action="store_true", help="print the report as JSON")
     bench.add_argument(

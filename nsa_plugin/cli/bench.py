@@ -61,6 +61,7 @@ def run(
     output: Path | None = None,
     logs: Path | None = None,
     preload: bool = False,
+    gpu_time: bool | None = None,
 ) -> int:
     plan = Plan(
         rank={},
@@ -88,6 +89,8 @@ def run(
     plan = _with_model(plan, whole, models.model_directory(model), layers, notes)
     steps = models.default_draft_steps(model, whole) if draft_steps is None else draft_steps
     plan = _with_draft(plan, steps, notes)
+    gpu_time = plan.family().is_host_bound if gpu_time is None else gpu_time
+    plan = dataclasses.replace(plan, gpu_time=gpu_time)
     _check_loads(plan)
     if prompts:
         plan = _with_prompts(plan, prompts, models.model_directory(model))

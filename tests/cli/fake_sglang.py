@@ -5,6 +5,7 @@ Under FAKE_CRASH the fast server dies of a prompt of that length.
 Under FAKE_UNPADDED the launcher's padding of heads has not reached the worker.
 """
 
+import gzip
 import http.server
 import json
 import os
@@ -25,6 +26,17 @@ IS_PLUGIN = "nsa_plugin" in sys.argv
 IS_FAST = IS_PLUGIN and os.environ["NSA_PLUGIN_FAST"] != "0"
 IMITATED = os.environ.get("NSA_PLUGIN_IMITATE_RANKS")
 RANKS = dict.fromkeys(("all_gathers", "all_gather_bytes", "all_to_alls", "all_to_all_bytes"), 0)
+PROFILE = {}
+
+
+def trace(prompts, new_tokens):
+    """A prompt's token takes 10 µs and a request's round 500. The plugin takes half of both."""
+    prefill, kernel = sum(map(len, prompts)) * 10, len(prompts) * 250
+    work = [(0, prefill), *((launch, kernel) for launch in range(1, new_tokens + 1) for _ in "ab")]
+    return [
+        {"cat": "kernel", "ts": i * 1e7, "dur": us / (1 + IS_PLUGIN), "args": {"correlation": n}}
+        for i, (n, us) in enumerate(work)
+    ]
 
 
 def answer(prompt, body):
@@ -68,7 +80,13 @@ class Reply(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.send("HTTP/1.0 200 OK\r\n\r\n")
+        if self.path == "/start_profile":
+            return PROFILE.update(body)
+        if self.path == "/stop_profile":
+            text = json.dumps({"traceEvents": trace(*PROFILE["batch"])})
+            return Path(PROFILE["output_dir"], "0.gz").write_bytes(gzip.compress(text.encode()))
         if not body.get("stream"):
+            PROFILE["batch"] = body["input_ids"], body["sampling_params"][0]["max_new_tokens"]
             return self.send(json.dumps([answer(prompt, body) for prompt in body["input_ids"]]))
         for count in range(1, body["sampling_params"]["max_new_tokens"] + 1):
             time.sleep(0.001)

@@ -314,3 +314,16 @@ def test_a_real_checkpoint_of_v4_is_left_to_pad_and_to_name_its_experts(
     run(f"--real {checkpoint} --first-token 300 --rounds --columns stock", capsys)
     (server,) = started()
     assert (server["pad"], server["fp4"]) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("model", "is_traced"),
+    [("v32", False), ("v32 --gpu-time", True), ("v4-pro", True), ("v4-pro --no-gpu-time", False)],
+)
+def test_gpu_time_is_asked_for_except_with_v4(model, is_traced, started, capsys):
+    report = run(f"{model} --layers 4 {SMALL} --columns stock plugin", capsys)
+    found = [(r["gpu_first_token_ms"], r["gpu_round_ms"]) for r in report["results"].values()]
+    traced = [({"300": 3}, {"2x1K": 1}), ({"300": 1.5}, {"2x1K": 0.5})]
+    assert found == (traced if is_traced else [({}, {})] * 2)
+    table = " ".join(render(report).split())
+    assert ("Decode round, 2x1K, GPU time 1.00 0.50 2.000x" in table) == is_traced

@@ -32,6 +32,8 @@ class Family(ABC):
     least_layers: ClassVar[int] = 1
     pads_heads: ClassVar[bool] = False
     """Whether stock pads a rank's heads only where it knows of other ranks."""
+    is_host_bound: ClassVar[bool] = False
+    """Whether the GPU waits so long for launches that its time is reported by default."""
     models_links: ClassVar[bool] = True
     """Whether every row of a prompt passes through every layer, as the model of links assumes."""
 

@@ -93,6 +93,7 @@ class V4(Family):
     columns: ClassVar[tuple[str, ...]] = ("stock", "plugin")
     least_layers = 4  # DSPARK needs that many, and they have every ratio
     pads_heads = True
+    is_host_bound = True
     ratios: ClassVar[tuple[int, ...]] = (0, 4, 128)
 
     def recognises(self, architecture: str, config: Config) -> bool:
