@@ -17,7 +17,7 @@ def run(
     print(
         f"Wrote a {size:.0f} MiB {CONFIGS[arch]['architectures'][0]} to {directory}. Serve it with:"
     )
-    experts = "SGLANG_DSV4_FP4_EXPERTS=0 " if arch == "v4" else ""
+    experts = "SGLANG_DSV4_FP4_EXPERTS=0 " if "compress_ratios" in CONFIGS[arch] else ""
     flags = f"--model-path {shlex.quote(str(directory))} --attention-backend nsa_plugin"
     print(f"  {experts}sglang serve {flags}" + (f" --tp-size {tp}" if tp > 1 else ""))
     return 0

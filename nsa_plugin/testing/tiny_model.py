@@ -38,7 +38,7 @@ def _tensor(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
     if len(shape) == 1:
         return torch.full(shape, float(name.endswith((".weight", "_scale"))), dtype=dtype)
     random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    deviation = 2 if name.endswith(".ape") else shape[1] ** -0.5
+    deviation = 2 if name.endswith((".ape", "_ape")) else shape[-1] ** -0.5
     return (torch.randn(shape, generator=random) * deviation).to(dtype)
 
 
@@ -81,6 +81,8 @@ def _config(arch: str, heads: int | None, fp8: bool, tp: int) -> dict[str, Any]:
     config = CONFIGS[arch]
     if "compress_ratios" in config and (heads or fp8):
         raise ValueError("the tiny DeepSeek-V4's count of heads and bf16 weights cannot be changed")
+    if "index_kpool" in config and fp8:
+        raise ValueError("the tiny GLM-5.3-Flash's bf16 weights cannot be changed")
     if tp not in (1, 2, 4, 8):
         raise ValueError(f"a tiny model can be shared by 1, 2, 4 or 8 ranks, not by {tp}")
     if heads:

@@ -54,6 +54,8 @@ def test_fp8_weights_round_the_bf16_ones_and_give_each_rank_whole_blocks(tmp_pat
         ("--tp 8 --heads 12", "8 ranks cannot share 12 heads"),
         ("--tp 8 --heads 8 --fp8", "even count of heads"),
         ("--arch v4 --fp8", "cannot be changed"),
+        ("--arch v4.1 --heads 8", "cannot be changed"),
+        ("--arch glm-flash --fp8", "cannot be changed"),
     ],
 )
 def test_a_model_that_could_not_be_served_is_not_written(flags, message, tmp_path, capsys):
