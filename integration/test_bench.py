@@ -10,6 +10,7 @@ from sglang.srt.configs.model_config import ModelConfig, dsa_layer_skips_topk
 from transformers import AutoTokenizer
 
 from nsa_plugin.bench import rank
+from nsa_plugin.bench.handshake import PADDED
 from nsa_plugin.bench.models import BUILT_IN, load_config
 from nsa_plugin.bench.prompts import read_tokens
 from nsa_plugin.testing.server import TINY, Server, dp_attention
@@ -130,3 +131,16 @@ def test_a_shallow_rank_is_served_timed_and_traced():
         assert any("mqa_logits" in kernel["kernel"] for kernel in kernels)
     traced = {kernel["kernel"] for kernels in fast["kernels"].values() for kernel in kernels}
     assert traced >= {"masked_kernel", "sparse_mla_kernel", "topk_kernel", "_index_keys_kernel"}
+
+
+@pytest.mark.gpu
+def test_a_shallow_rank_of_v4_is_padded_and_has_gpu_times(tmp_path):
+    loads = f"--tp 4 --layers 4 --first-token 8K --rounds 1x8K --runs 2 --logs {tmp_path} --preload"
+    results = bench(f"v4-flash {loads}")["results"]
+    assert (
+        list(results) == ["stock", "plugin"] and "fused compressor" in results["plugin"]["active"]
+    )
+    for column, result in results.items():
+        assert (tmp_path / f"{column}.log").read_text().count(f"{PADDED} 64") == 2  # and the draft
+        for name, load in (("first_token_ms", "8K"), ("round_ms", "1x8K")):
+            assert 0 < result[f"gpu_{name}"][load] < 1.2 * result[name][load]["median"]
