@@ -4,20 +4,20 @@ import json
 
 import pytest
 
-from integration.oracle import served_logprobs
-from integration.traffic import FAST, PREFILL_GRAPHS, VERIFY, answers, prompt
+from integration.live.oracle import served_logprobs
+from integration.live.traffic import FAST, NO_GRAPHS, PREFILL_GRAPHS, VERIFY, answers, prompt
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.measure import LAUNCHER
-from nsa_plugin.serving.dsa.indexer.overlap import Overlap
-from nsa_plugin.serving.dsa.indexer.pairs import PairedScores
 from nsa_plugin.testing.server import BF16_DEFAULT, FP8, Server, eagle
 
 pytestmark = pytest.mark.gpu
 FLAG = "--enable-deterministic-inference"
 ROOM = "--max-running-requests 33 --cuda-graph-bs-decode 1 8 33"
-NO_GRAPHS = "--disable-cuda-graph --chunked-prefill-size 1344"
-TRITON_GEMMS = {"SGLANG_BATCH_INVARIANT_OPS_ENABLE_MM_DEEPGEMM": "0"}
-"""DeepGEMM's would take minutes to compile."""
+TRITON_GEMMS = {
+    "SGLANG_BATCH_INVARIANT_OPS_ENABLE_MM_DEEPGEMM": "0",
+    "SGLANG_ENABLE_DETERMINISTIC_FLASHINFER_BI_KERNELS": "0",
+}
+"""DeepGEMM's would take minutes to compile, and FlashInfer's need the newest libraries."""
 PROMPTS, REPLY = [prompt(length, length) for length in (300, 3000, 20_000)], 24
 
 
@@ -62,7 +62,9 @@ def test_the_same_bits_however_a_request_is_served(model, kv, serve):
     flags = f"{FLAG} {kv} {ROOM}"
     probed = TRITON_GEMMS | {"PROBE_STREAMS": "1"}
     first = serve("nsa_plugin", f"{flags} {eagle(3)} {PREFILL_GRAPHS}", model, **probed)
-    second = serve("nsa_plugin", f"{flags} {NO_GRAPHS}", model, **TRITON_GEMMS)
+    second = serve(
+        "nsa_plugin", f"{flags} {NO_GRAPHS} --chunked-prefill-size 1344", model, **TRITON_GEMMS
+    )
     varied, gaps = {}, {}
     for own in PROMPTS:
         plain = {f"{way}, on the plain server": pairs for way, pairs in ways(second, own).items()}
@@ -74,7 +76,8 @@ def test_the_same_bits_however_a_request_is_served(model, kv, serve):
     state = first.state()
     assert "attention stock" not in state["nsa_plugin"]["batches"]
     # These need graphs and drafts, which only the first server has.
-    assert active(first) - active(second) >= {Overlap.name, PairedScores.name}
+    only_there = {"the indexer beside attention's queries", "draft rows scored in pairs"}
+    assert active(first) - active(second) >= only_there
     assert state["probe"]["forked"] > state["probe"]["in line"] == 0
 
 

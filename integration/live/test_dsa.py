@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from integration.traffic import (
+from integration.live.traffic import (
     VERIFY,
     accepting,
     answers,

@@ -7,10 +7,8 @@ from collections import defaultdict
 import pytest
 import torch
 
-from integration.oracle import exact_logprobs, served_logprobs
-from integration.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
-from nsa_plugin.serving.dsa.attention.masked import IN_GRAPHS
-from nsa_plugin.serving.dsa.indexer.graph_front import GraphFront
+from integration.live.oracle import exact_logprobs, served_logprobs
+from integration.live.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
 from nsa_plugin.testing.server import BF16_DEFAULT, FP8, eagle
 from nsa_plugin.verify.replays import MOST_REPORTS
 
@@ -105,9 +103,11 @@ def test_as_right_as_stock(model, flags, serve, tiny_model):
     assert min(status["batches"][f"attention {kernel}"] for kernel in ("masked", "gathered")) > 0
     left = {report["feature"] for report in status["features"] if not report["active"]}
     assert ("the draft's masked prefill attention" in left) == ("EAGLE" in flags)
-    assert (IN_GRAPHS in left) == (PREFILL_GRAPHS not in flags)
-    assert (GraphFront.name in left) == (PREFILL_GRAPHS not in flags)
-    assert ("prefill graph" in status["verified"]) == model.startswith("v32")
+    assert ("masked attention in prefill graphs" in left) == (PREFILL_GRAPHS not in flags)
+    assert ("the indexer's front in prefill graphs" in left) == (PREFILL_GRAPHS not in flags)
+    assert ("prefill graph" in status["verified"]) == (
+        model.startswith("v32") and PREFILL_GRAPHS in flags
+    )
     ops = {"masked attention", "gathered attention", "top-k"}
     ops |= {"index keys", "index queries"} if model.startswith("v32") else set()
     assert status["verified_calls"].keys() == ops

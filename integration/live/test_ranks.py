@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 
-from integration.oracle import exact_logprobs, served_logprobs
-from integration.traffic import (
+from integration.live.oracle import exact_logprobs, served_logprobs
+from integration.live.traffic import (
     FAST,
+    NO_GRAPHS,
     PREFILL_GRAPHS,
     VERIFY,
     accepting,
@@ -125,7 +126,7 @@ def test_the_fast_path_is_as_right_as_stock(ranks, model, kv, serve, switches, t
 
 def test_four_ranks_split_eagerly_and_one_misplaced_row_is_caught(serve, switches):
     env = FAST | VERIFY | switches.env | {"NSA_PLUGIN_ON_MISMATCH": "warn"}
-    server = serve("nsa_plugin", f"{FP8} --tp-size 4 --disable-cuda-graph", "v32", **env)
+    server = serve("nsa_plugin", f"{FP8} --tp-size 4 {NO_GRAPHS}", "v32", **env)
     assert_splits_change_nothing(server, switches)
     assert server.state()["nsa_plugin"]["mismatches"] == 0
 
@@ -147,7 +148,7 @@ def test_four_ranks_split_eagerly_and_one_misplaced_row_is_caught(serve, switche
 
 def test_long_rows_are_split_under_whichever_top_k_is_faster(serve, switches):
     """Without the verifier, a release with a faster top-k for long rows gets them."""
-    flags = f"{BF16_DEFAULT} --tp-size 2 --disable-cuda-graph --chunked-prefill-size 8192"
+    flags = f"{BF16_DEFAULT} --tp-size 2 {NO_GRAPHS} --chunked-prefill-size 8192"
     server, tokens = serve("nsa_plugin", flags, "v32:32", **FAST, **switches.env), prompt(40_000, 0)
     logprobs = {}
     for words in ("gathered", "gathered scores"):
@@ -184,7 +185,7 @@ def test_other_layouts_are_right(model, layout, serve, switches, tiny_model):
 
 
 def test_a_rank_with_other_settings_stops_the_server_with_the_cause(serve):
-    flags = f"{BF16_DEFAULT} --tp-size 2 --disable-cuda-graph"
+    flags = f"{BF16_DEFAULT} --tp-size 2 {NO_GRAPHS}"
     server = serve("nsa_plugin", flags, "v32:32", **FAST, PROBE_FAULT="settings")
     with pytest.raises(
         ChildProcessError, match=r"NSA_PLUGIN_FAST is '.+' on rank 0 and '' on rank 1"

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from integration.traffic import (
+from integration.live.traffic import (
     FAST,
     PREFILL_GRAPHS,
     VERIFY,

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from integration.traffic import VERIFY, accepting, answers, prompt
+from integration.live.traffic import VERIFY, accepting, answers, prompt
 from nsa_plugin.testing.server import eagle
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from sglang.srt import runtime_context
 
-from integration.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
+from integration.wiring.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
 from nsa_plugin import VerificationError, counters
 from nsa_plugin.reference import attention
 from nsa_plugin.serving import ranks

@@ -1,14 +1,13 @@
 """The fast backend under SGLang's real methods."""
 
 import operator
-from types import SimpleNamespace
 
 import pytest
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
-from integration.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
+from integration.wiring.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
 from nsa_plugin import Mode, VerificationError, counters
 from nsa_plugin.reference import attention
 from nsa_plugin.serving.dsa import adapter, model
@@ -113,10 +112,10 @@ def test_fast_attention_does_not_need_our_metadata(start_fast, arena, monkeypatc
 
 def test_draft_rows_reach_deepgemm_in_pairs_under_one_schedule(start_fast, monkeypatch):
     plans, calls = [], []
-    library = SimpleNamespace(
-        get_num_sms=lambda: 132, get_paged_mqa_logits_metadata=lambda *args: plans.append(args) or 7
-    )
-    monkeypatch.setattr(pairs.stock, "deep_gemm", library, raising=False)
+
+    def plan(metadata, lengths):
+        plans.append(lengths.shape)
+        metadata.paged_mqa_schedule_metadata = 7
 
     def kernel(queries, keys, weights, lengths, table, schedule, width, clean_logits):
         calls.append((queries.shape[:2], lengths.tolist(), table.flatten().tolist(), schedule))
@@ -128,6 +127,7 @@ def test_draft_rows_reach_deepgemm_in_pairs_under_one_schedule(start_fast, monke
         served.steps(Mode.TARGET_VERIFY)[0],
         served.batch(Mode.TARGET_VERIFY, [1, 1], 2),
     )
+    monkeypatch.setattr(backend, "_refresh_paged_mqa_schedule_metadata", plan)
     lengths, table = torch.tensor([501, 502, 503, 504, 41, 42, 43, 44]), torch.arange(8) // 4
     inputs = (torch.zeros(9, 64, 128), None, torch.zeros(9, 64), lengths[:, None], table[:, None])
     with forward_context(ForwardContext(backend)):
@@ -135,7 +135,7 @@ def test_draft_rows_reach_deepgemm_in_pairs_under_one_schedule(start_fast, monke
             backend.get_indexer_metadata(layer_id, batch)
             pairs.score_in_pairs(None, kernel, *inputs, None, 512, q_offset=8)
     assert calls == [((4, 2), [[501, 502], [503, 504], [41, 42], [43, 44]], [0, 0, 1, 1], 7)] * 3
-    assert len(plans) == 2, "once for each forward pass"
+    assert plans == [(4, 2)] * 2, "once for each forward pass"
 
 
 def test_the_fp8_store_spares_the_padding_slot(start_fast, arena):

@@ -10,7 +10,7 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
     breakable_cuda_graph,
 )
 
-from integration.served_fast import TOP_K, features, prefilling
+from integration.wiring.served_fast import TOP_K, features, prefilling
 from nsa_plugin.serving.dsa.indexer import graph_front
 from nsa_plugin.serving.dsa.indexer.graph_front import GraphFront
 from nsa_plugin.serving.stock import flags

@@ -10,7 +10,14 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
 )
 from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
 
-from integration.served_fast import HIDDEN, SCALE, features, prefilling, prepare, select_in_prefill
+from integration.wiring.served_fast import (
+    HIDDEN,
+    SCALE,
+    features,
+    prefilling,
+    prepare,
+    select_in_prefill,
+)
 from nsa_plugin import counters
 from nsa_plugin.reference import attention
 from nsa_plugin.serving.dsa import costs

@@ -12,7 +12,7 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from integration.served import plan_on_cpu
+from integration.wiring.served import plan_on_cpu
 from nsa_plugin import Mode, VerificationError
 from nsa_plugin.kernels.metadata import build as metadata_build
 from nsa_plugin.metadata import TOPK_LIMITS

@@ -7,7 +7,7 @@ import pytest
 import torch
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
-from integration.served_fast import HIDDEN, TOP_K, features, prepare
+from integration.wiring.served_fast import HIDDEN, TOP_K, features, prepare
 from nsa_plugin import Mode
 from nsa_plugin.serving import streams
 from nsa_plugin.serving.dsa.attention import gathered

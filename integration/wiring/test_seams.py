@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 
-from integration import seam_records
+from integration.wiring import seam_records
 from nsa_plugin import serving
 from nsa_plugin.serving.dsa.fast import PluginFastBackend
 from nsa_plugin.serving.dsa.indexer.front import FusedIndexer

@@ -4,7 +4,7 @@ import pytest
 import torch
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 
-from integration.served_fast import TOP_K, features, prefilling
+from integration.wiring.served_fast import TOP_K, features, prefilling
 from nsa_plugin import counters
 from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.runtime import runtime

@@ -67,7 +67,7 @@ def test_the_released_keys_and_class_names(start):
 
 
 def test_without_graphs_nothing_is_active_and_a_warning_says_so(start, line):
-    """As under --disable-cuda-graph, and on a disaggregated prefill node."""
+    """As with decode graphs disabled, and on a disaggregated prefill node."""
     start(3, sizes=())
     record = line()
     assert (record.levelname, active()) == ("WARNING", [])

@@ -22,8 +22,8 @@ MOST_STOCK_GRAPH_TOKENS = 2048
 """Up to here a prefill graph keeps stock's pause for attention, which has fewer launches."""
 MOST_TOPK_DECODE_ROWS = 16
 """Up to here a layer is faster with our top-k, which the attention kernel can start behind."""
-LONGEST_TOPK_ROW = 24 * 1024
-"""Past this many keys, the prefill top-k of SGLang 1.0.1 is faster than ours."""
+LONGEST_TOPK_ROW = 8192
+"""Past this many keys, the prefill top-k of SGLang 1.0.1 is faster than ours, its copy included."""
 FLASHMLA_HEADS = 64
 """FlashMLA's prefill kernel takes this many heads at a time."""
 

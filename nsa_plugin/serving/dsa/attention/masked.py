@@ -177,7 +177,7 @@ class MaskedPrefill(FastFeature[DsaModel]):
         if tokens <= costs.MOST_STOCK_GRAPH_TOKENS:
             return False
         if batch.global_num_tokens_cpu is not None:
-            self._graph_refusal = "data-parallel ranks pad their batches"
+            self._graph_refusal = "the ranks pad their batches"
         elif plan is None:
             self._graph_refusal = "the model absorbs its queries within the graph"
         self._has_paused = not self._graph_refusal

@@ -21,7 +21,7 @@ from nsa_plugin.kernels.select import indexer as kernels
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
 from nsa_plugin.serving.dsa.indexer.overlap import Overlap
 from nsa_plugin.serving.dsa.model import DsaModel
-from nsa_plugin.serving.dsa.stock import INDEXER
+from nsa_plugin.serving.dsa.stock import INDEXER, INDEXER_MODULE
 from nsa_plugin.serving.feature import FastFeature
 from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.batches import MODES, place_of
@@ -62,6 +62,7 @@ class IndexerFront(FastFeature[DsaModel]):
         ),
         overrides(f"{INDEXER}._fused_k_weights", "x", "V3.2 projects keys and gates apart."),
         overrides(f"{INDEXER}._maybe_rotate", "x", "V3.2 keeps its Hadamard rotation."),
+        calls(f"{INDEXER_MODULE}.rotate_activation", "x", "It is that rotation."),
         reads(f"{INDEXER}._indexer_cos_sin_cache", "It is RoPE's table."),
         reads(
             f"{INDEXER}.forward_cuda",

@@ -7,14 +7,16 @@ are the same bits.
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 from sglang.srt.model_executor.forward_context import get_attn_backend
 
-from nsa_plugin.kernels.select.indexer import PAGE_SIZE
+from nsa_plugin.serving.dsa.metadata.features import INDEXER_SCHEDULE
 from nsa_plugin.serving.dsa.model import DsaModel
+from nsa_plugin.serving.dsa.protocols import Backend
 from nsa_plugin.serving.dsa.stock import INDEXER_MODULE
 from nsa_plugin.serving.feature import FastFeature
 from nsa_plugin.serving.stock import changes
@@ -34,6 +36,7 @@ class PairedScores(FastFeature[DsaModel]):
     name, part = "draft rows scored in pairs", "indexer"
     seams = (
         _SINGLY,
+        INDEXER_SCHEDULE,
         calls(
             f"{INDEXER_MODULE}.deepgemm_paged_mqa_logits_native",
             f"{_SCORES}, B, next_n",
@@ -56,14 +59,14 @@ class PairedScores(FastFeature[DsaModel]):
         """Under adaptive speculation, each backend has its own number of draft tokens."""
         tokens = backend.speculative_num_draft_tokens
         is_even = tokens and tokens % 2 == 0
-        return Pairs(self.model.selecting[0].layer_id, tokens) if is_even else None
+        return Pairs(backend, self.model.selecting[0].layer_id, tokens) if is_even else None
 
 
 class Pairs:
     """Serves one backend, which calls `expect` before each layer's indexer."""
 
-    def __init__(self, first_layer: int, draft_tokens: int) -> None:
-        self._first_layer, self._draft_tokens = first_layer, draft_tokens
+    def __init__(self, backend: Backend, first_layer: int, draft_tokens: int) -> None:
+        self._backend, self._first_layer, self._draft_tokens = backend, first_layer, draft_tokens
         self._rows = 0
         self._schedule: torch.Tensor | None = None
 
@@ -76,13 +79,12 @@ class Pairs:
     def covers(self, rows: int) -> bool:
         return rows == self._rows > 0
 
-    def schedule(self, lengths: torch.Tensor) -> torch.Tensor:
+    def schedule(self, lengths: torch.Tensor) -> torch.Tensor | None:
         """The first layer plans for all."""
         if self._schedule is None:
-            workers = stock.deep_gemm.get_num_sms()
-            self._schedule = stock.deep_gemm.get_paged_mqa_logits_metadata(
-                lengths, PAGE_SIZE, workers
-            )
+            holder = SimpleNamespace(paged_mqa_schedule_metadata=None)
+            self._backend._refresh_paged_mqa_schedule_metadata(holder, lengths)
+            self._schedule = holder.paged_mqa_schedule_metadata
         return self._schedule
 
 

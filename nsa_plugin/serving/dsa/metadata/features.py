@@ -32,6 +32,11 @@ OWN_SCHEDULE = writes(
 FUSED_TOPK = writes(
     f"{BACKEND}.use_fused_topk", "It is set for a call whose positions we have turned into slots."
 )
+INDEXER_SCHEDULE = calls(
+    f"{BACKEND}._refresh_paged_mqa_schedule_metadata",
+    "metadata, seqlens_32_2d",
+    "It asks DeepGEMM for the indexer's schedule.",
+)
 ATTENTION_CALLS = tuple(
     overrides(
         f"{BACKEND}.{name}",
@@ -70,9 +75,7 @@ REPLAY_METADATA = Feature(
             "forward_mode, cache_seqlens_int32, seqlens_expanded, batch_size",
             _SCHEDULES,
         ),
-        calls(
-            f"{BACKEND}._refresh_paged_mqa_schedule_metadata", "metadata, seqlens_32_2d", _SCHEDULES
-        ),
+        INDEXER_SCHEDULE,
         calls(f"{BACKEND}._build_topk_v2_plan", "seqlens_expanded", _SCHEDULES),
         calls(f"{BACKEND}._compute_flashmla_metadata", "cache_seqlens, seq_len_q", _SCHEDULES),
         *(

@@ -25,6 +25,7 @@ def exact_logprobs(checkpoint, sequences, device):
         tokens = torch.tensor(sequence, device=device)
         logprobs = model(tokens[None], use_cache=False).logits[0, :-1].log_softmax(1)
         results.append(logprobs.gather(1, tokens[1:, None])[:, 0].cpu())
+        torch.cuda.empty_cache()  # the servers share this GPU
     return results
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 
-from integration.served_fast import INDEX_HEADS, TOP_K
+from integration.wiring.served_fast import INDEX_HEADS, TOP_K
 from nsa_plugin.reference import select
 from nsa_plugin.serving.dsa.indexer.prefill import call_selection
 

@@ -1,6 +1,6 @@
 """The two records of our seams: the manual's list, and digests of the functions that we mirror.
 
-After reading what changed, bring both up to date with `python -m integration.seam_records`.
+After reading what changed, bring both up to date with `python -m integration.wiring.seam_records`.
 """
 
 import ast
@@ -15,7 +15,7 @@ from nsa_plugin.serving.runtime import all_features
 from nsa_plugin.serving.stock import seam
 from nsa_plugin.serving.stock.seam import Use
 
-PAGE = Path(__file__).parents[1] / "docs/architecture.md"
+PAGE = Path(__file__).parents[2] / "docs/architecture.md"
 DIGESTS = Path(__file__).with_name("mirrored.json")
 START, END = "<!-- seams -->\n", "<!-- end of seams -->"
 

@@ -4,6 +4,7 @@ import random
 
 VERIFY = {"NSA_PLUGIN_VERIFY": "1"}
 FAST = {"NSA_PLUGIN_FAST": "1"}
+NO_GRAPHS = "--cuda-graph-backend-decode disabled"
 PREFILL_GRAPHS = "--cuda-graph-backend-prefill breakable --cuda-graph-bs-prefill 64 4096"
 
 

@@ -1,0 +1,35 @@
+import argparse
+import json
+import os
+
+import pytest
+import torch
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import ServerArgs
+
+from integration.wiring.scoring import scoring  # noqa: F401 (fixture)
+from integration.wiring.served import start, watcher  # noqa: F401 (fixtures)
+from integration.wiring.served_fast import route, start_fast  # noqa: F401 (fixtures)
+from nsa_plugin.testing.tiny_architectures import CONFIGS
+
+
+@pytest.fixture
+def resolve(tmp_path, monkeypatch):
+    """Return a function from command-line flags to the resolved arguments."""
+    load_plugins()
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # resolving sets variables
+
+    def resolve(flags, config=CONFIGS["v32"]):
+        model = tmp_path / config["model_type"]
+        model.mkdir(exist_ok=True)
+        (model / "config.json").write_text(json.dumps(config))
+        parser = argparse.ArgumentParser()
+        ServerArgs.add_cli_args(parser)
+        parsed = parser.parse_args(f"--model-path {model} --device cuda {flags}".split())
+        server_args = ServerArgs.from_cli_args(parsed)
+        getattr(server_args, "resolve_once", tuple)()
+        return server_args
+
+    return resolve
