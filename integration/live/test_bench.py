@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from nsa_plugin.bench.handshake import PADDED
 from nsa_plugin.testing.server import TINY
 from nsa_plugin.testing.tiny_model import write_tiny_model
 
