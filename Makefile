@@ -2,16 +2,25 @@
 PYTHON ?= python3
 SGLANG ?= 0.5.17
 CORE := .venv
-SERVING := .venv-sglang-$(SGLANG)
+# OVER names an older release, whose libraries SGLANG is then laid over in place of its own.
+OVER ?=
+SERVING := .venv-sglang-$(SGLANG)$(if $(OVER),-over-$(OVER))
 DEMO := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(SERVING),$(CORE))
+IMPORTED_BY_1_0 := sgl-flash-mla==1.0.0 transformers==5.19.0 tokenizers==0.23.2 meteorjson==3.13.0 blake3==1.0.12
+# The tests import torch and SGLang many times.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint integration benchmarks
+.PHONY: demo test test-slow lint integration benchmarks
 
 demo: $(DEMO)/installed
 	. $(DEMO)/bin/activate && nsa-plugin demo
 
 test: $(CORE)/installed
-	$(CORE)/bin/pytest -q -n 2 tests
+	$(CORE)/bin/pytest -q -n 2 -m "not slow" tests
+
+# The tests that run a compiler.
+test-slow: $(CORE)/installed
+	$(CORE)/bin/pytest -q -n 2 -m slow tests
 
 lint: $(CORE)/installed
 	$(CORE)/bin/ruff check .
@@ -25,9 +34,11 @@ integration: $(SERVING)/installed
 benchmarks: $(SERVING)/installed
 	. $(SERVING)/bin/activate && python -m benchmarks
 
-$(SERVING)/installed: MORE := --prerelease=allow sglang==$(SGLANG)
+$(SERVING)/installed: MORE := --prerelease=allow sglang==$(or $(OVER),$(SGLANG))
+$(SERVING)/installed: ON_TOP := $(if $(OVER),sglang==$(SGLANG) $(IMPORTED_BY_1_0))
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install -q uv
 	$*/bin/uv pip install -q -p $*/bin/python -e '.[dev]' $(MORE)
+	$(if $(ON_TOP),$*/bin/uv pip install -q -p $*/bin/python --no-deps $(ON_TOP))
 	touch $@

@@ -1,6 +1,7 @@
 """A long run under memory pressure, with the verifier on."""
 
 import random
+import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +57,8 @@ def test_soak(model, env, ranks, serve, switches):
     flags += "" if env is VERIFY else f" {PREFILL_GRAPHS}"
     # The scheduler then admits by prompt length alone, so the running requests outgrow the cache.
     overbook = {"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "1"}
+    # SGLang 1.0.1 finds room all the same, so retractions are also forced.
+    overbook |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "199"}
     overbook |= accepting(2) if ranks == 1 else accepting(4) | switches.env
     server = serve("nsa_plugin", f"{flags} --tp-size {ranks}", model, **overbook, **env)
     replays = REPLAYS_ON_A_SHARED_GPU if server.shares_gpu else REPLAYS
@@ -69,7 +72,7 @@ def test_soak(model, env, ranks, serve, switches):
         memory.append(probe["allocated"] / 2**20)
         if probe["replays"] >= replays and seed >= 2:
             break
-    events["retractions"] = server.output().count("KV cache pool is full. Retract requests")
+    events["retractions"] = len(re.findall("#retracted_reqs: [1-9]", server.output()))
     print("Triton compiles after start-up:", probe["compiles"][compiled:])
     print(dict(events), "MiB allocated after each wave:", [round(mib, 1) for mib in memory])
     assert probe["replays"] >= replays

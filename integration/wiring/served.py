@@ -63,6 +63,7 @@ def start(arena, watcher, monkeypatch, tmp_path):
 
 
 def plan_on_cpu(self, seqlens_expanded, limits=TOPK_LIMITS):
+    """SGLang's planner is CUDA. So only the GPU tests show that our plan is the library's."""
     lengths = seqlens_expanded
     if not self.dsa_topk_backend.should_use_topk_v2():
         return None

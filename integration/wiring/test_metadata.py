@@ -5,6 +5,7 @@ import operator
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -56,10 +57,15 @@ def test_switched_off_the_verifier_wraps_nothing(start):
     assert not any("init_forward_metadata_out_graph" in vars(b) for b in served.backends.values())
 
 
-@pytest.mark.parametrize(
-    "mode", [Mode.DECODE, *(pytest.param(mode, marks=pytest.mark.gpu) for mode in list(Mode)[1:])]
-)
-def test_we_write_what_stock_writes(mode, start):
+@pytest.mark.parametrize("mode", Mode)
+def test_we_write_what_stock_writes(mode, start, monkeypatch):
+    expand = stock.seqlens_expand_triton
+
+    def in_the_interpreter_too(*args):
+        with mock.patch.object(torch.Tensor, "is_cuda", True):
+            return expand(*args)
+
+    monkeypatch.setattr(stock, "seqlens_expand_triton", in_the_interpreter_too)
     steps = 0 if mode is Mode.DECODE else 3
     ours, theirs = start(steps, verify=False), start(steps, selected=False, verify=False)
     results = []

@@ -16,6 +16,7 @@ from nsa_plugin.serving.flags import is_selected
 from nsa_plugin.serving.log import warn_once
 from nsa_plugin.serving.status import announce, verifier_state
 from nsa_plugin.serving.stock import changes, drafts, flags, invariance, release
+from nsa_plugin.serving.stock.graphs import LARGE_GRAPHS
 from nsa_plugin.serving.stock.protocols import DraftFactory, ModelRunner, StateReply
 from nsa_plugin.serving.stock.seam import wraps
 from nsa_plugin.serving.verifier import graphs
@@ -34,7 +35,7 @@ SERVER_INFO = Feature("the status in /server_info", (_STATE,))
 
 def all_features() -> list[Feature]:
     """Return every feature of the plugin. This imports their code, and much of SGLang."""
-    neutral = [START_UP_LOG, SERVER_INFO, graphs.VERIFIER, softmax.FUSED_SOFTMAX]
+    neutral = [START_UP_LOG, SERVER_INFO, graphs.VERIFIER, softmax.FUSED_SOFTMAX, LARGE_GRAPHS]
     return neutral + [feature for family in FAMILIES for feature in family.features()]
 
 

@@ -33,7 +33,7 @@ BF16 = (
     "--dsa-prefill-backend flashmla_sparse --dsa-decode-backend flashmla_sparse"
 )
 TINY = (
-    "--skip-server-warmup --random-seed 0 --sampling-backend pytorch "
+    "--skip-server-warmup --random-seed 0 --sampling-backend pytorch --sleep-on-idle "
     "--mem-fraction-static 0.85 --max-total-tokens 65536 --max-running-requests 8 "
     "--cuda-graph-bs-decode 1 4 8 --cuda-graph-backend-prefill disabled"
 )

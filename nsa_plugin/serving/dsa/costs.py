@@ -56,7 +56,7 @@ class Heads(NamedTuple):
 
 
 class Ranks(NamedTuple):
-    count: int = 1
+    size: int = 1
     slowdown: int = 1
     """How many times slower than NVLink their link is."""
 
@@ -94,7 +94,7 @@ def fastest_attention(
 
 def splitting_scores_wins(batch: Prefill, index_heads: int, ranks: Ranks) -> bool:
     pairs = sum(n * (t - n / 2) for n, t in zip(batch.new, batch.total, strict=True))
-    saved = pairs * (index_heads * _SCORE_HEAD_NS + _TOPK_SCORE_NS) * (1 - 1 / ranks.count)
+    saved = pairs * (index_heads * _SCORE_HEAD_NS + _TOPK_SCORE_NS) * (1 - 1 / ranks.size)
     selection = sum(batch.new) * batch.top_k * 4
     link = NVLINK.all_gather_seconds(selection) * 1e9 * ranks.slowdown
     return saved > link + selection * _COPIED_BYTE_NS + _SPLIT_LAUNCHES_NS
@@ -126,7 +126,7 @@ def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
         return math.inf
     rows = sum(batch.new)
     # The slowest rank's rows are as long as any, and its blocks run in whole waves.
-    blocks = math.ceil(rows / ranks.count) * math.ceil(shape.heads * ranks.count / FLASHMLA_HEADS)
+    blocks = math.ceil(rows / ranks.size) * math.ceil(shape.heads * ranks.size / FLASHMLA_HEADS)
     fullness = min(max(batch.total), batch.top_k) / _FULL_ROW
     kernel = math.ceil(blocks / _PROCESSORS) * _PROCESSORS * fullness * _FLASHMLA_ROW_NS
     exchanged = [rows * shape.heads * width for width in (_QUERY_BYTES, _OUTPUT_BYTES)]

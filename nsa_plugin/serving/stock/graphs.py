@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 
 from nsa_plugin.kernels.common.cuda import is_hopper
+from nsa_plugin.serving.feature import Feature
 from nsa_plugin.serving.log import warn_once
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.flags import has_dp_attention
@@ -17,12 +18,14 @@ from nsa_plugin.serving.stock.seam import writes
 _PHASE = "sglang.srt.model_executor.cuda_graph_config.PhaseConfig"
 _SIZE_LIST = writes(f"{_PHASE}.bs", "The fast path adds larger prefill graphs.")
 _LARGEST = writes(f"{_PHASE}.max_bs", "It follows that list.")
+LARGE_GRAPHS = Feature("larger prefill graphs", (_SIZE_LIST, _LARGEST))
 MOST_TOKENS = 8192
 _SIZES = (*range(2304, 4096, 256), *range(4096, MOST_TOKENS + 1, 512))
 """A batch is padded to the next one, so by an eighth at most."""
 
 
 def add_large_graphs(resolved: ResolvedFlags) -> None:
+    LARGE_GRAPHS.require("NSA_PLUGIN_FAST")
     graphs = resolved.cuda_graph_config.prefill
     if graphs.backend != "breakable" or not graphs.bs or not _is_plain(resolved):
         return

@@ -60,7 +60,11 @@ class Seam:
 
     @functools.cached_property
     def parameter_names(self) -> list[str]:
-        return [name for name in inspect.signature(self.get()).parameters if name != "self"]
+        return list(self._signature())
+
+    def _signature(self) -> dict[str, inspect.Parameter]:
+        parameters = inspect.signature(self.get()).parameters
+        return {name: parameter for name, parameter in parameters.items() if name != "self"}
 
     def obstacle(self) -> str | None:
         """Say why we cannot use the seam in this SGLang, if we cannot."""
@@ -73,18 +77,18 @@ class Seam:
             return f"{sglang} cannot import the module of {self.path}: {error}"
         if self.parameters is None or self._fits(self.parameters):
             return None
-        actual = ", ".join(self.parameter_names)
+        actual = ", ".join(self._signature())
         return f"{sglang}'s {self.path} takes ({actual}), where we know ({self.parameters})"
 
     def _fits(self, parameters: str) -> bool:
-        actual = self.parameter_names
+        declared = self._signature()
+        actual = list(declared)
         known = [name for name in parameters.split(", ") if name not in ("", "...")]
         expected = [n.rstrip("?") for n in known if not n.endswith("?") or n[:-1] in actual]
         if actual[: len(expected)] != expected:
             return False
         others = actual[len(expected) :]
         if self.use is Use.CALL:
-            declared = inspect.signature(self.get()).parameters
             return all(declared[name].default is not inspect.Parameter.empty for name in others)
         return not others or parameters.endswith("...")
 

@@ -57,7 +57,8 @@ class MetadataWatcher(ABC):
         if not self.strict:
             refresh(forward_batch, in_capture=False)
         with self._verifier.reporting():
-            checks = [partial(self._check_addresses, mode, size), *self.expect(forward_batch, mode)]
+            checks: list[Check] = [partial(self._check_addresses, mode, size)]
+            checks += self.expect(forward_batch, mode)
             self._verifier.expect(self, "draft" if self.is_draft else mode.value, checks)
         if self.strict:
             refresh(forward_batch, in_capture=False)

@@ -55,7 +55,7 @@ class SplitAttention(FastFeature[DsaModel]):
         return self.model.group is not None
 
     def obstacle(self) -> str | None:
-        heads = self.model.shape.heads * self.model.ranks().count
+        heads = self.model.shape.heads * self.model.ranks().size
         if self.model.deterministic:
             return "deterministic inference takes one kernel for every batch"
         if not self.fast.get(GatheredPrefill):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -108,7 +107,7 @@ def _select(
     def select(
         queries: torch.Tensor, weights: torch.Tensor, own: RoutedMetadata, out: torch.Tensor
     ) -> object:
-        own = dataclasses.replace(own, result=out)
+        own = own.changed(result=out)
         changed = {"q_fp8": queries, "weights": weights, "metadata": own, "topk_result": out}
         return stock_select(indexer, **call | changed)
 

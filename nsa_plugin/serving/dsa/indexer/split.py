@@ -41,7 +41,7 @@ def select_on_share(
     """Fill the real rows of `result` in place: a graph's next segment reads that address."""
     backend, _, layer_id, _, checks = metadata.selecting
     stripes, own_metadata = _share_of(metadata)
-    own = dataclasses.replace(metadata, attn_metadata=own_metadata, batch_rows=stripes.own)
+    own = metadata.changed(attn_metadata=own_metadata, batch_rows=stripes.own)
     # Ranks with less free memory slice their scores more, so the collective comes after them all.
     stripes.gather(_select_rows(select, queries, weights, own, result), result[: stripes.rows])
     backend.launched("scores", "split")
@@ -106,8 +106,7 @@ def _rescore(
 ) -> list[Comparison]:
     """Select here for rows that came from other ranks. This also shows that their slots agree."""
     index = torch.tensor(rows, device=result.device)
-    sample = dataclasses.replace(
-        metadata,
+    sample = metadata.changed(
         attn_metadata=_cut(metadata.attn_metadata, index),
         batch_rows=index,
         selecting=metadata.selecting._replace(checks=None),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -84,6 +84,9 @@ class RoutedMetadata(DSAIndexerMetadata):
     """In prefill: where stock would copy the selection."""
     batch_rows: torch.Tensor | None = None
     """If the metadata describes only some of the batch's rows: which ones."""
+
+    def changed(self, **fields: Any) -> RoutedMetadata:
+        return replace(self, **fields)
 
     def topk_transform(
         self,
