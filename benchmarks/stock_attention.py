@@ -1,10 +1,13 @@
 """Stock's sparse attention kernels, called as its backend calls them: with its copies and pads."""
 
+import inspect
 from types import SimpleNamespace
 
 import torch
 from sglang.srt.layers.attention import dsa_backend
 
+from nsa_plugin import Mode
+from nsa_plugin.serving.stock.batches import graph_batch
 from nsa_plugin.testing.standin import model_runner
 
 Backend = dsa_backend.DeepseekSparseAttnBackend
@@ -55,8 +58,12 @@ def rivals(phase, q_nope, q_rope, cache, lengths, scale):
         return stock._forward_fa3(q_rope, paged, 512, q_nope, slots, *bounds, 1, scale, 0.0, 1)
 
     def flashmla_kv(slots):
+        takes_batch = "forward_batch" in inspect.signature(stock._forward_flashmla_kv).parameters
+        batch = [graph_batch(Mode.DECODE, lengths, lengths)] * takes_batch
         layer = SimpleNamespace(tp_q_head_num=heads, head_dim=576)
-        return stock._forward_flashmla_kv(joined(), paged, 512, scale, layer, metadata, slots)
+        return stock._forward_flashmla_kv(
+            joined(), paged, 512, scale, layer, metadata, slots, *batch
+        )
 
     found = {"flashmla_kv": flashmla_kv} if is_fp8 else {"fa3": fa3}
     if phase == "prefill" or not is_fp8:

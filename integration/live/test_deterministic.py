@@ -18,6 +18,9 @@ TRITON_GEMMS = {
     "SGLANG_ENABLE_DETERMINISTIC_FLASHINFER_BI_KERNELS": "0",
 }
 """DeepGEMM's would take minutes to compile, and FlashInfer's need the newest libraries."""
+ONE_TREE = {"NCCL_MAX_NCHANNELS": "1", "SGLANG_DETERMINISTIC_NCCL_NCHANNELS": "1"}
+"""Between hosts, which ranks on one GPU pretend to be, half of NCCL's channels sum along a second
+tree. The order of a token's sum would then follow its place in the batch."""
 PROMPTS, REPLY = [prompt(length, length) for length in (300, 3000, 20_000)], 24
 
 
@@ -100,7 +103,7 @@ def test_the_same_bits_on_several_ranks_with_the_verifier_split_or_not(
     ranks, model, serve, switches
 ):
     flags = f"{FLAG} {BF16_DEFAULT} --tp-size {ranks} --cuda-graph-bs-decode 1 4"
-    server = serve("nsa_plugin", flags, model, **TRITON_GEMMS, **VERIFY, **switches.env)
+    server = serve("nsa_plugin", flags, model, **TRITON_GEMMS, **ONE_TREE, **VERIFY, **switches.env)
     own, results = PROMPTS[1], {}
     results["among 0"] = among(server, own, 0, reply=6)
     switches.set("scores")

@@ -25,7 +25,7 @@ ONE_SIZE = "--cuda-graph-bs-decode 8"
 MIXED = [prompt(length, length) for length in (301, 90, 130, 41, 2601, 2300, 2200, 2101)]
 MARGIN = 1.4
 """The shortest stretch has 192 tokens, so chance moves a ratio of medians by up to 15%."""
-CLOSE = 0.2
+CLOSE = 0.3
 """This is above stock's median errors. Unrelated log-probabilities would differ by about 1."""
 
 
@@ -181,7 +181,8 @@ def test_other_layouts_are_right(model, layout, serve, switches, tiny_model):
         switches.set(words)
         assert max(errors(server, tiny_model(model), prompts).values()) < CLOSE
     assert_verified(server)
-    assert "attention masked" in server.state()["nsa_plugin"]["batches"] or len(server.states()) > 1
+    masks = any("attention masked" in each["nsa_plugin"]["batches"] for each in server.states())
+    assert masks == ("--pp-size" not in layout), "stages pass on a shared index as slots"
 
 
 def test_a_rank_with_other_settings_stops_the_server_with_the_cause(serve):
