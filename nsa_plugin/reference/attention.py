@@ -110,7 +110,8 @@ def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
 def as_fp8_rows(k_nope: torch.Tensor, k_rope: torch.Tensor) -> torch.Tensor:
     """Return tokens as the [tokens, 656] bytes of an FP8 cache."""
     groups = k_nope.float().unflatten(1, (4, 128))
-    scales = groups.abs().amax(2, keepdim=True) / 448
+    peaks = groups.abs().amax(2, keepdim=True)
+    scales = (peaks / 448).clamp(min=torch.finfo(torch.float32).tiny).where(peaks != 0, 0)
     codes = (groups / scales.where(scales != 0, 1)).to(torch.float8_e4m3fn)
     parts = (codes.flatten(1), scales.flatten(1), k_rope.contiguous())
     return torch.cat([part.view(torch.uint8) for part in parts], 1)

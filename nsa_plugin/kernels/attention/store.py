@@ -18,6 +18,8 @@ _ROPE_CHANNELS = tl.constexpr(LATENT_FP8.rope_channels)
 _SCALES_OFFSET = tl.constexpr(LATENT_FP8.nope_bytes)
 _ROPE_OFFSET = tl.constexpr(LATENT_FP8.rope_offset)
 _ROW_BYTES = tl.constexpr(LATENT_FP8.row_bytes)
+_LEAST_SCALE = tl.constexpr(2.0**-126)
+"""This is the least normal float32. The reciprocal of a much smaller scale would overflow."""
 
 
 @triton.jit(
@@ -42,7 +44,8 @@ def _store_kernel(
     latent = tl.load(k_nope + token * nope_stride + channel).to(tl.float32)
     rotated = tl.load(k_rope + token * rope_stride + rotary)
     if (slot >= first_slot) & (slot < cache_slots):
-        scale = tl.max(tl.abs(latent), 1) / 448
+        peak = tl.max(tl.abs(latent), 1)
+        scale = tl.where((peak > 0) & (peak < 448 * _LEAST_SCALE), _LEAST_SCALE, peak / 448)
         scaled = latent * (1 / tl.where(scale == 0, 1, scale))[:, None]
         codes = narrow(tl.clamp(scaled, -448, 448, tl.PropagateNan.ALL), tl.float8e4nv)
         row = cache + slot * _ROW_BYTES
@@ -65,6 +68,8 @@ def store_fp8_kv(
     kv_cache: [slots, 656] uint8 or float8, in SGLang's FP8 layout.
     slots: [tokens] int32 or int64. A token whose slot is before `first_slot`, or past the cache,
         is dropped.
+
+    A scale is 0 for a group of zeros, and otherwise at least 2**-126.
     """
     check_tensor("k_nope", k_nope, (None, layout.LATENT), BF16, strided=True)
     tokens, device = len(k_nope), k_nope.device
