@@ -18,6 +18,7 @@ from nsa_plugin.kernels.common.checks import (
     claim_output,
 )
 from nsa_plugin.kernels.common.launch import INTERPRETED, await_previous, chained, launch
+from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.common.rounding import narrow
 from nsa_plugin.kernels.layouts import INDEX_FP8
 
@@ -170,6 +171,13 @@ def _index_keys_kernel(
     tl.store(scales + slot % _PAGE_SIZE, scale, live)
 
 
+def _empty_results(
+    queries: torch.Tensor, gates: torch.Tensor, **_: object
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.empty_like(queries, dtype=torch.float8_e4m3fn), torch.empty_like(gates)
+
+
+@operator(_empty_results, results=2)
 def index_queries(
     queries: torch.Tensor,
     gates: torch.Tensor,
