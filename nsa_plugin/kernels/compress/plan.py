@@ -14,6 +14,8 @@ from nsa_plugin.kernels.common.launch import launch
 from nsa_plugin.kernels.common.operators import operator
 
 BLOCK = tl.constexpr(256)
+MOST_PROGRAMS = 512
+"""Each program reads all the requests before its own, so a bound keeps the cost linear."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,23 @@ def _store_rows(
         tl.store(plan + row.to(tl.int64) * 5 + column, columns[column] + zero, mask)
 
 
-@triton.jit(do_not_specialize=["batch_size", "num_tokens", "compress_rows", "write_rows"])
+@triton.jit
+def _load_steps(steps: tl.tuple, request: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """Return the requests' lengths, counts of new tokens and state bases, in 64 bits."""
+    length = tl.load(steps[0] + request, mask, other=0).to(tl.int64)
+    new = tl.load(steps[1] + request, mask, other=0).to(tl.int64)
+    base = tl.load(steps[2] + request, mask, other=0).to(tl.int64)
+    return length, tl.minimum(tl.maximum(new, 0), 2**31 - 1), base
+
+
+@triton.jit
+def _if_sound(length: tl.tensor, new: tl.tensor, base: tl.tensor, fits: tl.tensor) -> tl.tuple:
+    """Return the lengths and counts in 32 bits, and zeros for a request that is left out."""
+    sound = fits & (new <= length) & (length < 2**31) & (base >= 0) & (base < 2**31)
+    return tl.where(sound, length, 0).to(tl.int32), tl.where(sound, new, 0).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["batch_size", "share", "num_tokens", "compress_rows", "write_rows"])
 def _plan_kernel(
     seq_lens: tl.tensor,
     extend_lens: tl.tensor,
@@ -57,6 +75,7 @@ def _plan_kernel(
     compress: tl.tensor,
     write: tl.tensor,
     batch_size: tl.tensor,
+    share: tl.tensor,
     num_tokens: tl.tensor,
     compress_rows: tl.tensor,
     write_rows: tl.tensor,
@@ -64,33 +83,31 @@ def _plan_kernel(
     RATIO: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    """Program b writes request b's rows; one more program pads both plans."""
-    request = tl.program_id(0)
+    """A program counts the rows before its `share` of the requests, and then writes theirs.
+
+    One more program pads both plans.
+    """
+    steps = (seq_lens, extend_lens, state_bases)
+    request = tl.minimum(tl.program_id(0) * share, batch_size)
+    end, pads = tl.minimum(request + share, batch_size), request == batch_size
+    own_length, own_new, base = _load_steps(steps, request, request < end)
     lane = tl.arange(0, BLOCK)
     zero = tl.zeros_like(lane)
     tokens_through = tl.zeros((), tl.int64)
-    first_group, first_write, length, new, base = 0, 0, 0, 0, 0
+    first_group, first_write = 0, 0
     start = 0
-    while start <= request:
-        other = start + lane
-        seen = (other <= request) & (other < batch_size)
-        lengths = tl.load(seq_lens + other, seen, other=0).to(tl.int64)
-        news = tl.minimum(tl.maximum(tl.load(extend_lens + other, seen, other=0), 0), 2**31 - 1)
-        bases = tl.load(state_bases + other, seen, other=0).to(tl.int64)
-        fits = tokens_through + tl.cumsum(news.to(tl.int64), 0) <= num_tokens
-        tokens_through += tl.sum(news.to(tl.int64), 0)
-        sound = fits & (news <= lengths) & (lengths < 2**31) & (bases >= 0) & (bases < 2**31)
-        lengths = tl.where(sound, lengths, 0).to(tl.int32)
-        news = tl.where(sound, news, 0).to(tl.int32)
-        groups = lengths // RATIO - (lengths - news) // RATIO
-        first_group += tl.sum(tl.where(other < request, groups, 0), 0)
-        first_write += tl.sum(tl.where(other < request, tl.minimum(news, ring_size), 0), 0)
-        length += tl.sum(tl.where(other == request, lengths, 0), 0)
-        new += tl.sum(tl.where(other == request, news, 0), 0)
-        base += tl.sum(tl.where(other == request, bases.to(tl.int32), 0), 0)
+    while start < request:
+        lengths, news, bases = _load_steps(steps, start + lane, start + lane < request)
+        fits = tokens_through + tl.cumsum(news, 0) <= num_tokens
+        tokens_through += tl.sum(news, 0)
+        kept_lengths, kept_news = _if_sound(lengths, news, bases, fits)
+        first_group += tl.sum(kept_lengths // RATIO - (kept_lengths - kept_news) // RATIO, 0)
+        first_write += tl.sum(tl.minimum(kept_news, ring_size), 0)
         start += BLOCK
 
-    if request < batch_size:
+    while request < end:
+        tokens_through += own_new
+        length, new = _if_sound(own_length, own_new, base, tokens_through <= num_tokens)
         prefix = length - new
         token_at_zero = tokens_through.to(tl.int32) - length
         count = length // RATIO - prefix // RATIO
@@ -98,17 +115,22 @@ def _plan_kernel(
         while start < count:
             position = (prefix // RATIO + start + lane + 1) * RATIO - 1
             from_state = tl.maximum(WINDOW - (position - prefix + 1), 0)
-            row = (token_at_zero + position, request, position, from_state, base)
+            row = (token_at_zero + position, request, position, from_state, base.to(tl.int32))
             _store_rows(compress, first_group + start + lane, start + lane < count, row, zero)
             start += BLOCK
+        first_group += count
         count = tl.minimum(new, ring_size)
         start = 0
         while start < count:
             position = length - count + start + lane
-            entry = (token_at_zero + position, request, position, 0, base)
+            entry = (token_at_zero + position, request, position, 0, base.to(tl.int32))
             _store_rows(write, first_write + start + lane, start + lane < count, entry, zero)
             start += BLOCK
-    else:
+        first_write += count
+        request += 1
+        own_length, own_new, base = _load_steps(steps, request, request < end)
+
+    if pads:
         while (first_group < compress_rows) | (first_write < write_rows):
             group, kept = first_group + lane, first_write + lane
             _store_rows(compress, group, group < compress_rows, (0, 0, -1, 0, 0), zero)
@@ -223,9 +245,10 @@ def _plan_rows(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     compress, write = _empty_rows(seq_lens, compress_rows, write_rows)
     batch_size = len(seq_lens)
+    share = max(1, -(-batch_size // MOST_PROGRAMS))
     launch(
         _plan_kernel,
-        (batch_size + 1,),
+        (-(-batch_size // share) + 1,),
         seq_lens.device,
         seq_lens,
         extend_lens,
@@ -233,6 +256,7 @@ def _plan_rows(
         compress,
         write,
         batch_size,
+        share,
         num_tokens,
         compress_rows,
         write_rows,
