@@ -9,6 +9,9 @@
 // multiply scores and probabilities, never keys. Four more warps only fetch, with one TMA bulk copy
 // a token. The blocks of a cluster share a row's tiles, and merge their sums through distributed
 // shared memory.
+//
+// FP8 values are weighted in fp16, whose range is narrow. So a token's size joins its score's
+// exponent and leaves its scales, and each head's largest term in the sum gets fp16's best range.
 #include "hopper.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 32, LATENT = NOPE_CHANNELS;
@@ -34,7 +37,9 @@ static_assert(LAUNCH_SHARED_BYTES == STAGES * TILE * PITCH, "the launch allocate
 static_assert(HEADS * SUMS_PITCH * 4 <= LAUNCH_SHARED_BYTES, "the stages must hold the sums");
 
 // Probabilities in fp16 are lifted by this power of two, away from its subnormals.
-constexpr float LIFT = FP8 ? 15 : 0;
+constexpr int LIFT = FP8 ? 15 : 0;
+// A token's size is the exponent of the least power of two above its scales, and at least this.
+constexpr int LEAST_SIZE = -64;
 
 // The compiler checks this against `_Arguments` in sparse_mla.py.
 struct Arguments {
@@ -51,7 +56,10 @@ struct Arguments {
 
 struct Exchange {
   float4 scores[WARPS][HEADS][9];  // by lane / 4, whose tokens are eight apart; one of padding
+  float4 sizes[8];  // in the same order; minus infinity for a skipped token
+  uint4 ratios[WARPS][4];  // FP8: scales over 2^size, as fp16 in the order of an MMA's operand
   u16 probabilities[HEADS][TILE + 8];
+  bool skipped[STAGES][TILE];
   float corrections[HEADS];
   float2 highest_and_total[HEADS];
   Barrier landed[STAGES], read[STAGES], counted;
@@ -124,6 +132,7 @@ DEVICE void fetch(const Selection& selection, Exchange& exchange) {
   for (int tile = 0, tiles = early; tile < tiles; ++tile) {
     int stage = tile % STAGES, next_slot = selection.slot_at(tile + 1, token);
     if (tile >= STAGES) exchange.read[stage].wait(tile / STAGES - 1);
+    exchange.skipped[stage][token] = !selection.is_valid(slot);
     fetch_token(selection, slot, stages + (stage * TILE + token) * PITCH, exchange.landed[stage]);
     slot = next_slot;
     if (tile + 1 == early) tiles = selection.await_count(exchange);
@@ -172,8 +181,22 @@ DEVICE float scale_of(const u8* tile, int token) {
   return ((const float*)(tile + token * PITCH + NOPE_BYTES))[warp()];
 }
 
-// Write this warp's part of the tile's scores. A skipped token's is minus infinity.
-DEVICE void score(const Queries& q, const u8* tile, bool skipped, Exchange& exchange) {
+// Write the tile's sizes, and this warp's ratios. Each lane takes a token.
+DEVICE void measure(const u8* tile, bool skipped, Exchange& exchange) {
+  int size = 0;
+  if (FP8) {
+    float4 all = *(const float4*)(tile + lane() * PITCH + NOPE_BYTES);
+    float largest = fmaxf(fmaxf(fabsf(all.x), fabsf(all.y)), fmaxf(fabsf(all.z), fabsf(all.w)));
+    size = min(max((__float_as_int(largest) >> 23) - 126, LEAST_SIZE), 126);
+    ((u16*)&exchange.ratios[warp()][lane() % 8 / 2])[lane() / 8 * 2 + lane() % 2] =
+        pack_fp16(scale_of(tile, lane()) * power_of_two(-size), 0);
+  }
+  if (warp() == 0)
+    ((float*)&exchange.sizes[lane() % 8])[lane() / 8] = skipped ? minus_infinity() : size;
+}
+
+// Write this warp's part of the tile's scores.
+DEVICE void score(const Queries& q, const u8* tile, Exchange& exchange) {
   u32 base = offset_of(tile), by_halves = base + lane() % 16 * PITCH + lane() / 16 * 16;
   float sums[2][OCTETS][4] = {};
   UNROLL for (int step = 0; step < STEPS; ++step) {
@@ -195,11 +218,8 @@ DEVICE void score(const Queries& q, const u8* tile, bool skipped, Exchange& exch
     u32 keys[4];
     load_matrices(keys, by_halves + 16 * half * PITCH + ROPE_OFFSET + 32 * warp());
     UNROLL for (int o = 0; o < OCTETS; ++o) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        int eight = 2 * half + i / 2;
-        if (FP8) sums[half][o][i] *= scale_of(tile, 8 * eight + lane() / 4) * q.unit[o][i % 2];
-        if (skipped && eight == warp()) sums[half][o][i] = minus_infinity();
-      }
+      if (FP8) UNROLL for (int i = 0; i < 4; ++i)
+        sums[half][o][i] *= scale_of(tile, 16 * half + i / 2 * 8 + lane() / 4) * q.unit[o][i % 2];
       product_bf16(sums[half][o], keys, q.rope[o][0], q.rope[o][1]);
     }
   }
@@ -221,18 +241,23 @@ struct Softmax {
       float4 part = exchange.scores[w][head][token];
       scores[0] += part.x, scores[1] += part.y, scores[2] += part.z, scores[3] += part.w;
     }
+    float4 own = exchange.sizes[token];
+    float sizes[4] = {own.x, own.y, own.z, own.w};
+    // A skipped token's score is replaced, since a query of NaN would survive a sum.
+    UNROLL for (int i = 0; i < 4; ++i)
+      scores[i] = sizes[i] < LEAST_SIZE ? minus_infinity() : fmaf(scores[i], scale, sizes[i]);
     float best = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
-    best = fmaxf(scale * lanes_max<8>(best), highest);
+    best = fmaxf(lanes_max<8>(best), highest);
     float correction = fast_exp2(highest - best);
     highest = best;
     total *= correction;
     if (token == 0) exchange.corrections[head] = correction;
     UNROLL for (int i = 0; i < 4; ++i) {
-      // Rounded apart from the subtraction, so that the best score gives exactly 2^LIFT.
-      float exact = fast_exp2(__fmul_rn(scores[i], scale) - highest + LIFT);
-      u16 rounded = FP8 ? pack_fp16(exact, 0) : pack_bf16(exact, 0);
+      float below = scores[i] - highest;
+      u16 rounded = FP8 ? pack_fp16(fast_exp2(below + LIFT), 0) : pack_bf16(fast_exp2(below), 0);
       exchange.probabilities[head][token + 8 * i] = rounded;
-      total += FP8 ? widen_fp16(rounded) : low_bf16(rounded);  // so the rounding cancels
+      // Summing what was rounded cancels bf16's rounding. In fp16, a small token may round to 0.
+      total += FP8 ? fast_exp2(below - fmaxf(sizes[i], LEAST_SIZE)) : low_bf16(rounded);
     }
   }
 
@@ -247,10 +272,6 @@ struct Softmax {
 struct Values {
   float sums[STEPS][OCTETS][4] = {};
   u32 tile[STEPS][FP8 ? 1 : 2][4];
-  // FP8: the tokens' scales as fp16, in units of 2^exponent, which follows the largest so far.
-  u32 scales[4];
-  int exponent = -125;
-  float shrink = 1;
 
   // Take the tile into registers, so that its stage can be refilled during the softmax.
   DEVICE void load(const u8* from) {
@@ -266,30 +287,18 @@ struct Values {
         }
       }
     }
-    if (FP8) load_scales(from);
-  }
-
-  DEVICE void load_scales(const u8* from) {
-    int bits = __reduce_max_sync(ALL_LANES, __float_as_int(fabsf(scale_of(from, lane()))));
-    int raised = min(max(exponent, (bits >> 23) - 126), 126);
-    shrink = power_of_two(max(exponent - raised, -127));
-    exponent = raised;
-    float inverse = power_of_two(-exponent);
-    UNROLL for (int i = 0; i < 4; ++i) {
-      int token = 8 * i + 2 * (lane() % 4);
-      scales[i] = pack_fp16(scale_of(from, token) * inverse, scale_of(from, token + 1) * inverse);
-    }
   }
 
   DEVICE void add(const Exchange& exchange) {
-    u32 weights[OCTETS][4];
+    uint4 own_ratios = FP8 ? exchange.ratios[warp()][lane() % 4] : uint4{};
+    u32 weights[OCTETS][4], ratios[4] = {own_ratios.x, own_ratios.y, own_ratios.z, own_ratios.w};
     UNROLL for (int o = 0; o < OCTETS; ++o) {
       load_matrices(weights[o],
                     offset_of(&exchange.probabilities[8 * o + lane() % 8][lane() / 8 * 8]));
       if (FP8) UNROLL for (int i = 0; i < 4; ++i)
-        weights[o][i] = multiply_fp16(weights[o][i], scales[i]);
+        weights[o][i] = multiply_fp16(weights[o][i], ratios[i]);
       const float* own = exchange.corrections + 8 * o + 2 * (lane() % 4);
-      float factors[2] = {own[0] * shrink, own[1] * shrink};
+      float factors[2] = {own[0], own[1]};
       if (__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1))
         UNROLL for (auto& step : sums) UNROLL for (int i = 0; i < 4; ++i)
           step[o][i] *= factors[i % 2];
@@ -309,7 +318,7 @@ struct Values {
   }
 
   DEVICE void store(float* to) const {
-    float unit = FP8 ? power_of_two(exponent) : 1;
+    float unit = power_of_two(-LIFT);
     UNROLL for (int step = 0; step < STEPS; ++step) UNROLL for (int o = 0; o < OCTETS; ++o)
       UNROLL for (int i = 0; i < 4; ++i) {
         int head = 8 * o + 2 * (lane() % 4) + i % 2;
@@ -358,7 +367,7 @@ DEVICE void merge(const Arguments& a, const Exchange& exchange, i64 row, int fir
 // The attending warps' part.
 DEVICE void attend(const Selection& selection, Exchange& exchange, i64 row) {
   const Arguments& a = selection.a;
-  int first_head = blockIdx.y * HEADS, token = threadIdx.x / 4, slot = selection.slot_at(0, token);
+  int first_head = blockIdx.y * HEADS;
   Queries queries;
   queries.load(a, row, first_head);
   selection.count_tiles(exchange);
@@ -369,11 +378,10 @@ DEVICE void attend(const Selection& selection, Exchange& exchange, i64 row) {
   Values values;
   for (int tile = 0; tile < tiles; ++tile) {
     int stage = tile % STAGES;
-    bool skipped = !selection.is_valid(slot);
-    slot = selection.slot_at(tile + 1, token);
     const u8* tokens = stages + stage * TILE * PITCH;
     exchange.landed[stage].wait(tile / STAGES);
-    score(queries, tokens, skipped, exchange);
+    measure(tokens, exchange.skipped[stage][lane()], exchange);
+    score(queries, tokens, exchange);
     values.load(tokens);
     fence_async();  // a barrier alone lets the refill overtake these reads
     exchange.read[stage].arrive();

@@ -98,6 +98,33 @@ def _far_slots(kernel: Callable, arena: Arena) -> None:
     expect_close("out", kernel(*inputs), reference.sparse_mla_attention(*inputs), ERROR)
 
 
+def _nan_query(kernel: Callable, arena: Arena, fp8: bool) -> None:
+    """The first row has no valid entry, and the second has some."""
+    q_nope, q_rope, cache, slots = Gather(5, 16, 100, _holes).inputs(arena, fp8)
+    result = kernel(q_nope * torch.nan, q_rope * torch.nan, cache, slots, 0.1)
+    expected = torch.zeros_like(result[:2])
+    expected[1] = torch.nan
+    expect_equal("the result", result[:2], expected)
+
+
+def _outlier(kernel: Callable, arena: Arena, fp8: bool, size: float) -> None:
+    """One token is far larger than the rest. Odd heads give it no weight, and even heads all."""
+    keys, queries = arena.normal(200, 576), arena.normal(1, 16, 576)
+    keys[70, :512] = size
+    queries[:, 0::2, :512] += 0.25
+    queries[:, 1::2, :512] -= 0.25
+    cache = keys.bfloat16()
+    cache = reference.as_fp8_rows(cache[:, :512], cache[:, 512:]) if fp8 else cache
+    inputs: tuple = (
+        *arena.input("queries", queries.bfloat16()).split([512, 64], 2),
+        arena.input("kv_cache", cache),
+        arena.input("slots", arena.permutation(200)[None]),
+        0.05,
+    )
+    result = kernel(*inputs, splits=1)
+    expect_close("the result", result, reference.sparse_mla_attention(*inputs), ERROR)
+
+
 def _alone_or_not(kernel: Callable, arena: Arena, fp8: bool) -> None:
     q_nope, q_rope, cache, slots = Gather(40, 16, 160).inputs(arena, fp8)
     together = kernel(q_nope, q_rope, cache, slots, 0.1, splits=2)
@@ -159,7 +186,13 @@ CASES = [
         for cache, fp8 in _CACHES.items()
     ),
     *(
-        Case(_OP, f"a row alone or among others, {cache}", partial(_alone_or_not, fp8=fp8))
+        Case(_OP, f"{name}, {cache}", partial(body, fp8=fp8))
+        for name, body in (
+            ("a row alone or among others", _alone_or_not),
+            ("a query of NaN", _nan_query),
+            ("one token 1e7 times the others", partial(_outlier, size=1e7)),
+            ("one token 1e20 times the others", partial(_outlier, size=1e20)),
+        )
         for cache, fp8 in _CACHES.items()
     ),
     Case(_OP, "slots past 4 GiB", _far_slots),
