@@ -11,6 +11,7 @@
 
 constexpr int GROUP = 128;  // a warpgroup's threads
 constexpr int BOX_ROW_BYTES = 128, QUERY_BOX = QUERIES * BOX_ROW_BYTES, BOX = KEYS * BOX_ROW_BYTES;
+constexpr float HUGE_SCORE = 1 << 29;
 constexpr int KEY_BOXES = KEY_WIDTH / 64, VALUE_BOXES = VALUE_WIDTH / 64;
 
 static_assert(KEY_WIDTH % 64 == 0, "a TMA box has 64 channels");
@@ -221,9 +222,18 @@ struct Attention {
       highest[row] = best;
       total[row] *= correction[row];
     }
+    // One FMA scales a score and subtracts the highest, whose product is rounded first. For a huge
+    // score that rounding would overflow the power, but a power of two scales exactly. Scores that
+    // differ at all are then so far apart that either scale gives the lower one no weight.
+    float scales[2];
+    UNROLL for (int row = 0; row < 2; ++row) {
+      float exact = __uint_as_float(__float_as_uint(scale) & 0x7f800000);
+      scales[row] = fabsf(highest[row] * scale) > HUGE_SCORE ? exact : scale;
+    }
     UNROLL for (int i = 0; i < KEYS / 2; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale, -highest[i / 2 % 2] * scale));
-      total[i / 2 % 2] += scores[i];
+      int row = i / 2 % 2;
+      scores[i] = fast_exp2(fmaf(scores[i], scales[row], -highest[row] * scales[row]));
+      total[row] += scores[i];
     }
     pin(scores);
   }

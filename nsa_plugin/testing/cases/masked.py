@@ -32,6 +32,8 @@ class Prefill:
     top_k: int
     heads: int = 2
     scale: float = 0.1
+    query_size: float = 1
+    value_size: float = 1
     recent: int | None = None
     """Choose only among so many of the latest tokens."""
     strays: bool = False
@@ -62,8 +64,9 @@ class Prefill:
         indices = self._indices(arena)
         query_bounds = [0, *itertools.accumulate(request.new for request in self.requests)]
         key_bounds = [0, *itertools.accumulate(request.total for request in self.requests)]
-        q = arena.normal(len(indices), self.heads, widths[0]).bfloat16()
+        q = (arena.normal(len(indices), self.heads, widths[0]) * self.query_size).bfloat16()
         kv = arena.normal(key_bounds[-1], self.heads, sum(widths)).bfloat16()
+        kv[..., widths[0] :] *= self.value_size
         for request, start in zip(self.requests, key_bounds, strict=False):
             if request.poisoned:
                 kv[start : start + request.total] = torch.nan
@@ -111,6 +114,10 @@ PREFILLS = {
         [Request(20, 150)], 32, heads=3, padding=140, strided=True
     ),
     "scores near 200": Prefill([Request(40, 400)], 200, scale=5),
+    "scores near 2**29": Prefill([Request(40, 400)], 200, scale=1e6, query_size=10),
+    "scores above 2**31": Prefill([Request(40, 400)], 200, scale=1e6, query_size=2**10),
+    "values near 1e30": Prefill([Request(4, 40)], 20, value_size=1e30),
+    "values near 1e-30": Prefill([Request(4, 40)], 20, value_size=1e-30),
     "no entries": Prefill([Request(4, 9)], 0),
     "no requests": Prefill([], 16),
 }
