@@ -178,6 +178,18 @@ def gives_zeros_for_an_empty_row(x, inplace=False):
     return torch_softmax(x, inplace).nan_to_num_(0)
 
 
+@wrong("log_softmax", "actual -100.0")
+def never_goes_below_minus_100(x, inplace=False):
+    result = torch_log_softmax(x, inplace)
+    return result.masked_fill_(result.isfinite() & (result < -100), -100)
+
+
+@wrong("softmax", "actual 0.0")
+def flushes_probabilities_below_1e_30(x, inplace=False):
+    result = torch_softmax(x, inplace)
+    return result.masked_fill_(result < 1e-30, 0)
+
+
 @wrong("log_softmax", "the result")
 def never_works_in_place(x, inplace=False):
     return x.log_softmax(-1)
@@ -221,6 +233,16 @@ def holds_queries_in_fp16(q_nope, *rest, **options):
 @wrong("sparse_mla_attention", "the result")
 def ignores_the_queries_strides(q_nope, *rest, **options):
     return attention.sparse_mla_attention(as_if_contiguous(q_nope), *rest, **options)
+
+
+@wrong("sparse_mla_attention", "the result")
+def saturates_at_fp16s_range(*inputs, **options):
+    return attention.sparse_mla_attention(*inputs, **options).clamp_(-65504, 65504)
+
+
+@wrong("masked_attention", "the result")
+def saturates_its_values(*inputs, **options):
+    return attention.masked_attention(*inputs, **options).clamp_(-65504, 65504)
 
 
 @wrong("store_fp8_kv", "scales")

@@ -40,15 +40,15 @@ class Logits:
     dtype: torch.dtype = torch.float32
     padding: int = 0
     offset: float = 0
+    spread: float = 3
     masked: int = 0
     """Leading entries of -inf. With any, every third entry is -inf too."""
     inplace: bool = False
     empty_row: bool = False
 
     def run(self, op: str, kernel: Callable, arena: Arena) -> None:
-        values = (arena.normal(self.rows, self.width + self.padding) * 3 + self.offset).to(
-            self.dtype
-        )
+        noise = arena.normal(self.rows, self.width + self.padding)
+        values = (noise * self.spread + self.offset).to(self.dtype)
         values[:, self.width :] = torch.nan
         if self.masked:
             values[:, : self.masked] = values[:, : self.width : 3] = -torch.inf
@@ -79,6 +79,8 @@ _LOGITS = {
     "a padded stride": Logits(5000, rows=3, padding=7),
     "logits near 1,000": Logits(9000, offset=1000),
     "logits near -1,000": Logits(9000, offset=-1000),
+    "probabilities down to the least float32": Logits(3000, spread=20),
+    "log-probabilities down to -1e37": Logits(3000, spread=2e36),
     "-inf masks": Logits(20_000, masked=9000),
     "bfloat16": Logits(9000, dtype=torch.bfloat16),
     "float16": Logits(9000, dtype=torch.float16),
