@@ -25,7 +25,7 @@ def small_gpu(monkeypatch):
         calls[0]()
         return sum(launches) or 32
 
-    kernel = SimpleNamespace(launch=launch)
+    kernel = SimpleNamespace(launch=launch, widest_cluster=lambda *_: 16)
     sizes = {"CACHE_SLOTS": 128, "TOP_K": 8, "CHUNK": 16, "CONTEXT": 64, "MARGIN": 1}
     shapes = {"DECODE_ROWS": [1, 2, 4, 8, 16], "TOPK_ROWS": [4], "TOPK_LENGTHS": [32]}
     for name, value in {**sizes, **shapes, "DEVICE": torch.device("cpu"), "cold_us": clock}.items():
@@ -36,6 +36,7 @@ def small_gpu(monkeypatch):
     monkeypatch.setattr(masked, "load", lambda *_: (kernel, kernel))
     monkeypatch.setattr(cuda, "is_hopper", lambda _: True)
     monkeypatch.setattr(cuda, "tile_map", lambda *_: None)
+    monkeypatch.setattr(cuda, "processors", lambda _: 132)
 
 
 def test_the_split_tables_fill_one_wave(small_gpu, capsys):

@@ -24,6 +24,8 @@ from nsa_plugin.kernels.common.operators import operator
 
 SPLITS = (1, 2, 4, 8, 16)
 _THREADS, _STAGED_TOKENS = 256, 64
+_TUNED_PROCESSORS = 132
+"""The numbers below are for an H100's or H200's multiprocessors, and scale to another card's."""
 _WIDEST_CLUSTERS = 7
 """So many clusters of 16 blocks run at once."""
 _BF16_SPLITS = {7: 16, 22: 8, 62: 4, 70: 2, 86: 8, 136: 1, 184: 4, 264: 1, 408: 2}
@@ -99,7 +101,8 @@ def sparse_mla_attention(
     slots: [rows, k] int32. Entries that are negative or past the cache are skipped, wherever they
         stand, and a repeated one counts each time. A row with none left gives zeros.
     splits: how many blocks share a row: 1, 2, 4, 8 or 16. By default it follows the batch. Given,
-        it makes a row's bits independent of the other rows.
+        it makes a row's bits independent of the other rows. Where a card cannot run so many as a
+        cluster, as an H20 may not run 16, it takes the most that it can.
     out: [rows, heads, 512] bf16.
 
     Nothing else is allocated, and no slot that a row does not select is read for it.
@@ -124,8 +127,7 @@ def sparse_mla_attention(
     if not out.numel():
         return out
     if cuda.is_hopper(device):
-        plan = choose_plan(rows, heads, kv_cache.dtype in layout.FP8)
-        plan = plan._replace(splits=int(splits or plan.splits))
+        plan = choose_plan(rows, heads, kv_cache.dtype in layout.FP8, splits, device)
         run_plan(plan, q_nope, q_rope, kv_cache, slots, scale, out)
     else:
         portable.sparse_mla(q_nope, q_rope, kv_cache, slots, scale, out)
@@ -144,11 +146,15 @@ def load(fp8: bool, heads: int, device: torch.device) -> cuda.CudaKernel:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_plan(rows: int, heads: int, fp8: bool) -> Plan:
+def choose_plan(rows: int, heads: int, fp8: bool, splits: int | None, device: torch.device) -> Plan:
+    rows = math.ceil(rows * _TUNED_PROCESSORS / cuda.processors(device))
     halves_fit = rows * math.ceil(heads / 8) <= _WIDEST_CLUSTERS
     own_heads = 8 if heads <= 8 or halves_fit else 16
-    clusters = rows * math.ceil(heads / own_heads)
-    return Plan(own_heads, tuned_splits(clusters, own_heads, fp8))
+    splits = splits or tuned_splits(rows * math.ceil(heads / own_heads), own_heads, fp8)
+    # The limit holds for every share of the heads, so that it cannot vary with the batch.
+    kernels = [load(fp8, share, device) for share in head_shares(heads)]
+    widest = min(kernel.widest_cluster(_THREADS, _shared_bytes(fp8)) for kernel in kernels)
+    return Plan(own_heads, min(int(splits), widest))
 
 
 def tuned_splits(clusters: int, own_heads: int, fp8: bool) -> int:

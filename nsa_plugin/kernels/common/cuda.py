@@ -17,6 +17,7 @@ from nsa_plugin.kernels.common.launch import INTERPRETED, on_device
 _ATTRIBUTE = driver.CUlaunchAttributeID
 _PROPERTY = driver.CUfunction_attribute
 _SHARED_BYTES_LIMIT = 227 * 1024
+_OLDEST_NVRTC = (12, 6)
 
 
 class Source(NamedTuple):
@@ -40,10 +41,16 @@ def is_hopper(device: torch.device) -> bool:
 
 
 @functools.cache
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@functools.cache
 def compile_for_hopper(source: Source, **variant: int) -> bytes:
     """Return the cubin of the variant that these macros choose. This needs no GPU."""
     path = source.path
-    macros = {"SHARED_BYTES_LIMIT": _SHARED_BYTES_LIMIT, **variant, **source.macros(variant)}
+    macros = {"SHARED_BYTES_LIMIT": _SHARED_BYTES_LIMIT, "NVRTC_VERSION": _nvrtc_version()}
+    macros |= {**variant, **source.macros(variant)}
     options = ["-arch=sm_90a", "-std=c++17", f"-I{path.parent}", f"-I{Path(__file__).parent}"]
     options += [f"-D{name}={int(value)}" for name, value in macros.items()]
     text = path.read_bytes() + assertions(source.arguments).encode()
@@ -59,6 +66,15 @@ def compile_for_hopper(source: Source, **variant: int) -> bytes:
         return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _nvrtc_version() -> int:
+    """Return the compiler's version, as 1206 for 12.6."""
+    _, major, minor = nvrtc.nvrtcVersion()
+    if (major, minor) < _OLDEST_NVRTC:
+        oldest = ".".join(map(str, _OLDEST_NVRTC))
+        raise RuntimeError(f"the Hopper kernels need NVRTC {oldest} or newer, got {major}.{minor}")
+    return 100 * major + minor
 
 
 class CudaKernel:
@@ -81,6 +97,17 @@ class CudaKernel:
             (_PROPERTY.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
         ):
             _checked(driver.cuFuncSetAttribute(self._function, attribute, value))
+
+    def widest_cluster(self, threads: int, shared_bytes: int = 0) -> int:
+        """Return the largest power of two of such blocks that this device runs as one cluster."""
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = 16, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
+        with on_device(self._device):
+            _bind_context(self._device)
+            widest = _checked(driver.cuOccupancyMaxPotentialClusterSize(self._function, config))
+        return 1 << max(widest.bit_length() - 1, 0)
 
     def launch(
         self,

@@ -42,12 +42,6 @@ DEVICE u32 pack_fp16(float low, float high) {
 DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 
-DEVICE float widen_fp16(u16 half) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
-  return value;
-}
-
 DEVICE u32 multiply_fp16(u32 a, u32 b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -146,8 +140,12 @@ DEVICE void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 // Cheaper than `cluster_sync`, where blocks wrote only to their own shared memory.
 DEVICE void cluster_share() {
+#if NVRTC_VERSION < 1208  // it lacks this fence
+  cluster_sync();
+#else
   asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;"
                "barrier.cluster.wait;" ::: "memory");
+#endif
 }
 
 // Keeps a block, and so its shared memory, alive until the whole cluster has finished reading.

@@ -127,12 +127,14 @@ def load(threads: int, device: torch.device) -> cuda.CudaKernel:
 @functools.lru_cache(maxsize=4096)
 def choose_plan(rows: int, usual_length: int | None, device: torch.device) -> Plan:
     """Few rows are spread over half the GPU: clusters cannot fill the whole of it."""
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    processors = cuda.processors(device)
     if rows <= processors:
-        return Plan(1024, max((n for n in BLOCKS if 2 * n * rows <= processors), default=1))
-    if (usual_length or 0) <= 24 * 1024:
+        blocks = max((n for n in BLOCKS if 2 * n * rows <= processors), default=1)
+    elif (usual_length or 0) <= 24 * 1024:
         return Plan(256, 1)
-    return Plan(1024, 1 if (usual_length or 0) <= 64 * 1024 else 2)
+    else:
+        blocks = 1 if (usual_length or 0) <= 64 * 1024 else 2
+    return Plan(1024, min(blocks, load(1024, device).widest_cluster(1024)))
 
 
 def run_plan(plan: Plan, rows: Rows, page_size: int, out: torch.Tensor) -> None:
