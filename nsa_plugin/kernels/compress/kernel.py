@@ -224,7 +224,7 @@ def launch_compress(
     state: torch.Tensor,
     ape: torch.Tensor,
     norm_weight: torch.Tensor,
-    freqs_cis: torch.Tensor,
+    freqs: torch.Tensor,
     eps: float,
     *,
     layout: int,
@@ -235,7 +235,10 @@ def launch_compress(
     page_size: int = 0,
     mailbox: torch.Tensor | None = None,
 ) -> None:
-    """Launch once if the step's reads and writes of the state are disjoint, otherwise twice."""
+    """Launch once if the step's reads and writes of the state are disjoint, otherwise twice.
+
+    `freqs` is `freqs_cis` viewed as real.
+    """
     ratio, head, rows, device = ape.shape[0], norm_weight.shape[0], groups.shape[0], kv_score.device
     options: dict[str, int] = dict(chained(device))
     # Wide programs finish sooner; narrow ones move more bytes once they fill the GPU.
@@ -261,10 +264,10 @@ def launch_compress(
         ring_size,
         state.shape[0],
         kv_score.shape[0],
-        freqs_cis.shape[0],
+        freqs.shape[0],
         ape,
         norm_weight,
-        torch.view_as_real(freqs_cis),
+        freqs,
         float(eps),
         out,
         out_loc,
@@ -273,7 +276,7 @@ def launch_compress(
         layout,
         ratio,
         head,
-        2 * freqs_cis.shape[1],
+        2 * freqs.shape[1],
         page_size,
         out.shape[1],
         members,

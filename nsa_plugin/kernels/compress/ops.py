@@ -98,7 +98,9 @@ def compress_attention(
     if out is not None:
         check_tensor("out", out, [len(plan.compress), head], FLOAT, kv_score.device)
     rows = (plan.compress, plan.write, plan.ring_size, plan.disjoint)
-    return _compress_attention(kv_score, state, *rows, ape, norm_weight, freqs_cis, eps, out=out)
+    # Torch 2.11's Inductor cannot lower an operator that mutates and has a complex argument.
+    freqs = torch.view_as_real(freqs_cis)
+    return _compress_attention(kv_score, state, *rows, ape, norm_weight, freqs, eps, out=out)
 
 
 def _empty_rows(
@@ -117,7 +119,7 @@ def _compress_attention(
     disjoint: bool,
     ape: torch.Tensor,
     norm_weight: torch.Tensor,
-    freqs_cis: torch.Tensor,
+    freqs: torch.Tensor,
     eps: float,
     *,
     out: torch.Tensor | None = None,
@@ -126,7 +128,7 @@ def _compress_attention(
         outputs, out = {"state": state}, _empty_rows(kv_score, groups, norm_weight)
     else:
         outputs = {"state": state, "out": out}
-    inputs = {"kv_score": kv_score, "ape": ape, "norm_weight": norm_weight, "freqs_cis": freqs_cis}
+    inputs = {"kv_score": kv_score, "ape": ape, "norm_weight": norm_weight, "freqs_cis": freqs}
     claim_outputs(outputs, inputs | {"plan.compress": groups, "plan.write": writes})
     launch_compress(
         groups,
@@ -135,7 +137,7 @@ def _compress_attention(
         state,
         ape,
         norm_weight,
-        freqs_cis,
+        freqs,
         eps,
         layout=RING.value,
         disjoint=disjoint,
@@ -202,7 +204,7 @@ def compress_into_cache(
         state,
         ape,
         norm_weight,
-        freqs_cis,
+        torch.view_as_real(freqs_cis),
         eps,
         layout=(PAGED_DECODE if writes is None else PAGED_EXTEND).value,
         disjoint=disjoint or writes is None,
