@@ -11,7 +11,7 @@ import torch
 from benchmarks.charts import draw
 from benchmarks.timing import copy_bandwidth
 
-NAMES = ("attention", "indexer", "topk", "metadata", "compress", "gather", "softmax")
+NAMES = ("attention", "window", "indexer", "topk", "metadata", "compress", "gather", "softmax")
 
 
 def main():

@@ -9,10 +9,14 @@ from typing import TYPE_CHECKING, Any
 from nsa_plugin.testing.registry import OPS
 
 if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__all__`
+    from nsa_plugin.kernels.attention.cache_rows import CacheRows as CacheRows
     from nsa_plugin.kernels.attention.masked import masked_attention as masked_attention
     from nsa_plugin.kernels.attention.paged_decode import SparsePagedDecode as SparsePagedDecode
     from nsa_plugin.kernels.attention.sparse_mla import sparse_mla_attention as sparse_mla_attention
     from nsa_plugin.kernels.attention.store import store_fp8_kv as store_fp8_kv
+    from nsa_plugin.kernels.attention.window import (
+        window_sparse_attention as window_sparse_attention,
+    )
     from nsa_plugin.kernels.compress import compress_attention as compress_attention
     from nsa_plugin.kernels.compress.plan import CompressPlan as CompressPlan
     from nsa_plugin.kernels.compress.plan import plan_compress as plan_compress
@@ -32,6 +36,7 @@ if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__al
 _MODULES = {op.name: f"kernels.{op.module}" for op in OPS.values() if op.exported} | {
     "Metadata": "metadata",
     "Mode": "metadata",
+    "CacheRows": "kernels.attention.cache_rows",
     "CompressPlan": "kernels.compress.plan",
     "plan_compress": "kernels.compress.plan",
     "verify_metadata": "verify.metadata",

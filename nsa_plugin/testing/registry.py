@@ -82,6 +82,12 @@ _OPS = (
         "sparse_mla",
         ("sparse_mla_kernel", "_portable_sparse_kernel"),
     ),
+    Op(
+        "window_sparse_attention",
+        "attention.window",
+        "window",
+        ("window_kernel", "_portable_window_kernel"),
+    ),
     Op("store_fp8_kv", "attention.store", "sparse_mla", ("_store_kernel",)),
     Op(
         "masked_attention",

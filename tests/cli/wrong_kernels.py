@@ -8,7 +8,7 @@ import torch
 from nsa_plugin import Metadata, SparsePagedDecode, compress_attention
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
-from nsa_plugin.reference import attention, metadata, select
+from nsa_plugin.reference import attention, metadata, select, window
 
 WRONG = []
 """(op, kernel, a part of the complaint)"""
@@ -243,6 +243,24 @@ def saturates_at_fp16s_range(*inputs, **options):
 @wrong("masked_attention", "the result")
 def saturates_its_values(*inputs, **options):
     return attention.masked_attention(*inputs, **options).clamp_(-65504, 65504)
+
+
+@wrong("window_sparse_attention", "the result")
+def reads_one_wrong_slot(q, recent, *rest, **options):
+    slots = recent.slots.clone()
+    slots[-1:, -1:] = slots[-1:, :1]
+    return window.window_sparse_attention(q, recent._replace(slots=slots), *rest, **options)
+
+
+@wrong("window_sparse_attention", "the result")
+def takes_one_wrong_sink(q, recent, compressed, sinks, scale, **options):
+    sinks = torch.cat([sinks[:-2], sinks[-1:], sinks[-1:]])[: len(sinks)]
+    return window.window_sparse_attention(q, recent, compressed, sinks, scale, **options)
+
+
+@wrong("window_sparse_attention", "nan")
+def ignores_the_windows_lengths(q, recent, *rest, **options):
+    return window.window_sparse_attention(q, recent._replace(lengths=None), *rest, **options)
 
 
 @wrong("store_fp8_kv", "scales")

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 
 import nsa_plugin
-from nsa_plugin.reference import attention, compress, select
+from nsa_plugin.reference import attention, compress, select, window
 from nsa_plugin.testing.arena import expect_close, expect_equal
 from nsa_plugin.testing.cases.compress import random_weights
 from nsa_plugin.testing.cases.masked import Prefill, Request
 from nsa_plugin.testing.cases.select import SELECTIONS
 from nsa_plugin.testing.cases.sparse_mla import Gather
+from nsa_plugin.testing.cases.window import Batch
 
 
 class Call(NamedTuple):
@@ -81,6 +82,9 @@ CALLS = {
         attention.sparse_mla_attention,
         *Gather(2, 3, 40).inputs(arena, True),
         0.1,
+    ),
+    "window_sparse_attention": lambda arena: _with_twin(
+        "window_sparse_attention", window.window_sparse_attention, *Batch(2, 3).inputs(arena)
     ),
     "masked_attention": lambda arena: _with_twin(
         "masked_attention",

@@ -34,6 +34,10 @@ VARIANTS = {
         "strided arguments, and padding rows, GLM",
     ),
     "sparse_mla_attention": ("strided arguments, bf16", "strided arguments, FP8"),
+    "window_sparse_attention": (
+        "a request of 3 tokens",
+        "one head and one entry",
+    ),
     "store_fp8_kv": ("int64 slots",),
     "select_topk": ("slots of named rows", "offsets"),
     "read_kv": ("13 tokens, bf16", "13 tokens, FP8"),
@@ -75,11 +79,12 @@ def main():
         softmax,
         sparse_mla,
         topk,
+        window,
     )
     from nsa_plugin.testing.registry import OPS
 
     modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
-    for module in modules:
+    for module in (*modules, window):
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right
@@ -97,12 +102,13 @@ def main():
 
 
 def cuda_kernels():
-    from nsa_plugin.kernels.attention import masked, sparse_mla
+    from nsa_plugin.kernels.attention import masked, sparse_mla, window
     from nsa_plugin.kernels.common.cuda import compile_for_hopper
     from nsa_plugin.kernels.select import topk
 
     builds = [(masked.SOURCE, masked.constants_for(*widths)) for widths in masked.KEYS_PER_TILE]
     builds += [(sparse_mla.SOURCE, {"FP8": f, "HEADS": h}) for f in (0, 1) for h in (8, 16)]
+    builds += [(window.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
     builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]
     cubins = [compile_for_hopper(source, **constants) for source, constants in builds]
     return {name.decode() for cubin in cubins for name in re.findall(rb"\.text\.(\w+)", cubin)}

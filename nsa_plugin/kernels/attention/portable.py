@@ -1,24 +1,30 @@
-"""Sparse and masked attention in plain Triton, for the interpreter and GPUs other than Hopper.
+"""The attention ops in plain Triton, for the interpreter and GPUs other than Hopper.
 
 These compute in float32 and are not tuned. The server never picks them for speed.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from nsa_plugin.kernels.attention import layout
+from nsa_plugin.kernels.attention.cache_rows import CacheRows
 from nsa_plugin.kernels.common.launch import INTERPRETED, launch
 from nsa_plugin.kernels.common.rounding import narrow, widen_e4m3
-from nsa_plugin.kernels.layouts import LATENT_FP8
+from nsa_plugin.kernels.layouts import LATENT_FP8, V4_FP8
 
 _LATENT, _ROPE = tl.constexpr(layout.LATENT), tl.constexpr(layout.ROPE)
 _FP8_GROUP_CHANNELS = tl.constexpr(LATENT_FP8.group_channels)
 _FP8_SCALES_OFFSET = tl.constexpr(LATENT_FP8.nope_bytes)
 _FP8_ROPE_OFFSET = tl.constexpr(LATENT_FP8.rope_offset)
 _FP8_ROW_BYTES = tl.constexpr(LATENT_FP8.row_bytes)
+_V4_CHANNELS, _V4_NOPE = tl.constexpr(V4_FP8.channels), tl.constexpr(V4_FP8.nope_channels)
+_V4_GROUP_CHANNELS = tl.constexpr(V4_FP8.group_channels)
+_V4_ROW_BYTES, _V4_SCALE_BYTES = tl.constexpr(V4_FP8.row_bytes), tl.constexpr(V4_FP8.scale_bytes)
 _BLOCK = 512 if INTERPRETED else 16
 """Tokens at a time. The interpreter pays by the operation, and a GPU by the register."""
 
@@ -122,6 +128,118 @@ def sparse_mla(
         scale=float(scale),
         FP8=fp8,
         BLOCK=_BLOCK,
+    )
+
+
+class _Rows(NamedTuple):
+    """A `CacheRows` as a kernel takes it."""
+
+    cache: torch.Tensor
+    page_stride: int
+    page_size: int
+    cache_slots: int
+    slots: torch.Tensor
+    slots_stride: int
+    lengths: torch.Tensor | None
+    width: int
+
+    @classmethod
+    def of(cls, rows: CacheRows) -> _Rows:
+        cache, page_size, slots, lengths = rows
+        paging = (cache.stride(0), page_size, len(cache) * page_size)
+        return cls(
+            cache.view(torch.uint8), *paging, slots, slots.stride(0), lengths, slots.shape[1]
+        )
+
+
+@triton.jit
+def _fold_cache(
+    queries: tl.tensor, rows: _Rows, scale: float, state: tl.tuple, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Advance the running softmax over this row's tokens in one cache."""
+    highest, total, sums = state
+    row, channel = tl.program_id(0).to(tl.int64), tl.arange(0, _V4_CHANNELS)[None, :]
+    length = tl.zeros((), tl.int32) + rows.width
+    if rows.lengths is not None:
+        length = tl.minimum(tl.load(rows.lengths + row), length)
+    start = 0
+    while start < length:
+        entry = start + tl.arange(0, BLOCK)
+        slot = tl.load(rows.slots + row * rows.slots_stride + entry, entry < length, -1)
+        valid = (slot >= 0) & (slot < rows.cache_slots)
+        slot = tl.where(valid, slot, 0).to(tl.int64)[:, None]
+        page, nth = rows.cache + slot // rows.page_size * rows.page_stride, slot % rows.page_size
+        token = page + nth * _V4_ROW_BYTES
+        scales = (
+            page + (tl.zeros_like(nth) + rows.page_size) * _V4_ROW_BYTES + nth * _V4_SCALE_BYTES
+        )
+        plain, rotary = (
+            valid[:, None] & (channel < _V4_NOPE),
+            valid[:, None] & (channel >= _V4_NOPE),
+        )
+        exponents = tl.load(scales + channel // _V4_GROUP_CHANNELS, plain, 0).to(tl.int32)
+        values = widen_e4m3(tl.load(token + channel, plain, 0))
+        values *= (exponents << 23).to(tl.float32, bitcast=True)
+        tail = (token + _V4_NOPE).to(tl.pointer_type(tl.bfloat16))
+        values += tl.load(tail + channel - _V4_NOPE, rotary, 0).to(tl.float32)
+        scores = tl.dot(queries, tl.trans(values), input_precision="ieee")
+        scores = tl.where(valid[None, :], scores * scale, float("-inf"))
+        highest, total, sums = _fold(scores, values, highest, total, sums)
+        start += BLOCK
+    return highest, total, sums
+
+
+@triton.jit
+def _portable_window_kernel(
+    q: tl.tensor,
+    window: _Rows,
+    compressed: _Rows | None,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    q_strides: tl.tuple,
+    out_strides: tl.tuple,
+    heads: int,
+    scale: float,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, channel = tl.program_id(0).to(tl.int64), tl.arange(0, _V4_CHANNELS)[None, :]
+    own_heads = (tl.program_id(1) * 16 + tl.arange(0, 16)).to(tl.int64)
+    head = own_heads[:, None]
+    queries = tl.load(q + row * q_strides[0] + head * q_strides[1] + channel, head < heads, 0)
+    highest, total = tl.full([16], -1e30, tl.float32), tl.zeros([16], tl.float32)
+    state = (highest, total, tl.zeros([16, _V4_CHANNELS], tl.float32))
+    state = _fold_cache(queries.to(tl.float32), window, scale, state, BLOCK)
+    if compressed is not None:
+        state = _fold_cache(queries.to(tl.float32), compressed, scale, state, BLOCK)
+    highest, total, sums = state
+    sink = tl.where(total == 0, float("-inf"), tl.load(sinks + own_heads, own_heads < heads, 0))
+    to = out + row * out_strides[0] + head * out_strides[1] + channel
+    tl.store(to, _normalised(sums, total + tl.exp(sink - highest)), head < heads)
+
+
+def window(
+    q: torch.Tensor,
+    window: CacheRows,
+    compressed: CacheRows | None,
+    sinks: torch.Tensor,
+    scale: float,
+    out: torch.Tensor,
+) -> None:
+    rows, heads, _ = q.shape
+    launch(
+        _portable_window_kernel,
+        (rows, triton.cdiv(heads, 16)),
+        out.device,
+        q=q,
+        window=_Rows.of(window),
+        compressed=None if compressed is None else _Rows.of(compressed),
+        sinks=sinks,
+        out=out,
+        q_strides=q.stride(),
+        out_strides=out.stride(),
+        heads=heads,
+        scale=float(scale),
+        BLOCK=min(_BLOCK, 128),
     )
 
 

@@ -6,11 +6,12 @@ import functools
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from nsa_plugin.kernels.attention import layout, portable
+from nsa_plugin.kernels.attention import gathered, layout, portable
+from nsa_plugin.kernels.attention.gathered import SPLITS as SPLITS
+from nsa_plugin.kernels.attention.gathered import Plan, head_shares
 from nsa_plugin.kernels.common import arguments, cuda
 from nsa_plugin.kernels.common.checks import (
     BF16,
@@ -22,10 +23,8 @@ from nsa_plugin.kernels.common.checks import (
 )
 from nsa_plugin.kernels.common.operators import operator
 
-SPLITS = (1, 2, 4, 8, 16)
-_THREADS, _STAGED_TOKENS = 256, 64
-_TUNED_PROCESSORS = 132
-"""The numbers below are for an H100's or H200's multiprocessors, and scale to another card's."""
+_STAGES = 2
+"""More were no faster."""
 _WIDEST_CLUSTERS = 7
 """So many clusters of 16 blocks run at once."""
 _BF16_SPLITS = {7: 16, 22: 8, 62: 4, 70: 2, 86: 8, 136: 1, 184: 4, 264: 1, 408: 2}
@@ -38,13 +37,6 @@ _FP8_SPLITS = {
 They do not fall steadily, because what counts is how full the last wave of blocks is.
 `python -m benchmarks.tune` measures them.
 """
-
-
-class Plan(NamedTuple):
-    heads: int
-    """A block attends with so many heads, 8 or 16."""
-    splits: int
-    """So many blocks share a row's selection. This alone changes the result's bits."""
 
 
 _Arguments = arguments.structure(
@@ -70,14 +62,11 @@ _Arguments = arguments.structure(
 
 @functools.cache
 def _shared_bytes(fp8: bool) -> int:
-    """Return the size of the stages, whose rows are padded to an odd multiple of 16 bytes."""
-    return _STAGED_TOKENS * (layout.latent_layout(fp8).row_bytes | 16)
+    return gathered.shared_bytes(layout.latent_layout(fp8), _STAGES)
 
 
 def _macros(variant: Mapping[str, int]) -> dict[str, int]:
-    fp8 = bool(variant["FP8"])
-    launch = {"LAUNCH_THREADS": _THREADS, "LAUNCH_SHARED_BYTES": _shared_bytes(fp8)}
-    return layout.latent_layout(fp8).macros() | launch | {"MOST_SPLITS": max(SPLITS)}
+    return gathered.macros(layout.latent_layout(bool(variant["FP8"])), _STAGES)
 
 
 SOURCE = cuda.Source(Path(__file__).with_suffix(".cu"), _Arguments, _macros)
@@ -115,8 +104,7 @@ def sparse_mla_attention(
     layout.check_cache(kv_cache, device)
     check_tensor("slots", slots, (rows, None), INT32, device, strided=True)
     check_scale("scale", scale)
-    if splits not in (None, *SPLITS):
-        raise ValueError(f"splits must be one of {SPLITS}, got {splits!r}")
+    gathered.check_splits(splits)
     if out is None:
         out = q_nope.new_empty(q_nope.shape)
     else:
@@ -134,11 +122,6 @@ def sparse_mla_attention(
     return out
 
 
-def head_shares(heads: int) -> tuple[int, ...]:
-    """The values that `Plan.heads` takes."""
-    return (8,) if heads <= 8 else (8, 16)
-
-
 @functools.cache
 def load(fp8: bool, heads: int, device: torch.device) -> cuda.CudaKernel:
     cubin = cuda.compile_for_hopper(SOURCE, FP8=fp8, HEADS=heads)
@@ -147,14 +130,12 @@ def load(fp8: bool, heads: int, device: torch.device) -> cuda.CudaKernel:
 
 @functools.lru_cache(maxsize=4096)
 def choose_plan(rows: int, heads: int, fp8: bool, splits: int | None, device: torch.device) -> Plan:
-    rows = math.ceil(rows * _TUNED_PROCESSORS / cuda.processors(device))
+    rows = gathered.as_tuned(rows, device)
     halves_fit = rows * math.ceil(heads / 8) <= _WIDEST_CLUSTERS
     own_heads = 8 if heads <= 8 or halves_fit else 16
     splits = splits or tuned_splits(rows * math.ceil(heads / own_heads), own_heads, fp8)
-    # The limit holds for every share of the heads, so that it cannot vary with the batch.
     kernels = [load(fp8, share, device) for share in head_shares(heads)]
-    widest = min(kernel.widest_cluster(_THREADS, _shared_bytes(fp8)) for kernel in kernels)
-    return Plan(own_heads, min(int(splits), widest))
+    return gathered.fitted(Plan(own_heads, splits), kernels, _shared_bytes(fp8))
 
 
 def tuned_splits(clusters: int, own_heads: int, fp8: bool) -> int:
@@ -195,8 +176,8 @@ def run_plan(
         scale_log2=scale * math.log2(math.e),
     )
     load(fp8, plan.heads, out.device).launch(
-        (rows * plan.splits, math.ceil(heads / plan.heads), 1),
-        _THREADS,
+        plan.grid(rows, heads),
+        gathered.THREADS,
         [packed],
         shared_bytes=_shared_bytes(fp8),
         cluster=plan.splits,

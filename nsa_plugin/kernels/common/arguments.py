@@ -15,27 +15,32 @@ template <class Target> constexpr bool is_passed_as<Target*, void*> = true;
 """
 
 
-def structure(**fields: type) -> type[ctypes.Structure]:
+def structure(name: str = "Arguments", /, **fields: type) -> type[ctypes.Structure]:
     """Return a struct with these fields, in order. It refuses a value under any other name."""
     members = {"_fields_": tuple(fields.items()), "__slots__": ()}
-    return type("Arguments", (ctypes.Structure,), members)
+    return type(name, (ctypes.Structure,), members)
 
 
 def assertions(arguments: type[ctypes.Structure]) -> str:
-    """Return C++ that compiles only after a struct `Arguments` with just these fields."""
-    lines, names = [_TRAITS], []
-    for name, kind, *_ in arguments._fields_:
-        offset, cpp_type = getattr(arguments, name).offset, _CPP_TYPES[kind]
+    """Return C++ that compiles only after structs of these names, with just these fields."""
+    nested = {kind for _, kind, *_ in arguments._fields_ if issubclass(kind, ctypes.Structure)}
+    return "\n".join([_TRAITS, *map(_assert_fields, [*nested, arguments])])
+
+
+def _assert_fields(struct: type[ctypes.Structure]) -> str:
+    lines, names, own = [], [], struct.__name__
+    for name, kind, *_ in struct._fields_:
+        offset, cpp_type = getattr(struct, name).offset, _CPP_TYPES.get(kind, kind.__name__)
         lines.append(
-            f"static_assert(__INTADDR__(&((Arguments*)0)->{name}) == {offset}"
-            f" && is_passed_as<decltype(Arguments::{name}), {cpp_type}>,"
+            f"static_assert(__INTADDR__(&(({own}*)0)->{name}) == {offset}"
+            f" && is_passed_as<decltype({own}::{name}), {cpp_type}>,"
             f' "Python passes {name} as {cpp_type} at byte {offset}");'
         )
         names.append(name)
-    size = ctypes.sizeof(arguments)
-    lines.append(f'static_assert(sizeof(Arguments) == {size}, "Python passes {size} bytes");')
+    size = ctypes.sizeof(struct)
+    lines.append(f'static_assert(sizeof({own}) == {size}, "Python passes {size} bytes");')
     # A field that Python lacks could hide in padding, but a structured binding must name them all.
     lines.append(
-        f"__device__ inline void bind_every_field(Arguments a) {{ auto [{', '.join(names)}] = a; }}"
+        f"__device__ inline void bind_every_field({own} a) {{ auto [{', '.join(names)}] = a; }}"
     )
     return "\n".join(lines)

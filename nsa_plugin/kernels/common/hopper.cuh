@@ -12,6 +12,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr float LOG2_E = 1.44269504f;
 
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp() { return threadIdx.x / 32; }
@@ -110,6 +111,16 @@ struct Barrier {
                  :: "r"(offset_of(this)), "r"(round & 1) : "memory");
   }
 };
+
+// An asynchronous copy (cp.async) too small for the TMA. The barrier waits for it, provided that
+// this thread arrives afterwards.
+DEVICE void copy_eight_bytes(u32 to, const void* from, Barrier& landed) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;"
+               "cp.async.mbarrier.arrive.shared::cta.b64 [%2];"
+               :: "r"(to), "l"(from), "r"(offset_of(&landed)) : "memory");
+}
+
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // The tensor memory accelerator (TMA). A `TileMap` is the driver's CUtensorMap.
 

@@ -1,0 +1,114 @@
+"""DeepSeek-V4's attention beside stock's FlashMLA call: time, and error against float64.
+
+Stock pads the heads to 64. Its schedule is made before the clock starts, since layers share it.
+Selections are uniformly random. This needs SGLang 0.5.23 or newer.
+"""
+
+import functools
+from functools import partial
+
+import torch
+from sglang.kernels.ops.attention import flash_mla_interface as flash_mla
+
+from benchmarks.timing import cold_us
+from nsa_plugin import CacheRows, window_sparse_attention
+from nsa_plugin.reference import window as reference
+
+SCALE, WINDOW, PADDED_HEADS = 512**-0.5, 128, 64
+WINDOW_PAGE, PAGE_SIZES = 256, {4: 64, 128: 2}
+CACHE_SLOTS, CALLS = 2**19, 12
+"""Each of the timed calls selects anew among so many tokens, so that reads miss the L2 cache."""
+LAYERS = {
+    "window alone": (0, 0, 0),
+    "ratio 128, 8K": (128, 64, 8256),
+    "ratio 128, 128K": (128, 1024, 8256),
+    "ratio 4, k 512": (4, 512, 512),
+    "ratio 4, k 1024": (4, 1024, 1024),
+}
+"""Each has a ratio, a row's compressed entries, and the width of their table in a CUDA graph."""
+DECODE_ROWS = (1, 4, 16, 32, 64, 128, 256)
+
+
+def normal(*shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+@functools.cache
+def filled_cache(page_size):
+    shape = (CACHE_SLOTS // page_size, -(-page_size * 584 // 576) * 576)
+    cache = torch.zeros(shape, device="cuda", dtype=torch.uint8)
+    slots = torch.arange(CACHE_SLOTS, device="cuda")
+    reference.write_tokens(cache, page_size, slots, normal(CACHE_SLOTS, 512))
+    return cache
+
+
+def decode_selection(rows, layer):
+    """Return (window, compressed), for rows that are each another request's."""
+    ratio, count, width = LAYERS[layer]
+    integers = partial(torch.randint, device="cuda", dtype=torch.int32)
+    recent = integers(WINDOW, CACHE_SLOTS, (rows, 1)) - torch.arange(WINDOW, device="cuda").int()
+    lengths = partial(recent.new_full, (rows,))
+    window = CacheRows(filled_cache(WINDOW_PAGE), WINDOW_PAGE, recent, lengths(WINDOW))
+    if not ratio:
+        return window, None
+    slots, page_size = integers(CACHE_SLOTS, (rows, width)), PAGE_SIZES[ratio]
+    slots[:, count:] = -1
+    return window, CacheRows(filled_cache(page_size), page_size, slots, lengths(count))
+
+
+def stock_decode(q, sinks, schedule, window, compressed):
+    def paged(rows):
+        return rows.cache[:, : rows.page_size * 584].view(-1, rows.page_size, 1, 584)
+
+    extra = compressed and {
+        "extra_k_cache": paged(compressed),
+        "extra_indices_in_kvcache": compressed.slots[:, None],
+        "extra_topk_length": compressed.lengths,
+    }
+    return flash_mla.flash_mla_with_kvcache(
+        q=q[:, None],
+        k_cache=paged(window),
+        head_dim_v=512,
+        block_table=None,
+        cache_seqlens=None,
+        tile_scheduler_metadata=schedule,
+        softmax_scale=SCALE,
+        is_fp8_kvcache=True,
+        indices=window.slots[:, None],
+        topk_length=window.lengths,
+        attn_sink=sinks,
+        **(extra or {}),
+    )[0][:, 0]
+
+
+def errors(results, q, sources, sinks, rows):
+    """Return each result's error on these rows, relative to the norm of the float64 result."""
+    own = [s and s._replace(slots=s.slots[rows], lengths=s.lengths[rows]) for s in sources]
+    expected = reference.window_sparse_attention(q[rows], *own, sinks, SCALE)
+    return {
+        name: round(float((result[rows, : len(sinks)] - expected).norm() / expected.norm()), 5)
+        for name, result in results.items()
+    }
+
+
+def decode(layer, heads, rows):
+    padded, padded_sinks = normal(rows, PADDED_HEADS, 512), normal(PADDED_HEADS).float()
+    q, sinks = padded[:, :heads], padded_sinks[:heads]
+    selections = [decode_selection(rows, layer) for _ in range(CALLS)]
+    kernels = {
+        "stock": partial(stock_decode, padded, padded_sinks, flash_mla.get_mla_metadata()[0]),
+        "plugin": partial(window_sparse_attention, q, sinks=sinks, scale=SCALE),
+    }
+    results = {name: run(*selections[0]) for name, run in kernels.items()}
+    return {
+        "layer": layer,
+        "heads": heads,
+        "rows": rows,
+        "us": {n: cold_us([partial(run, *s) for s in selections]) for n, run in kernels.items()},
+        "error": errors(results, q, selections[0], sinks, slice(4)),
+    }
+
+
+def run():
+    shapes = [(layer, heads, n) for layer in LAYERS for heads in (16, 8) for n in DECODE_ROWS]
+    return {"decode": [decode(*shape) for shape in shapes]}
