@@ -1,7 +1,9 @@
 """DeepSeek-V4's attention beside stock's FlashMLA call: time, and error against float64.
 
 Stock pads the heads to 64. Its schedule is made before the clock starts, since layers share it.
-Selections are uniformly random. This needs SGLang 0.5.23 or newer.
+In prefill, its dequantising and its joining of the tables are left out too.
+Selections are uniformly random, and real ones overlap more.
+This needs SGLang 0.5.23 or newer.
 """
 
 import functools
@@ -11,7 +13,7 @@ import torch
 from sglang.kernels.ops.attention import flash_mla_interface as flash_mla
 
 from benchmarks.timing import cold_us
-from nsa_plugin import CacheRows, window_sparse_attention
+from nsa_plugin import CacheRows, window_prefill_attention, window_sparse_attention
 from nsa_plugin.reference import window as reference
 
 SCALE, WINDOW, PADDED_HEADS = 512**-0.5, 128, 64
@@ -27,6 +29,10 @@ LAYERS = {
 }
 """Each has a ratio, a row's compressed entries, and the width of their table in a CUDA graph."""
 DECODE_ROWS = (1, 4, 16, 32, 64, 128, 256)
+CHUNK, CONTEXTS = 8192, (8192, 32768, 131072)
+"""Prefill is of a request's last CHUNK tokens."""
+PREFILL_LAYERS = ((128, None), (4, 512), (4, 1024))
+"""Each has a ratio and a k."""
 
 
 def normal(*shape):
@@ -109,6 +115,63 @@ def decode(layer, heads, rows):
     }
 
 
+class Chunk:
+    """A request's last tokens, on pages that lie anywhere in the caches."""
+
+    def __init__(self, ratio, k, context):
+        self.shape = {"ratio": ratio, "k": k, "context": context}
+        position = torch.arange(context - CHUNK, context, device="cuda")[:, None]
+        recent = position - torch.arange(WINDOW, device="cuda")
+        groups = torch.arange(context // ratio, device="cuda").expand(CHUNK, -1)
+        future = groups >= (position + 1) // ratio
+        if k:
+            noise = torch.rand(groups.shape, device="cuda").masked_fill_(future, -1)
+            groups = noise.topk(k, sorted=False).indices.sort().values
+            future = groups >= (position + 1) // ratio
+        groups = groups.masked_fill(future, -1)
+        window, window_tokens = self._place(recent, context, WINDOW_PAGE)
+        compressed, compressed_tokens = self._place(groups, context // ratio, PAGE_SIZES[ratio])
+        self.sources = window, compressed
+        self.workspace = torch.cat([compressed_tokens, window_tokens]).bfloat16()[:, None]
+        joined = torch.cat([groups, (recent + context // ratio).masked_fill(recent < 0, -1)], 1)
+        joined = joined.gather(1, (joined < 0).byte().argsort(dim=1, stable=True))
+        self.joined = torch.nn.functional.pad(joined, (0, -joined.shape[1] % 128), value=-1).int()
+        self.lengths = window.lengths + compressed.lengths
+
+    @staticmethod
+    def _place(positions, count, page_size):
+        """Return the positions as `CacheRows`, and the values of all `count` tokens."""
+        cache, every = filled_cache(page_size), torch.arange(count, device="cuda")
+        pages = torch.randperm(len(cache), device="cuda")
+        slots = pages[every // page_size] * page_size + every % page_size
+        selected = slots[positions.clamp(min=0)].masked_fill(positions < 0, -1).int()
+        rows = CacheRows(cache, page_size, selected, (positions >= 0).sum(1).int())
+        return rows, reference.read_tokens(cache, page_size, slots)
+
+    def stock(self, q, sinks):
+        inputs = (q, self.workspace, self.joined[:, None], SCALE)
+        return flash_mla.flash_mla_sparse_fwd(*inputs, 512, sinks, self.lengths)[0]
+
+    def measure(self, heads):
+        padded, padded_sinks = normal(CHUNK, PADDED_HEADS, 512), normal(PADDED_HEADS).float()
+        q, sinks = padded[:, :heads], padded_sinks[:heads]
+        kernels = {
+            "stock": partial(self.stock, padded, padded_sinks),
+            "bands": partial(window_prefill_attention, q, *self.sources, sinks, SCALE),
+            "gathered": partial(window_sparse_attention, q, *self.sources, sinks, SCALE),
+        }
+        results = {name: run() for name, run in kernels.items()}
+        return self.shape | {
+            "heads": heads,
+            "us": {name: cold_us([run], 5) for name, run in kernels.items()},
+            "error": errors(results, q, self.sources, sinks, slice(0, CHUNK, 333)),
+        }
+
+
 def run():
     shapes = [(layer, heads, n) for layer in LAYERS for heads in (16, 8) for n in DECODE_ROWS]
-    return {"decode": [decode(*shape) for shape in shapes]}
+    chunks = (Chunk(*layer, context) for layer in PREFILL_LAYERS for context in CONTEXTS)
+    return {
+        "decode": [decode(*shape) for shape in shapes],
+        "prefill": [chunk.measure(heads) for chunk in chunks for heads in (16, 8)],
+    }

@@ -17,6 +17,9 @@ if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__al
     from nsa_plugin.kernels.attention.window import (
         window_sparse_attention as window_sparse_attention,
     )
+    from nsa_plugin.kernels.attention.window_prefill import (
+        window_prefill_attention as window_prefill_attention,
+    )
     from nsa_plugin.kernels.compress import compress_attention as compress_attention
     from nsa_plugin.kernels.compress.plan import CompressPlan as CompressPlan
     from nsa_plugin.kernels.compress.plan import plan_compress as plan_compress

@@ -88,6 +88,12 @@ _OPS = (
         "window",
         ("window_kernel", "_portable_window_kernel"),
     ),
+    Op(
+        "window_prefill_attention",
+        "attention.window_prefill",
+        "window",
+        ("union_kernel", "band_kernel", "_portable_window_kernel"),
+    ),
     Op("store_fp8_kv", "attention.store", "sparse_mla", ("_store_kernel",)),
     Op(
         "masked_attention",

@@ -246,6 +246,7 @@ def saturates_its_values(*inputs, **options):
 
 
 @wrong("window_sparse_attention", "the result")
+@wrong("window_prefill_attention", "the result")
 def reads_one_wrong_slot(q, recent, *rest, **options):
     slots = recent.slots.clone()
     slots[-1:, -1:] = slots[-1:, :1]
@@ -253,6 +254,7 @@ def reads_one_wrong_slot(q, recent, *rest, **options):
 
 
 @wrong("window_sparse_attention", "the result")
+@wrong("window_prefill_attention", "the result")
 def takes_one_wrong_sink(q, recent, compressed, sinks, scale, **options):
     sinks = torch.cat([sinks[:-2], sinks[-1:], sinks[-1:]])[: len(sinks)]
     return window.window_sparse_attention(q, recent, compressed, sinks, scale, **options)

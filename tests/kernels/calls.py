@@ -86,6 +86,9 @@ CALLS = {
     "window_sparse_attention": lambda arena: _with_twin(
         "window_sparse_attention", window.window_sparse_attention, *Batch(2, 3).inputs(arena)
     ),
+    "window_prefill_attention": lambda arena: _with_twin(
+        "window_prefill_attention", window.window_sparse_attention, *Batch(2, 3).inputs(arena)
+    ),
     "masked_attention": lambda arena: _with_twin(
         "masked_attention",
         attention.masked_attention,

@@ -102,13 +102,14 @@ def main():
 
 
 def cuda_kernels():
-    from nsa_plugin.kernels.attention import masked, sparse_mla, window
+    from nsa_plugin.kernels.attention import masked, sparse_mla, window, window_prefill
     from nsa_plugin.kernels.common.cuda import compile_for_hopper
     from nsa_plugin.kernels.select import topk
 
     builds = [(masked.SOURCE, masked.constants_for(*widths)) for widths in masked.KEYS_PER_TILE]
     builds += [(sparse_mla.SOURCE, {"FP8": f, "HEADS": h}) for f in (0, 1) for h in (8, 16)]
     builds += [(window.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
+    builds += [(window_prefill.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
     builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]
     cubins = [compile_for_hopper(source, **constants) for source, constants in builds]
     return {name.decode() for cubin in cubins for name in re.findall(rb"\.text\.(\w+)", cubin)}

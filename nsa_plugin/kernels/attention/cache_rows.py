@@ -65,6 +65,11 @@ def pack(rows: CacheRows | None) -> ctypes.Structure:
     )
 
 
+def entries(window: CacheRows, compressed: CacheRows | None) -> int:
+    """Return the width of both tables of slots together."""
+    return window.slots.shape[1] + (0 if compressed is None else compressed.slots.shape[1])
+
+
 def flatten(window: CacheRows, compressed: CacheRows | None) -> tuple:
     """Return the fields of both, since a torch operator takes no tuples."""
     if not isinstance(window, CacheRows):

@@ -90,7 +90,7 @@ def _window_sparse_attention(
     if not out.numel():
         return out
     if cuda.is_hopper(q.device):
-        entries = window_slots.shape[1] + (0 if compressed is None else compressed.slots.shape[1])
+        entries = cache_rows.entries(window, compressed)
         plan = choose_plan(q.shape[0], q.shape[1], entries, splits, q.device)
         run_plan(plan, q, window, compressed, sinks, scale, out)
     else:

@@ -134,10 +134,10 @@ class CudaKernel:
             )
 
 
-def tile_map(tensor: torch.Tensor, tokens: int) -> driver.CUtensorMap:
+def tile_map(tensor: torch.Tensor, tokens: int, heads: int = 1) -> driver.CUtensorMap:
     """Describe a bf16 [tokens, heads, width] tensor to the TMA.
 
-    A copy then brings `tokens` rows of 64 channels of one head, swizzled for the tensor cores.
+    A copy then brings 64 channels of so many tokens and heads, swizzled for the tensor cores.
     """
     _bind_context(tensor.device)
     # The driver wants every stride aligned, but torch leaves that of an axis of one arbitrary.
@@ -150,7 +150,7 @@ def tile_map(tensor: torch.Tensor, tokens: int) -> driver.CUtensorMap:
             tensor.data_ptr(),
             [driver.cuuint64_t(size) for size in reversed(shape)],
             [driver.cuuint64_t(step * tensor.itemsize) for step in steps],
-            [driver.cuuint32_t(size) for size in (64, 1, tokens)],
+            [driver.cuuint32_t(size) for size in (64, heads, tokens)],
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

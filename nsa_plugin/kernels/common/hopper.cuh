@@ -48,6 +48,25 @@ DEVICE u32 multiply_fp16(u32 a, u32 b) {
   return a;
 }
 
+DEVICE u32 multiply_bf16(u32 a, u32 b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Each value's magnitude becomes at most the limit's, and NaN becomes the limit.
+DEVICE u32 limit_bf16(u32 pair, u32 limits) {
+  asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(limits));
+  return pair;
+}
+
+// Four e4m3 values become two pairs of bf16 that are 2^120 times too small, and NaN counts as 480.
+// Each byte is extended by its sign, and moved to where its fraction lines up with bf16's.
+DEVICE void spread_fp8(u32 bytes, u32& low, u32& high) {
+  asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(low) : "r"(bytes));
+  asm("prmt.b32 %0, %1, 0, 0xb3a2;" : "=r"(high) : "r"(bytes));
+  low = low << 4 & 0x87f087f0, high = high << 4 & 0x87f087f0;
+}
+
 // Four e4m3 values become two pairs of fp16, exactly.
 DEVICE void widen_fp8(u32 bytes, u32& low, u32& high) {
   asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2;"
@@ -189,6 +208,11 @@ DEVICE void load_matrices(u32 (&m)[4], u32 row) {
 DEVICE void load_transposed(u32 (&m)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory");
+}
+
+DEVICE void store_matrices(u32 row, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(row), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
 }
 
 // c[16 x 8] += a[16 x 16] b[16 x 8]

@@ -59,3 +59,11 @@ DEVICE void add_product(float (&c)[64], const u32 (&a)[4], u64 b) {
                : SUMS_32(c, 0), SUMS_32(c, 32)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
+
+// The same, with a in shared memory too.
+DEVICE void add_product(float (&c)[64], u64 a, u64 b) {
+  asm volatile("{ .reg .pred add; setp.eq.b32 add, 0, 0;"
+               "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16"
+               " {" NAMES_64 "}, %64, %65, add, 1, 1, 0, 1; }"
+               : SUMS_32(c, 0), SUMS_32(c, 32) : "l"(a), "l"(b));
+}

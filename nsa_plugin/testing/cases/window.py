@@ -138,6 +138,15 @@ def _outlier(kernel: Callable, arena: Arena) -> None:
     expect_close("the result", kernel(q, window, *others), expected, ERROR)
 
 
+def _nan_next_door(kernel: Callable, arena: Arena) -> None:
+    """The middle row selects slot 0, which is NaN. Its own result is not judged."""
+    q, window, *others = Batch(3, 8).inputs(arena)
+    window = window._replace(slots=window.slots.clone())
+    window.slots[1, 5] = 0
+    expected = reference.window_sparse_attention(q, window, *others)
+    expect_close("the other rows", kernel(q, window, *others)[::2], expected[::2], ERROR)
+
+
 def _far_slots(kernel: Callable, arena: Arena) -> None:
     """The two slots lie just past 2^31 and 2^32 bytes. The rest is never touched."""
     cache = torch.empty(28_681, 149_760, dtype=torch.uint8, device=arena.device)
@@ -180,6 +189,7 @@ BATCHES = {
     "lengths of none, and out of range": Batch(
         4, 8, replace(WINDOW, lengths=(0, -5, 2**31 - 1, 0)), Source(40, 3, lengths=(0, 41, -1, 33))
     ),
+    "long tables": Batch(2, 8, Source(300, 256), Source(1100, 2)),
     "strided arguments": Batch(3, 16, strided=True),
     "21 heads": Batch(2, 21),
     "one head and one entry": Batch(1, 1, Source(1, 1), None),
@@ -197,6 +207,7 @@ BODIES: dict[str, Callable[[Callable, Arena], None]] = {
     **{name: batch.attend for name, batch in BATCHES.items()},
     "a query of NaN": _nan_query,
     "one token 1e7 times the others": _outlier,
+    "NaN in a neighbour's token": _nan_next_door,
     "slots past 4 GiB": _far_slots,
 }
 _OP = "window_sparse_attention"
@@ -207,4 +218,9 @@ CASES = [
         for splits, heads in ((1, 16), (2, 8), (4, 16), (8, 16), (16, 8))
     ),
     Case(_OP, "a row alone or among others", _alone_or_not),
+    *(Case("window_prefill_attention", name, body) for name, body in BODIES.items()),
+    *(
+        Case("window_prefill_attention", f"11 rows of {heads} heads", Batch(11, heads).attend)
+        for heads in (8, 16)
+    ),
 ]
