@@ -1,14 +1,25 @@
 import contextlib
 import os
 import re
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
 import filelock
 import pytest
+from packaging.version import Version
 
 from nsa_plugin.testing.server import Server
 from nsa_plugin.testing.tiny_model import write_tiny_model
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_too_new(item):
+        needed = item.get_closest_marker("sglang")
+        return needed and Version(version("sglang")) < Version(needed.args[0])
+
+    config.hook.pytest_deselected(items=list(filter(is_too_new, items)))
+    items[:] = [item for item in items if not is_too_new(item)]
 
 
 @pytest.fixture(scope="session")

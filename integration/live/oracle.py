@@ -5,7 +5,28 @@ import inspect
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
+from nsa_plugin.testing.tiny_architectures import EXPERTS
 from nsa_plugin.testing.tiny_model import read_weights
+
+V4_NAMES = {
+    "hc_head_": "hc_head.hc_",
+    "hc_attn_": "attn_hc.",
+    "hc_ffn_": "ffn_hc.",
+    "attn_sink": "sinks",
+    ".ape": ".position_bias",
+    "compressor.norm": "compressor.kv_norm",
+    "indexer.compressor": "indexer",
+    "indexer.weights_proj": "indexer.scorer.weights_proj",
+    "indexer": "compressor.indexer",
+    "q_norm": "q_a_norm",
+    "wq_a": "q_a_proj",
+    "wq_b": "q_b_proj",
+    "wkv": "kv_proj",
+    "wgate": "gate_proj",
+    "wo_a": "o_a_proj",
+    "wo_b": "o_b_proj",
+}
+"""Applied in order, these turn SGLang's names for V4's weights into those of transformers."""
 
 
 @torch.no_grad()
@@ -14,9 +35,14 @@ def exact_logprobs(checkpoint, sequences, device):
     config = AutoConfig.from_pretrained(checkpoint)
     config.num_experts = config.n_routed_experts
     vars(config).pop("quantization_config", None)
-    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-        None, config=config, state_dict=read_weights(checkpoint), dtype=torch.float32
+    weights = read_weights(checkpoint)
+    if config.model_type == "deepseek_v4":
+        config.intermediate_size = config.moe_intermediate_size
+        weights = _as_in_transformers_v4(weights)
+    model, loading = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
     )
+    assert not loading["missing_keys"]
     if getattr(config, "indexer_rope_interleave", False):
         for layer in model.model.layers:
             _pair_neighbours(layer.self_attn.indexer)
@@ -27,6 +53,23 @@ def exact_logprobs(checkpoint, sequences, device):
         results.append(logprobs.gather(1, tokens[1:, None])[:, 0].cpu())
         torch.cuda.empty_cache()  # the servers share this GPU
     return results
+
+
+def _as_in_transformers_v4(weights):
+    renamed = {}
+    for name, tensor in weights.items():
+        for ours, theirs in V4_NAMES.items():
+            name = name.replace(ours, theirs)
+        renamed[name] = tensor
+    for first in [name for name in renamed if name.endswith("experts.0.up_proj.weight")]:
+        experts = first.removesuffix(".0.up_proj.weight")
+        gate, up, down = (
+            torch.stack([renamed.pop(f"{experts}.{i}.{part}_proj.weight") for i in range(EXPERTS)])
+            for part in ("gate", "up", "down")
+        )
+        renamed[f"{experts}.gate_up_proj"] = torch.cat([gate, up], 1)
+        renamed[f"{experts}.down_proj"] = down
+    return renamed
 
 
 def _pair_neighbours(indexer):

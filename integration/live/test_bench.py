@@ -52,10 +52,8 @@ def test_a_shallow_rank_is_served_timed_and_traced():
 
 def test_a_shallow_rank_of_v4_is_padded_and_has_gpu_times(tmp_path):
     loads = f"--tp 4 --layers 4 --first-token 8K --rounds 1x8K --runs 2 --logs {tmp_path} --preload"
-    results = bench(f"v4-flash {loads}")["results"]
-    assert (
-        list(results) == ["stock", "plugin"] and "fused compressor" in results["plugin"]["active"]
-    )
+    results = bench(f"v4-flash {loads} --columns stock fast")["results"]
+    assert list(results) == ["stock", "fast"] and "prefill attention" in results["fast"]["active"]
     for column, result in results.items():
         assert (tmp_path / f"{column}.log").read_text().count(f"{PADDED} 64") == 2  # and the draft
         for name, load in (("first_token_ms", "8K"), ("round_ms", "1x8K")):

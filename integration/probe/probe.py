@@ -71,6 +71,8 @@ def create(factory, runner):
         if os.environ.get("PROBE_SWITCHES"):
             around(f"{DSA}.costs.splitting_scores_wins", lambda *_: "scores" in switches())
             around(f"{DSA}.costs.fastest_attention", switched_attention)
+            for op in ("window_sparse_attention", "window_prefill_attention"):
+                around(f"nsa_plugin.serving.v4.attention.{op}", with_a_wrong_slot_or_sink)
             around(f"{GROUP}.all_gather", with_rows_swapped)
             around(f"{GROUP}.all_to_all", with_rows_swapped)
     return backend
@@ -80,7 +82,7 @@ def switches():
     """Ranks that share a GPU have so slow a link that they would never split of their own accord.
 
     "scores" splits the indexer. "gathered", "masked" or "split" chooses attention's form. "swap"
-    misplaces a row in every collective of ours.
+    misplaces a row in every collective of ours. "slot" and "sink" spoil V4's attention.
     """
     return Path(os.environ["PROBE_SWITCHES"]).read_text().split()
 
@@ -91,6 +93,16 @@ def switched_attention(original, batch, shape, ranks, others):
     others = [form for form in others if form is Attention.SPLIT or batch.needs_scores]
     chosen = [form for form in (Attention.GATHERED, *others) if form.value in switches()]
     return chosen[0] if chosen else original(batch, shape, ranks, set(others) - {Attention.SPLIT})
+
+
+def with_a_wrong_slot_or_sink(original, q, window, compressed, sinks, scale, out):
+    if "slot" in switches():
+        window = window._replace(slots=window.slots.clone())
+        window.slots[:, 1] = window.slots[:, 0]
+    if "sink" in switches():
+        sinks = sinks.clone()
+        sinks[0] += 6
+    return original(q, window, compressed, sinks, scale, out=out)
 
 
 def with_rows_swapped(original, group, received, sent):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Protocol, TypeVar
 
@@ -152,3 +152,15 @@ class FastPath(Generic[M]):
                 [Report.left(kind.name, obstacle)] if obstacle else self.active[kind].reports()
             )
         return reports
+
+
+def reports_with_draft(by_model: Mapping[str, FastPath]) -> list[Report]:
+    """Return the target's reports, and what the draft leaves to stock besides."""
+    reports = by_model["target"].reports()
+    active = {report.feature for report in reports if report.active}
+    drafts = by_model["draft"].obstacles if "draft" in by_model else {}
+    return reports + [
+        Report.left(f"the draft's {feature.name}", obstacle)
+        for feature, obstacle in drafts.items()
+        if obstacle and feature.name in active
+    ]

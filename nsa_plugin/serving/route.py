@@ -51,4 +51,4 @@ class Work:
 
 
 WORK: Mark[Work] = Mark("nsa_plugin_work")
-"""On a batch's metadata, which is what stock swaps when it goes from one batch to the next."""
+"""On whatever stands for the current batch: the DSA backend's metadata, or V4's backend."""

@@ -217,13 +217,14 @@ def _compressor(ratio: int, head: int) -> Shapes:
 
 def _window_attention(config: dict[str, Any]) -> Shapes:
     rank, low = config["q_lora_rank"], config["o_groups"] * config["o_lora_rank"]
-    return {"attn_sink": (HEADS,)} | _weights(
+    heads = config["num_attention_heads"]
+    return {"attn_sink": (heads,)} | _weights(
         wq_a=(rank, HIDDEN),
         q_norm=(rank,),
-        wq_b=(HEADS * 512, rank),
+        wq_b=(heads * 512, rank),
         wkv=(512, HIDDEN),
         kv_norm=(512,),
-        wo_a=(low, HEADS * 512 // config["o_groups"]),
+        wo_a=(low, heads * 512 // config["o_groups"]),
         wo_b=(HIDDEN, low),
     )
 

@@ -18,6 +18,8 @@ from safetensors.torch import load_file, save_file
 from nsa_plugin.testing.tiny_architectures import CONFIGS, VOCABULARY, tensor_shapes
 
 _BLOCK = 128
+_GROUP_HEADS = 8
+"""DeepSeek-V4 projects its output in groups of this many heads."""
 _FP8_CONFIG = {
     "quant_method": "fp8",
     "fmt": "e4m3",
@@ -79,13 +81,17 @@ def read_weights(directory: Path) -> dict[str, torch.Tensor]:
 
 def _config(arch: str, heads: int | None, fp8: bool, tp: int) -> dict[str, Any]:
     config = CONFIGS[arch]
-    if "compress_ratios" in config and (heads or fp8):
-        raise ValueError("the tiny DeepSeek-V4's count of heads and bf16 weights cannot be changed")
+    if "compress_ratios" in config and fp8:
+        raise ValueError("the tiny DeepSeek-V4's bf16 weights cannot be changed")
     if "index_kpool" in config and fp8:
         raise ValueError("the tiny GLM-5.3-Flash's bf16 weights cannot be changed")
     if tp not in (1, 2, 4, 8):
         raise ValueError(f"a tiny model can be shared by 1, 2, 4 or 8 ranks, not by {tp}")
-    if heads:
+    if heads and "o_groups" in config:
+        if heads % (_GROUP_HEADS * tp):
+            raise ValueError(f"each rank of DeepSeek-V4 needs whole groups of {_GROUP_HEADS} heads")
+        config = config | {"num_attention_heads": heads, "o_groups": heads // _GROUP_HEADS}
+    elif heads:
         config = config | {"num_attention_heads": heads, "num_key_value_heads": heads}
     heads = config["num_attention_heads"]
     if heads % tp:
@@ -126,7 +132,7 @@ def write_tiny_model(
 ) -> Path:
     """Write the checkpoint of one of `CONFIGS`, and return its directory.
 
-    `heads` replaces the 64 heads of V3.2 or GLM. `fp8` quantises their weights by blocks, as the
+    `heads` replaces the 64 heads. `fp8` quantises V3.2's or GLM's weights by blocks, as the
     real checkpoints' are. `tp` is the most ranks that will share the model. With bf16 weights any
     of 1, 2, 4 and 8 can. With FP8 weights the experts are widened to give each rank whole blocks.
     """

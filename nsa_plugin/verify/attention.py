@@ -32,14 +32,14 @@ def compare_gathered(
     expected = attention.sparse_mla_attention(*inputs, key_dtype=key_dtype)
     is_unknown = ((slots >= 0) & (slots < PADDING_SLOTS)).any(1)
     expected.masked_fill_(is_unknown[:, None, None], torch.nan)
-    return [_compare_heads(place, name, expected, out)]
+    return [compare_heads(place, name, expected, out)]
 
 
 def compare_masked(
     place: Place, name: str, inputs: tuple, rows: Sequence[int], out: torch.Tensor
 ) -> list[Comparison]:
     """`inputs` are `masked_attention`'s, whole."""
-    return [_compare_heads(place, name, attention.masked_attention(*inputs, rows=list(rows)), out)]
+    return [compare_heads(place, name, attention.masked_attention(*inputs, rows=list(rows)), out)]
 
 
 def compare_topk(
@@ -57,7 +57,7 @@ def compare_topk(
     return [compare(place, name, expected, picked)]
 
 
-def _compare_heads(
+def compare_heads(
     place: Place, name: str, expected: torch.Tensor, actual: torch.Tensor
 ) -> Comparison:
     """Where an input was not finite, nothing is expected."""

@@ -100,8 +100,7 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v32 --layers 62", "the model has 61"),
         ("v4-flash --layers 3", "DeepSeek-V4 needs 4"),
         ("v4-flash --tp 16", "does not divide the model's o_groups, 8"),
-        ("v4-pro --columns stock fast", "no fast column for DeepSeek-V4 yet: choose --columns"),
-        ("v4-pro --columns deterministic", "no deterministic column"),
+        ("v4-pro --columns deterministic", "no deterministic column for DeepSeek-V4 yet: choose"),
         ("v4.1", "needs SGLang 0.5.23 or later, and this is 0.5.17"),
         ("v32 --rounds 8*16K", "is not a load"),
         ("v32 --first-token 160K", "do not fit the model's context"),
@@ -268,16 +267,15 @@ def flag(server, name):
     return server["argv"][server["argv"].index(name) + 1]
 
 
-def test_a_rank_of_v4_is_padded_and_has_no_fast_column(started, capsys):
+def test_a_rank_of_v4_is_padded_in_every_column(started, capsys):
     assert main(["bench", "v4-flash", "--tp", "4", "--layers", "4", *SMALL.split()]) == 0
-    stock, plugin = started()
-    assert [flag(s, "--attention-backend") for s in (stock, plugin)] == ["dsv4", "nsa_plugin"]
-    for server in (stock, plugin):
+    servers = started()
+    assert [flag(s, "--attention-backend") for s in servers] == ["dsv4", *["nsa_plugin"] * 2]
+    for server in servers:
         assert (server["pad"], server["fp4"]) == ("4", "0")
         assert flag(server, "--speculative-algorithm") == "EAGLE"
         assert server["config"]["num_attention_heads"] == 16
-    table = capsys.readouterr().out
-    assert "no fast column for DeepSeek-V4 yet" in table and "which are in fp4" in table
+    assert "which are in fp4" in capsys.readouterr().out
 
 
 def test_a_rank_of_v4_whose_heads_were_not_padded_gives_no_figures(started, capsys, monkeypatch):
@@ -297,7 +295,8 @@ def test_v4_1_as_it_is_published_gets_dspark_and_says_what_differs(
     outer["text_config"] = text | {"model_type": "deepseek_v41_text"}
     (checkpoint / "config.json").write_text(json.dumps(outer))
     assert main(["bench", str(checkpoint), "--json", "--layers", "10", *SMALL.split()]) == 0
-    report, (server,) = json.loads(capsys.readouterr().out), started()
+    report, (server, _) = json.loads(capsys.readouterr().out), started()
+    assert list(report["results"]) == ["stock", "fast"]
     assert flag(server, "--speculative-algorithm") == "DSPARK"
     assert flag(server, "--speculative-dspark-block-size") == "5"
     assert server["config"]["model_type"] == "deepseek_v41"

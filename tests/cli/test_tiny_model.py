@@ -54,7 +54,7 @@ def test_fp8_weights_round_the_bf16_ones_and_give_each_rank_whole_blocks(tmp_pat
         ("--tp 8 --heads 12", "8 ranks cannot share 12 heads"),
         ("--tp 8 --heads 8 --fp8", "even count of heads"),
         ("--arch v4 --fp8", "cannot be changed"),
-        ("--arch v4.1 --heads 8", "cannot be changed"),
+        ("--arch v4.1 --heads 8 --tp 2", "whole groups of 8 heads"),
         ("--arch glm-flash --fp8", "cannot be changed"),
     ],
 )

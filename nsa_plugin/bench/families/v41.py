@@ -47,7 +47,7 @@ _SOURCES = ("kv_source_layer_ids", "index_source_layer_ids")
 class V41(V4):
     name = "DeepSeek-V4.1"
     published: ClassVar[Mapping[str, Config]] = {"v4.1": _FLASH}
-    columns = ("stock",)
+    columns = ("stock", "fast")
     oldest_sglang = "0.5.23"
     models_links = False  # under bounded replay, the later layers see only a prompt's end
     ratios = (0, 1, 2)

@@ -13,7 +13,14 @@ from nsa_plugin.serving.dsa.metadata.features import (
     SLOT_GATHERING,
 )
 from nsa_plugin.serving.family import Adapter, refuse_determinism
-from nsa_plugin.serving.feature import DETERMINISTIC, NO_DECODE_GRAPHS, FastPath, Feature, Report
+from nsa_plugin.serving.feature import (
+    DETERMINISTIC,
+    NO_DECODE_GRAPHS,
+    FastPath,
+    Feature,
+    Report,
+    reports_with_draft,
+)
 from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner, ResolvedFlags
@@ -110,7 +117,7 @@ class DsaAdapter(Adapter):
     def reports(self) -> list[Report]:
         reports = self._metadata_reports(self._target) if self._target else []
         if "target" in self.fast:
-            reports += self._fast_reports()
+            reports += reports_with_draft(self.fast)
         elif self._target:
             reports.append(Report.left("attention and the indexer", "NSA_PLUGIN_FAST is off"))
         if self._draft_backend_flag not in (None, *self.backend_names):
@@ -174,17 +181,6 @@ class DsaAdapter(Adapter):
             self.fast[model] = fast.start(steps[0], runner, self.settings, self.watcher)
         for step in steps:
             fast.take_over(step, self.fast[model])
-
-    def _fast_reports(self) -> list[Report]:
-        """The target's, and what the draft leaves to stock besides."""
-        reports = self.fast["target"].reports()
-        active = {report.feature for report in reports if report.active}
-        drafts = self.fast["draft"].obstacles if "draft" in self.fast else {}
-        return reports + [
-            Report.left(f"the draft's {feature.name}", obstacle)
-            for feature, obstacle in drafts.items()
-            if obstacle and feature.name in active
-        ]
 
     def _metadata_reports(self, target: PluginBackend) -> list[Report]:
         reports = []

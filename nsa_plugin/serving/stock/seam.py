@@ -38,6 +38,8 @@ class Seam:
     a last "..." stands for any others, which we pass on unread."""
     mirrored: bool = False
     """Whether our code does this function's work in its place, and so must follow its body."""
+    optional: bool = False
+    """Whether older releases lack it, and need nothing in its place."""
 
     def __post_init__(self) -> None:
         DECLARED.append(self)
@@ -54,6 +56,13 @@ class Seam:
     @functools.cached_property
     def name(self) -> str:
         return self.locate()[1]
+
+    def exists(self) -> bool:
+        try:
+            self.locate()
+        except AttributeError:
+            return False
+        return True
 
     def get(self) -> Any:
         return getattr(*self.locate())
@@ -72,7 +81,7 @@ class Seam:
         try:
             self.locate()
         except AttributeError:
-            return f"{sglang} has no {self.path}"
+            return None if self.optional else f"{sglang} has no {self.path}"
         except ImportError as error:
             return f"{sglang} cannot import the module of {self.path}: {error}"
         if self.parameters is None or self._fits(self.parameters):
@@ -97,8 +106,10 @@ DECLARED: list[Seam] = []
 """The seams of every module that has been imported."""
 
 
-def wraps(path: str, parameters: str, reason: str, *, mirrored: bool = False) -> Seam:
-    return Seam(Use.WRAP, path, reason, parameters, mirrored)
+def wraps(
+    path: str, parameters: str, reason: str, *, mirrored: bool = False, optional: bool = False
+) -> Seam:
+    return Seam(Use.WRAP, path, reason, parameters, mirrored, optional)
 
 
 def overrides(path: str, parameters: str, reason: str, *, mirrored: bool = False) -> Seam:

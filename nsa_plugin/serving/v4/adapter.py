@@ -1,22 +1,23 @@
-"""Whether we take DeepSeek-V4's compressor, given this SGLang, this model and these flags."""
+"""What we take of DeepSeek-V4 and V4.1, given this SGLang, this model and these flags."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from nsa_plugin.serving.family import Adapter, refuse_determinism
-from nsa_plugin.serving.feature import Feature, Report
+from nsa_plugin.serving.feature import FastPath, Feature, Report, reports_with_draft
 from nsa_plugin.serving.stock import changes, drafts, release
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner, ResolvedFlags
 from nsa_plugin.serving.stock.seam import calls, overrides
 from nsa_plugin.serving.v4 import stock as compat
+from nsa_plugin.serving.v4.stock import BACKEND
 from nsa_plugin.settings import Settings
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.v4.backend import PluginV4Backend
+    from nsa_plugin.serving.v4.model import V4Model
     from nsa_plugin.serving.verifier.graphs import GraphWatcher
 
-BACKEND = "sglang.srt.layers.attention.deepseek_v4_backend.DeepseekV4AttnBackend"
 _STEP = "It tells us the batch and the layer, which stock does not pass on to the compressor."
 COMPRESSOR = Feature(
     "fused compressor",
@@ -54,6 +55,8 @@ class V4Adapter(Adapter):
         super().__init__(settings, watcher, selected)
         self._target: PluginV4Backend | None = None
         self._ratios: set[int] = set()
+        self.fast: dict[str, FastPath[V4Model]] = {}
+        """By model: "target" or "draft"."""
 
     @staticmethod
     def recognises(config: HfConfig) -> bool:
@@ -63,12 +66,18 @@ class V4Adapter(Adapter):
 
     @staticmethod
     def features() -> list[Feature]:
-        return [COMPRESSOR]
+        from nsa_plugin.serving.v4.fast import FEATURES
+
+        return [COMPRESSOR, *(Feature(feature.name, feature.seams) for feature in FEATURES)]
 
     @staticmethod
     def check_flags(resolved: ResolvedFlags, config: HfConfig, settings: Settings) -> None:
         if resolved.enable_deterministic_inference:
-            refuse_determinism("DeepSeek-V4's attention and top-k are stock's, and vary by run")
+            refuse_determinism("DeepSeek-V4's top-k is stock's, and varies by run")
+        if settings.fast:
+            from nsa_plugin.serving.v4.fast import require_seams
+
+            require_seams(config, settings)
         if resolved.speculative_adaptive:
             most = drafts.most_adaptive_tokens(resolved)
             _require_draft_depth(most, f"--speculative-adaptive may draft {most} tokens")
@@ -84,17 +93,34 @@ class V4Adapter(Adapter):
             return
         _require_draft_depth(backend.speculative_num_draft_tokens)
         changes.subclass(backend, PluginV4Backend).setup(self.watcher)
+        if self.settings.fast:
+            self._speed_up(backend, runner)
         if role == "target":
             self._target = self._target or backend
             self._ratios = set(getattr(runner.model_config.hf_config, "compress_ratios", ())) - {0}
 
     def reports(self) -> list[Report]:
         reports = self._compressor_reports(self._target) if self._target else []
-        reports.append(Report.left("attention and its metadata", "we have no kernels for V4's"))
+        if self.fast:
+            reports += reports_with_draft(self.fast)
+            reports.append(Report.left("the indexer and the metadata", "we have none for V4"))
+        else:
+            reports.append(Report.left("attention and its metadata", "NSA_PLUGIN_FAST is off"))
         return reports + self.declined()
 
     def is_verified(self) -> bool:
-        return self.watcher is not None and self.watcher.has_recordings()
+        return self.is_fast() or (self.watcher is not None and self.watcher.has_recordings())
+
+    def is_fast(self) -> bool:
+        return any(fast.active for fast in self.fast.values())
+
+    def _speed_up(self, backend: object, runner: ModelRunner) -> None:
+        from nsa_plugin.serving.v4 import fast
+
+        model = "draft" if runner.is_draft_worker else "target"
+        if model not in self.fast:
+            self.fast[model] = fast.start(backend, runner, self.settings, self.watcher)
+        fast.take_over(backend, self.fast[model])
 
     def _compressor_reports(self, target: PluginV4Backend) -> list[Report]:
         from nsa_plugin.serving.v4.backend import LONGEST_PREFILL

@@ -13,6 +13,8 @@ from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 from nsa_plugin.counters import BATCHES
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.serving.log import warn_once
+from nsa_plugin.serving.route import WORK, Work
+from nsa_plugin.serving.stock.batches import MODES
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.v4 import stock as compat
 from nsa_plugin.verify.in_graph import check_compress
@@ -39,6 +41,7 @@ class PluginV4Backend(DeepseekV4AttnBackend):
         self._watcher = watcher
         self._online = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
         self._mailbox = torch.zeros(MAILBOX_ROWS * 512, dtype=torch.int32, device=self.device)
+        self._graph_work: dict[tuple[object, int], Work] = {}
         self.has_compressed = False
         self.is_ragged = ragged_verify_compact_enabled()
         self.uncovered: list[str] = []
@@ -50,14 +53,21 @@ class PluginV4Backend(DeepseekV4AttnBackend):
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         super().init_forward_metadata(forward_batch)
+        WORK.put(self, Work(is_graph=False))
         self._count_batch(forward_batch.extend_num_tokens or 0)
 
     def init_forward_metadata_out_graph(
         self, forward_batch: ForwardBatch, in_capture: bool = False
     ) -> None:
         super().init_forward_metadata_out_graph(forward_batch, in_capture)
-        if not in_capture:
-            self._count_batch(forward_batch.batch_size)
+        graph = MODES.get(forward_batch.forward_mode), forward_batch.batch_size
+        if in_capture:
+            WORK.put(self, self._graph_work.setdefault(graph, Work(is_graph=True)))
+            return
+        self._count_batch(forward_batch.batch_size)
+        if work := self._graph_work.get(graph):
+            work.replay.add()
+        WORK.put(self, Work(is_graph=False))  # for what the pauses of a prefill graph launch
 
     def _count_batch(self, tokens: int) -> None:
         """The draft model has no compressor, and so is never counted."""

@@ -1,9 +1,12 @@
-"""What a release's DeepSeek-V4 compressor can be asked for."""
+"""Where stock keeps its classes for DeepSeek-V4, and what its compressor can be asked for."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import NamedTuple
+
+BACKEND = "sglang.srt.layers.attention.deepseek_v4_backend.DeepseekV4AttnBackend"
+POOL = "sglang.srt.mem_cache.deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool"
 
 
 class DraftLimit(NamedTuple):

@@ -50,10 +50,12 @@ class SpotChecks:
         check: _RowCheck,
         *inputs: torch.Tensor,
         in_batch: Callable[[int], int] = int,
+        may_hold: bool = True,
     ) -> None:
         """Have `check(*inputs)` run on sampled rows: now, or after each replay of this graph.
 
         If the inputs hold only some of the batch's rows, `in_batch` gives a row's place in it.
+        Unless it `may_hold` them, a graph copies the samples, as it must if it changes them later.
         """
         rows = sampled_rows(len(inputs[0]))
         check = partial(_in_batch_rows, lambda sample: in_batch(sample * rows.step), check)
@@ -66,7 +68,7 @@ class SpotChecks:
                 check,
                 *samples,
                 turn=op if is_sampling else None,
-                hold=is_sampling and len(inputs[0]) <= MOST_ROWS_HELD,
+                hold=may_hold and is_sampling and len(inputs[0]) <= MOST_ROWS_HELD,
             )
         else:
             self._check_now(op, layer, partial(check, *samples))

@@ -1,0 +1,79 @@
+"""The fast path for DeepSeek-V4 and V4.1 on two ranks, where stock pads their heads."""
+
+import re
+
+import pytest
+import torch
+
+from integration.live.oracle import exact_logprobs, served_logprobs
+from integration.live.traffic import FAST, VERIFY, accepting, answers, prompt
+from nsa_plugin.testing.server import eagle
+
+pytestmark = pytest.mark.gpu
+FLAGS = (
+    "--tp-size 2 --chunked-prefill-size 2048 --max-total-tokens 262144 --skip-tokenizer-init "
+    "--cuda-graph-bs-decode 8"
+)
+PROMPTS = [prompt(n, n) for n in (3, 100, 250, 381, 700, 2300, 2600, 3000)]
+WINDOW, PAST_TOP_K, REPLY, MARGIN = 128, 2048, 48, 1.3
+
+
+def errors(server, checkpoint):
+    """Return the median error of log-probabilities against transformers, by stretch."""
+    sequences, actual = served_logprobs(server, PROMPTS, REPLY)
+    stretches = {"in the window": [], "past it": [], "past top-k": [], "decode": []}
+    for own, exact in zip(actual, exact_logprobs(checkpoint, sequences, "cuda"), strict=True):
+        prefill, decode = (own - exact).abs().split([len(own) - REPLY, REPLY])
+        parts = (*prefill.tensor_split([WINDOW, PAST_TOP_K]), decode)
+        for found, part in zip(stretches.values(), parts, strict=True):
+            found.append(part)
+    medians = {name: round(float(torch.cat(e).median()), 4) for name, e in stretches.items()}
+    print(medians)
+    return medians
+
+
+def worse(actual, expected):
+    return {name for name in expected if not actual[name] <= MARGIN * expected[name]}
+
+
+def assert_ours_and_verified(server, kinds):
+    status = server.state()["nsa_plugin"]
+    print(status["batches"], status["verified"], status["verified_calls"])
+    assert status["verified_calls"].keys() == {"banded attention", "gathered attention"}
+    assert status["verified"].keys() >= kinds
+    assert status["mismatches"] == status["broken_checks"] == 0
+    assert "attention stock" not in status["batches"]
+
+
+def test_v4_is_as_right_as_stock_and_a_wrong_slot_or_sink_is_not(serve, switches, tiny_model):
+    flags, checkpoint = f"{FLAGS} {eagle(3)}", tiny_model("v4:32")
+    stock = serve("dsv4", flags, "v4:32", **accepting(4))
+    env = accepting(4) | FAST | VERIFY | switches.env | {"NSA_PLUGIN_ON_MISMATCH": "warn"}
+    ours = serve("nsa_plugin", flags, "v4:32", **env)
+    expected, actual = errors(stock, checkpoint), errors(ours, checkpoint)
+    answers(ours, PROMPTS[1:2], [1])  # too few rows for bands
+    assert_ours_and_verified(ours, {"decode", "target_verify"})
+    assert not worse(actual, expected)
+    for fault in ("slot", "sink"):
+        switches.set(fault)
+        before = ours.state()["nsa_plugin"]["mismatches"]
+        assert "in the window" in worse(errors(ours, checkpoint), expected)
+        assert ours.state()["nsa_plugin"]["mismatches"] > before
+    assert re.search(r"mode prefill, .* layer \d attention\[row \d+", ours.output())
+    assert max(expected.values()) < 0.3, "unrelated log-probabilities would differ by about 1"
+
+
+@pytest.mark.sglang("0.5.23")
+def test_v41_tracks_stock_with_dspark(serve):
+    """transformers has no V4.1. So stock scores the tokens that we gave."""
+    flags = f"{FLAGS} --speculative-algorithm DSPARK --speculative-dspark-block-size 5"
+    stock = serve("dsv4", flags, "v4.1:16")
+    ours = serve("nsa_plugin", flags, "v4.1:16", **FAST, **VERIFY)
+    sequences, actual = served_logprobs(ours, PROMPTS, 12)
+    answers(ours, PROMPTS[1:2], [1])
+    assert_ours_and_verified(ours, {"target_verify"})
+    _, expected = served_logprobs(stock, sequences, 1)
+    apart = [(own - theirs[:-1]).abs() for own, theirs in zip(actual, expected, strict=True)]
+    prefill, decode = torch.cat([a[:-12] for a in apart]), torch.cat([a[-12:] for a in apart])
+    print(f"apart by {prefill.median():.4f} in prefill, and {decode.median():.4f} in decode")
+    assert max(prefill.median(), decode.median()) < 0.1

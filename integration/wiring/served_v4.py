@@ -1,0 +1,81 @@
+"""SGLang's real backend and KV pool for DeepSeek-V4, without a server."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from nsa_plugin import counters
+from nsa_plugin.serving import log
+from nsa_plugin.serving.v4 import model
+from nsa_plugin.serving.v4.adapter import V4Adapter
+from nsa_plugin.settings import Settings
+from nsa_plugin.testing.standin import model_runner
+from nsa_plugin.verify.replays import ReplayVerifier
+
+RATIOS, TOKENS, SCALE = (0, 4, 128), 2048, 512**-0.5
+
+
+def kv_pool(device):
+    return DeepSeekV4TokenToKVPool(
+        max_num_reqs=4,
+        swa_size=TOKENS,
+        c4_size=TOKENS // 4,
+        c128_size=TOKENS // 128,
+        c4_state_pool_size=64,
+        c128_state_pool_size=512,
+        page_size=256,
+        swa_page_size=256,
+        dtype=torch.float8_e4m3fn,
+        c4_state_dtype=torch.float32,
+        c128_state_dtype=torch.float32,
+        qk_nope_head_dim=448,
+        qk_rope_head_dim=64,
+        indexer_head_dim=128,
+        layer_num=len(RATIOS),
+        device=str(device),
+        enable_memory_saver=False,
+        compression_ratios=list(RATIOS),
+    )
+
+
+@pytest.fixture
+def start_v4(arena, watcher, monkeypatch, tmp_path):
+    """Return a function that gives the adapter and its backend. The layers have `RATIOS`."""
+    monkeypatch.setattr(model, "is_hopper", lambda device: True)
+    monkeypatch.setattr(counters.BATCHES, "_events", {})
+    watcher.verifier = ReplayVerifier(1, tmp_path)
+    log.warn_once.cache_clear()
+
+    def start_v4(fast=(), heads=2, ratios=RATIOS, edit=None, **flags):
+        table = torch.zeros(4, TOKENS, dtype=torch.int32, device=arena.device)
+        runner = stack.enter_context(model_runner(table, attention_backend="dsv4", **flags))
+        vars(runner).update(page_size=256, token_to_kv_pool=kv_pool(arena.device))
+        runner.spec_algorithm = SpeculativeAlgorithm.NONE
+        vars(runner.model_config).update(head_dim=512, v_head_dim=512)
+        vars(runner.model_config.hf_config).update(
+            architectures=["DeepseekV4ForCausalLM"],
+            compress_ratios=ratios,
+            index_topk=512,
+            index_n_heads=64,
+        )
+        layers = [RadixAttention(heads, 512, SCALE, 1, index) for index in range(len(RATIOS))]
+        runner.model = torch.nn.ModuleList(layers)
+        if edit:
+            edit(runner)
+        backend = DeepseekV4AttnBackend(runner)
+        adapter = V4Adapter(Settings(1, True, False, tmp_path, frozenset(fast)), watcher, True)
+        adapter.serve(backend, runner, "target")
+        return SimpleNamespace(adapter=adapter, backend=backend, runner=runner, layers=layers)
+
+    with contextlib.ExitStack() as stack:
+        yield start_v4
+
+
+def reasons(served):
+    return {report.feature: report.reason for report in served.adapter.reports()}

@@ -1,0 +1,185 @@
+"""DeepSeek-V4's attention on a rank's own heads, straight from its two FP8 caches.
+
+Stock pads the heads to 64, and in prefill it first dequantises the whole prefix in every layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
+    is_in_breakable_cuda_graph,
+)
+
+from nsa_plugin.kernels.attention import gathered, window, window_prefill
+from nsa_plugin.kernels.attention.cache_rows import CacheRows
+from nsa_plugin.kernels.attention.window import window_sparse_attention
+from nsa_plugin.kernels.attention.window_prefill import window_prefill_attention
+from nsa_plugin.serving.feature import FastFeature, FastPath, Report
+from nsa_plugin.serving.route import WORK
+from nsa_plugin.serving.stock import changes
+from nsa_plugin.serving.stock.batches import MODES, place_of
+from nsa_plugin.serving.stock.protocols import ForwardBatch
+from nsa_plugin.serving.stock.seam import calls, wraps
+from nsa_plugin.serving.v4 import costs
+from nsa_plugin.serving.v4.model import V4Model
+from nsa_plugin.serving.v4.stock import BACKEND, POOL
+from nsa_plugin.verify.window import compare_window
+
+_ATTENTION = wraps(
+    f"{BACKEND}._forward_attention|forward",
+    "q, k, v, layer, forward_batch, compress_ratio, save_kv_cache, attn_sink, cos_sin_cache?, _",
+    "Our kernels attend with a rank's own heads, in the draft's backends too.",
+    mirrored=True,
+)
+_WORKSPACE = wraps(
+    f"{BACKEND}._use_sparse_prefill",
+    "forward_batch, num_qo_tokens",
+    "Stock prepares no bf16 workspace for our prefill, and has V4.1's top-k write slots.",
+    optional=True,
+)
+_SEAMS = (
+    _ATTENTION,
+    calls(f"{BACKEND}.store_cache", "layer_id, swa_k, forward_batch", "It stores new tokens."),
+    *(
+        calls(f"{POOL}.{name}", "layer_id", "It gives a layer's caches.")
+        for name in ("get_swa_key_buffer_radix", "get_extra_key_buffer", "get_extra_key_page_size")
+    ),
+)
+_FAST: changes.Mark[FastPath[V4Model]] = changes.Mark("nsa_plugin_fast")
+"""On a model's attention layers, which all of its backends are given."""
+
+
+class _WindowAttention(FastFeature[V4Model]):
+    def obstacle(self) -> str | None:
+        heads = self.model.heads
+        return f"a rank has {heads} heads, and stock pads few" if heads > costs.MOST_HEADS else None
+
+    def install(self) -> None:
+        changes.wrap(_ATTENTION, _attend)
+        for layer in self.model.layers:
+            _FAST.put(layer, self.fast)
+
+    def warm_up(self) -> None:
+        for heads in gathered.head_shares(self.model.heads):
+            window.load(heads, self.model.device)
+
+    def reports(self) -> list[Report]:
+        reports = super().reports()
+        if self.model.checks and _has_rings(self.model.backend.token_to_kv_pool):
+            reason = "a layer overwrites its requests' windows before a check could read them"
+            reports.append(Report.left(f"checking {self.name}", reason))
+        return reports
+
+
+class WindowDecode(_WindowAttention):
+    name, part, seams = "decode attention", "decode", _SEAMS
+
+
+class WindowPrefill(_WindowAttention):
+    name, part, seams = "prefill attention", "prefill", (*_SEAMS, _WORKSPACE)
+
+    def obstacle(self) -> str | None:
+        if getattr(self.model.backend, "is_dsv41", False) and not _WORKSPACE.exists():
+            return "this SGLang's top-k for V4.1 may not write slots in prefill"
+        return super().obstacle()
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        window_prefill.load(window_prefill.head_share(self.model.heads), self.model.device)
+
+    @staticmethod
+    def redirect(backend: object) -> None:
+        if _WORKSPACE.exists():
+            changes.wrap_on(backend, _WORKSPACE, lambda *_, **__: False)
+
+
+def _attend(
+    stock: Callable[..., torch.Tensor],
+    backend: Any,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    layer: Any,
+    forward_batch: ForwardBatch,
+    compress_ratio: int,
+    save_kv_cache: bool = True,
+    attn_sink: Any = None,
+    **others: object,
+) -> torch.Tensor:
+    """`others` are for kernels that also rotate their result, which Hopper's do not."""
+    fast, is_decode = _FAST.of(layer), forward_batch.forward_mode in MODES
+    is_ours = fast and fast.get(WindowDecode if is_decode else WindowPrefill)
+    is_plain = not forward_batch.forward_mode.is_idle() and set(others.values()) <= {None}
+    if not (fast and is_ours and is_plain):
+        _count(backend, "stock")
+        arguments = (q, k, v, layer, forward_batch, compress_ratio, save_kv_cache, attn_sink)
+        return stock(backend, *arguments, **others)
+    if save_kv_cache:
+        backend.store_cache(layer.layer_id, k, forward_batch)
+
+    recent, compressed = _caches(backend, layer.layer_id, compress_ratio, len(q))
+    rows, heads, scale = len(recent.slots), layer.tp_q_head_num, backend.softmax_scale
+    # A graph's pause copies the result into a buffer with the padded heads.
+    result = q.new_empty(q.shape if is_in_breakable_cuda_graph() else (len(q), heads, q.shape[2]))
+    if rows < len(q):
+        result[rows:].zero_()
+    q, sinks, out = q[:rows, :heads], attn_sink[:heads], result[:rows, :heads]
+    is_banded = not is_decode and _bands_win(forward_batch, out, compressed, compress_ratio)
+    kernel = "banded" if is_banded else "gathered"
+    _count(backend, kernel)
+    attend = window_prefill_attention if is_banded else window_sparse_attention
+    attend(q, recent, compressed, sinks, scale, out=out)
+
+    checks = fast.model.checks
+    if checks and checks.covers(layer.layer_id, rows) and not _has_rings(backend.token_to_kv_pool):
+        place, caches = place_of(forward_batch), [recent, *filter(None, [compressed])]
+        name, pages = f"layer {layer.layer_id} attention", [cache[:2] for cache in caches]
+        compare = partial(compare_window, place, name, pages, sinks, scale)
+        tables: list[Any] = [table for cache in caches for table in cache[2:]]
+        # The model rotates `out` in place, and later layers rewrite the compressed slots.
+        op = f"{kernel} attention"
+        checks.add(op, place, layer.layer_id, compare, q, out, *tables, may_hold=False)
+    return result
+
+
+def _caches(
+    backend: Any, layer_id: int, ratio: int, rows: int
+) -> tuple[CacheRows, CacheRows | None]:
+    """Return both caches, with tables for at most `rows` rows. Rows without one are padding."""
+    pool, tables = backend.token_to_kv_pool, backend.forward_metadata.core_attn_metadata
+    page_size = (pool.request_window if _has_rings(pool) else pool.swa_kv_pool).page_size
+    slots, lengths = tables.swa_page_indices[:rows], tables.swa_topk_lengths[:rows]
+    recent = CacheRows(pool.get_swa_key_buffer_radix(layer_id), page_size, slots, lengths)
+    if not ratio:
+        return recent, None
+    if ratio == 128:
+        slots, lengths = tables.c128_page_indices, tables.c128_topk_lengths_clamp1
+    else:
+        slots = getattr(tables, f"c{ratio}_sparse_page_indices")
+        lengths = getattr(tables, f"c{ratio}_sparse_topk_lengths")
+    cache, page_size = pool.get_extra_key_buffer(layer_id), pool.get_extra_key_page_size(layer_id)
+    rows = len(recent.slots)
+    return recent, CacheRows(cache, page_size, slots[:rows], lengths[:rows])
+
+
+def _has_rings(pool: object) -> bool:
+    """Whether each request keeps its window apart, as under V4.1's bounded replay."""
+    return getattr(pool, "request_window", None) is not None
+
+
+def _bands_win(
+    batch: ForwardBatch, out: torch.Tensor, compressed: CacheRows | None, ratio: int
+) -> bool:
+    candidates = selected = 0
+    if compressed is not None:
+        candidates, selected = int(batch.seq_lens_cpu.max()) // ratio, compressed.slots.shape[1]
+    return costs.bands_win(out.shape[0], out.shape[1], candidates, selected)
+
+
+def _count(backend: object, kernel: str) -> None:
+    if work := WORK.of(backend):
+        work.launched("attention", kernel)
