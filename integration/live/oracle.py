@@ -5,7 +5,7 @@ import inspect
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-from nsa_plugin.testing.tiny_architectures import EXPERTS
+from nsa_plugin.testing.tiny_architectures import EXPERT_WIDTH, EXPERTS
 from nsa_plugin.testing.tiny_model import read_weights
 
 V4_NAMES = {
@@ -37,7 +37,7 @@ def exact_logprobs(checkpoint, sequences, device):
     vars(config).pop("quantization_config", None)
     weights = read_weights(checkpoint)
     if config.model_type == "deepseek_v4":
-        config.intermediate_size = config.moe_intermediate_size
+        config.intermediate_size = EXPERT_WIDTH  # here the two widths are one field
         weights = _as_in_transformers_v4(weights)
     model, loading = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
