@@ -1,6 +1,7 @@
 """Measure the kernels' tuning tables on this GPU, and print them: python -m benchmarks.tune
 
 splits: the split tables of kernels/attention/sparse_mla.py.
+window: the split tables of kernels/attention/window.py.
 topk:   the fastest plan for each shape, beside the one that kernels/select/topk.py chooses.
 costs:  the costs by which the server chooses between masked and gathered prefill.
 stock:  a prefill row's cost in SGLang's kernels.
@@ -98,6 +99,12 @@ def print_splits():
         worst = max(losses, key=losses.get)
         print(f"{name} = {split_table(times)}")
         print(f"# The table in use loses at most {losses[worst] - 1:.1%}, at {worst} rows.")
+
+
+def print_window():
+    from benchmarks.window import split_times as window_times
+
+    print("_SPLITS =", {heads: split_table(window_times(heads)) for heads in (8, 16)})
 
 
 def print_topk():
@@ -199,6 +206,7 @@ def print_ranks():
 
 TABLES = {
     "splits": print_splits,
+    "window": print_window,
     "topk": print_topk,
     "costs": print_costs,
     "stock": print_stock,

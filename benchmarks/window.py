@@ -14,6 +14,8 @@ from sglang.kernels.ops.attention import flash_mla_interface as flash_mla
 
 from benchmarks.timing import cold_us
 from nsa_plugin import CacheRows, window_prefill_attention, window_sparse_attention
+from nsa_plugin.kernels.attention.gathered import SPLITS, Plan
+from nsa_plugin.kernels.attention.window import run_plan
 from nsa_plugin.reference import window as reference
 
 SCALE, WINDOW, PADDED_HEADS = 512**-0.5, 128, 64
@@ -95,6 +97,20 @@ def errors(results, q, sources, sinks, rows):
         name: round(float((result[rows, : len(sinks)] - expected).norm() / expected.norm()), 5)
         for name, result in results.items()
     }
+
+
+def split_times(heads):
+    """Return the microseconds of one layer at each ratio, by the rows and then by the splits."""
+    times = {}
+    for rows in (1, 4, 7, 8, 15, 16, 24, 32, 40, 48, 66, 80, 100, 132, 198, 264):
+        q, sinks = normal(rows, heads, 512), normal(heads).float()
+        layers = ("ratio 128, 8K", "ratio 4, k 512") * (CALLS // 2)
+        calls = [(q, *decode_selection(rows, x), sinks, SCALE, torch.empty_like(q)) for x in layers]
+        times[rows] = {
+            n: 2 * cold_us([partial(run_plan, Plan(heads, n), *call) for call in calls])
+            for n in SPLITS
+        }
+    return times
 
 
 def decode(layer, heads, rows):

@@ -250,7 +250,7 @@ struct Values {
     }
   }
 
-  // Take the tile into registers, so that its stage can be refilled during the softmax.
+  // Take the tile into registers, so that its stage can be refilled.
   DEVICE void load(const u8* from) {
     u32 base = offset_of(from);
     UNROLL for (int step = 0; step < STEPS; ++step) {
@@ -394,13 +394,19 @@ DEVICE void attend(const Arguments& a, const Queries& queries, int tiles, Exchan
     exchange.landed[stage].wait(tile / STAGES);
     measure(tokens, exchange.skipped[stage][lane()], exchange);
     score(queries, tokens, exchange);
-    values.load(tokens);
-    fence_async();  // a barrier alone lets the refill overtake these reads
-    exchange.read[stage].arrive();
+    auto release = [&] {
+      fence_async();  // a barrier alone lets the refill overtake these reads
+      exchange.read[stage].arrive();
+    };
+    // With stages to spare, one is held longer, so that its values load under the softmax.
+    constexpr bool HOLDS = STAGES > 3;
+    if (!HOLDS) values.load(tokens), release();
     sync_attending_warps();
+    if (HOLDS) values.load(tokens);
     if (Softmax::has_work()) softmax.advance(a.scale_log2, exchange);
     sync_attending_warps();
     values.add(exchange);
+    if (HOLDS) release();
   }
 
   if (Softmax::has_work()) softmax.finish(exchange);

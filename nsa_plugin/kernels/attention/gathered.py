@@ -40,9 +40,12 @@ def as_tuned(rows: int, device: torch.device) -> int:
     return math.ceil(rows * _TUNED_PROCESSORS / cuda.processors(device))
 
 
-def fitted(plan: Plan, kernels: list[cuda.CudaKernel], shared_bytes: int) -> Plan:
-    """Narrow the clusters until the card runs them with every kernel that a batch may get."""
-    widest = min(kernel.widest_cluster(THREADS, shared_bytes) for kernel in kernels)
+def fitted(plan: Plan, blocks: list[tuple[cuda.CudaKernel, int]]) -> Plan:
+    """Narrow the clusters until the card runs them, whichever kernel a batch gets.
+
+    `blocks` has each of those kernels with its shared bytes.
+    """
+    widest = min(kernel.widest_cluster(THREADS, size) for kernel, size in blocks)
     return plan._replace(splits=min(int(plan.splits), widest))
 
 

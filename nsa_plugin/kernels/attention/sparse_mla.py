@@ -134,8 +134,8 @@ def choose_plan(rows: int, heads: int, fp8: bool, splits: int | None, device: to
     halves_fit = rows * math.ceil(heads / 8) <= _WIDEST_CLUSTERS
     own_heads = 8 if heads <= 8 or halves_fit else 16
     splits = splits or tuned_splits(rows * math.ceil(heads / own_heads), own_heads, fp8)
-    kernels = [load(fp8, share, device) for share in head_shares(heads)]
-    return gathered.fitted(Plan(own_heads, splits), kernels, _shared_bytes(fp8))
+    blocks = [(load(fp8, share, device), _shared_bytes(fp8)) for share in head_shares(heads)]
+    return gathered.fitted(Plan(own_heads, splits), blocks)
 
 
 def tuned_splits(clusters: int, own_heads: int, fp8: bool) -> int:

@@ -15,10 +15,17 @@ from nsa_plugin.kernels.common import arguments, cuda
 from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.layouts import V4_FP8
 
-_STAGES = 3
-_SHARED_BYTES = gathered.shared_bytes(V4_FP8, _STAGES)
-_SPLITS = {7: 16, 30: 8, 62: 4, 132: 2}
-"""The fastest splits for up to so many clusters, on an H200. Past these it is 1."""
+_STAGES = {8: 3, 16: 4}
+"""By a block's heads. With 8, a fourth stage would cost a multiprocessor its third block."""
+_SPLITS = {8: {7: 16, 15: 8, 40: 4, 100: 2}, 16: {7: 16, 15: 8, 40: 4, 66: 2}}
+"""The fastest splits for up to so many clusters, by a block's heads. Past these it is 1.
+
+They are an H100's. `python -m benchmarks.tune window` measures them.
+"""
+_USEFUL_SPLITS = {128: 4, 640: 8}
+"""Tables of up to so many entries gain nothing from more splits than these."""
+_HALVED_ROWS = 7
+"""Up to so many rows, 16 heads are faster as two blocks of 8."""
 
 _Arguments = arguments.structure(
     window=cache_rows.Packed,
@@ -35,7 +42,9 @@ _Arguments = arguments.structure(
     scale_log2=arguments.FLOAT,
 )
 SOURCE = cuda.Source(
-    Path(__file__).with_suffix(".cu"), _Arguments, lambda _: gathered.macros(V4_FP8, _STAGES)
+    Path(__file__).with_suffix(".cu"),
+    _Arguments,
+    lambda variant: gathered.macros(V4_FP8, _STAGES[variant["HEADS"]]),
 )
 
 
@@ -108,12 +117,21 @@ def choose_plan(
     rows: int, heads: int, entries: int, splits: int | None, device: torch.device
 ) -> Plan:
     rows = gathered.as_tuned(rows, device)
-    own_heads = 8 if heads <= 8 or rows * math.ceil(heads / 8) <= 7 else 16
-    clusters = rows * math.ceil(heads / own_heads)
-    tuned = next((splits for most, splits in _SPLITS.items() if clusters <= most), 1)
-    useful = next((n for n in gathered.SPLITS if n * gathered.TILE >= entries), tuned)
-    kernels = [load(share, device) for share in gathered.head_shares(heads)]
-    return gathered.fitted(Plan(own_heads, splits or min(tuned, useful)), kernels, _SHARED_BYTES)
+    own_heads = 8 if heads <= 8 or rows * math.ceil(heads / 16) <= _HALVED_ROWS else 16
+    tuned = tuned_splits(rows * math.ceil(heads / own_heads), own_heads)
+    useful = next((n for most, n in _USEFUL_SPLITS.items() if entries <= most), tuned)
+    blocks = [(load(n, device), _shared_bytes(n)) for n in gathered.head_shares(heads)]
+    return gathered.fitted(Plan(own_heads, splits or min(tuned, useful)), blocks)
+
+
+def tuned_splits(clusters: int, own_heads: int) -> int:
+    """Look up the splits for a launch in which each cluster has `own_heads` heads of one row."""
+    return next((splits for most, splits in _SPLITS[own_heads].items() if clusters <= most), 1)
+
+
+@functools.cache
+def _shared_bytes(own_heads: int) -> int:
+    return gathered.shared_bytes(V4_FP8, _STAGES[own_heads])
 
 
 def run_plan(
@@ -145,6 +163,6 @@ def run_plan(
         plan.grid(rows, heads),
         gathered.THREADS,
         [packed],
-        shared_bytes=_SHARED_BYTES,
+        shared_bytes=_shared_bytes(plan.heads),
         cluster=plan.splits,
     )
