@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nsa_plugin import CacheRows, window_prefill_attention, window_sparse_attention
+from nsa_plugin.kernels.attention import portable
 from nsa_plugin.reference import compress
 from nsa_plugin.reference import window as reference
 from nsa_plugin.testing.arena import expect_close
@@ -102,3 +103,10 @@ def test_a_full_gpu_is_right_and_gives_the_same_bits_every_time(op, heads, arena
     first, *others = (op(*inputs) for _ in range(9))
     expect_close("out", first, reference.window_sparse_attention(*inputs), ERROR)
     assert all(torch.equal(other, first) for other in others)
+
+
+@pytest.mark.gpu
+def test_the_kernel_for_other_gpus(arena):
+    inputs = Batch(2, 5, compressed=Source(70, 2, lengths=(70, 9))).inputs(arena)
+    portable.window(*inputs, out := torch.empty_like(inputs[0]))
+    expect_close("out", out, reference.window_sparse_attention(*inputs), ERROR)
