@@ -197,3 +197,12 @@ def test_adaptive_speculation_that_outgrows_v4s_state_is_refused_at_the_flags(re
     flags = f"{eagle(3)} --speculative-adaptive --speculative-adaptive-config {tmp_path}/steps.json"
     with pytest.raises(ValueError, match="--speculative-adaptive may draft 12 tokens"):
         resolve(f"--attention-backend nsa_plugin {flags}", CONFIGS["v4"])
+
+
+def test_a_later_flag_for_stocks_backend_does_not_win_without_a_word(resolve, monkeypatch, caplog):
+    line = "--attention-backend nsa_plugin --attention-backend dsv4"
+    monkeypatch.setattr(sys, "argv", ["sglang", "serve", *line.split()])
+    monkeypatch.setattr("nsa_plugin.serving.flags._selected_models", set())
+    monkeypatch.setattr("multiprocessing.parent_process", lambda: None)
+    assert not SELECTED.of(resolve(line, CONFIGS["v4"]))
+    assert "names nsa_plugin, but the attention backend is dsv4" in caplog.text

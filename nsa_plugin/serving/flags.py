@@ -6,6 +6,9 @@ that before the flags are resolved, and the choice travels to the workers as an 
 
 from __future__ import annotations
 
+import multiprocessing
+import re
+import sys
 from collections.abc import Callable
 
 from nsa_plugin.serving.families import FAMILIES
@@ -44,6 +47,7 @@ def resolve_flags(resolve: Callable[[ServerArgs], None], server_args: ServerArgs
     given = {flag: getattr(server_args, flag, None) for flag in (*_TARGET_FLAGS, _DRAFT_FLAG)}
     if NAME not in given.values():
         _warn_if_copied(server_args)
+        _warn_if_overruled(server_args)
         return resolve(server_args)
     release.require_supported()
     settings = Settings.from_env()
@@ -78,6 +82,16 @@ def _warn_if_copied(server_args: ServerArgs) -> None:
             f"these ServerArgs select stock's {server_args.attention_backend}, but earlier ones "
             f"for this model selected {NAME}. A copy loses that choice: to keep it, pass "
             f'attention_backend="{NAME}" again'
+        )
+
+
+def _warn_if_overruled(server_args: ServerArgs) -> None:
+    """Of two equal flags SGLang keeps the later, and many launch lines already name its backend."""
+    is_first_resolution = not _selected_models and multiprocessing.parent_process() is None
+    if is_first_resolution and re.search(f"attention-backend[ =]{NAME}", " ".join(sys.argv)):
+        warn_once(
+            f"nothing is active: the command line names {NAME}, but the attention backend is "
+            f"{server_args.attention_backend}. If the line gives that flag twice, remove the other"
         )
 
 
