@@ -322,5 +322,16 @@ def wraps_slots_into_the_cache(*args):
     store_index_keys(*args[:-1], args[-1] % 192)
 
 
+@wrong("read_kv", "the rows")
+def clamps_slots_into_the_cache(cache, slots):
+    return attention.read_kv(cache, slots.clamp(0, len(cache) - 1)).float().bfloat16()
+
+
+@wrong("pack_queries", "the queries")
+def deals_rows_to_the_ranks_in_turn(q_nope, q_rope, ranks):
+    whole = attention.pack_queries(q_nope, q_rope, ranks).transpose(1, 2)
+    return whole.reshape(whole.shape[1], ranks, *whole.shape[2:]).permute(1, 2, 0, 3)
+
+
 if torch.cuda.is_available():
     ignores("SparsePagedDecode", SparsePagedDecode, "sm_scale", "the result")
