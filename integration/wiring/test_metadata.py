@@ -99,13 +99,13 @@ def test_each_inner_kernel_is_given_what_stock_would_give_it(kernel, start):
 
 def test_context_parallel_prefill_keeps_stocks_slot_translation(start, monkeypatch):
     monkeypatch.setattr(
-        stock.DeepseekSparseAttnBackend, "forward_extend", lambda *_, **named: named
-    )
-    monkeypatch.setattr(
         "nsa_plugin.serving.dsa.metadata.backend.is_dsa_enable_prefill_cp", lambda: True
     )
     with envs.SGLANG_DSA_FUSE_TOPK.override(False):
         backend = start().backends[Mode.DECODE]
+    monkeypatch.setattr(
+        stock.DeepseekSparseAttnBackend, "forward_extend", lambda *_, **named: named
+    )
     prefill = SimpleNamespace(forward_mode=ForwardMode.EXTEND)
     assert backend.forward_extend(0, 0, 0, None, prefill, topk_indices="given") == {
         "topk_indices": "given"
@@ -254,9 +254,9 @@ def test_unfused_topk_gets_its_slots_through_the_page_table(k, start, monkeypatc
         assert self.use_fused_topk
         return self._get_fused_topk_page_table(topk_indices)
 
-    monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "forward_decode", attention)
     with envs.SGLANG_DSA_FUSE_TOPK.override(False):
         served = start(0, sizes=(2,), dsa_topk_backend="torch")
+    monkeypatch.setattr(stock.DeepseekSparseAttnBackend, "forward_decode", attention)
     served.round([3000, 2500])
     positions = torch.randint(-1, 2500, (4, k), dtype=torch.int32, device=served.pool.device)
     backend, batch = served.backends[Mode.DECODE], served.batch(Mode.DECODE, [1, 1], 2)
