@@ -39,7 +39,8 @@ constexpr u32 COMPRESSED = 1u << 31;
 
 // Listing a band's tokens
 
-constexpr int UNION_WARPS = LAUNCH_UNION_THREADS / 32, CELL_BITS = 12, CELLS = 1 << CELL_BITS;
+constexpr int UNION_THREADS = LAUNCH_UNION_THREADS, UNION_WARPS = UNION_THREADS / 32;
+constexpr int CELL_BITS = 12, CELLS = 1 << CELL_BITS;
 constexpr int COLUMNS = 5;  // a thread takes one of the window's and four compressed ones at a time
 
 // A hash table without probing. The highest key takes each cell, and the others try again in the
@@ -54,38 +55,40 @@ struct Table {
 
   // Move the table's keys to the end of a list of `length`, and return its new length.
   DEVICE int drain(u32* to_keys, u8* to_masks, int length) {
-    constexpr int OWN = CELLS / UNION_WARPS;
-    int own = 0, at = length;
-    UNROLL for (int first = 0; first < OWN; first += 4 * 32) {
-      uint4 four = *(const uint4*)&keys[warp() * OWN + first + 4 * lane()];
-      own += (four.x != 0) + (four.y != 0) + (four.z != 0) + (four.w != 0);
+    u32 taken = 0;  // a bit for each of this thread's cells, which lie in runs of four
+    UNROLL for (int run = 0; run < CELLS / UNION_THREADS / 4; ++run) {
+      uint4 four = ((const uint4*)keys)[run * UNION_THREADS + threadIdx.x];
+      u32 own[4] = {four.x, four.y, four.z, four.w};
+      UNROLL for (int i = 0; i < 4; ++i) taken |= (own[i] != 0) << (4 * run + i);
     }
-    own = __reduce_add_sync(ALL_LANES, own);
-    if (lane() == 0) counts[warp()] = own;
+    int through = __popc(taken);
+    UNROLL for (int step = 1; step < 32; step *= 2) {
+      int before = __shfl_up_sync(ALL_LANES, through, step);
+      if (lane() >= step) through += before;
+    }
+    if (lane() == 31) counts[warp()] = through;
     __syncthreads();
-    UNROLL for (int w = 0; w < UNION_WARPS; ++w) length += counts[w], at += w < warp() ? counts[w] : 0;
-    if (own == 0) return length;
-    _Pragma("unroll 4") for (int first = 0; first < OWN; first += 32) {
-      u32 cell = warp() * OWN + first + lane(), key = keys[cell];
-      u32 taken = __ballot_sync(ALL_LANES, key != 0);
-      if (key != 0) {
-        int place = at + __popc(taken & ((1u << lane()) - 1));
-        to_keys[place] = key, to_masks[place] = masks[cell];
-        keys[cell] = masks[cell] = 0;
-      }
-      at += __popc(taken);
+    int count = lane() < UNION_WARPS ? counts[lane()] : 0;
+    int at = length + __reduce_add_sync(ALL_LANES, lane() < warp() ? count : 0) + through;
+    for (; taken; taken &= taken - 1) {
+      u32 nth = __ffs(taken) - 1, cell = (nth / 4 * UNION_THREADS + threadIdx.x) * 4 + nth % 4;
+      --at;
+      to_keys[at] = keys[cell], to_masks[at] = masks[cell];
+      keys[cell] = masks[cell] = 0;
     }
-    return length;
+    return length + __reduce_add_sync(ALL_LANES, count);
   }
 };
 
 // One column of a band's slots.
 struct Column {
+  static constexpr u32 ALL_ROWS = (1 << ROWS) - 1;
   u32 keys[ROWS], pending;  // a bit for each row whose entry is not in the list yet
 
   DEVICE void load(const CacheRows& from, i64 first_row, const u32* lengths, u32 entry) {
-    UNROLL for (int r = 0; r < ROWS; ++r)
-      keys[r] = entry < lengths[r] ? from.slot_at(first_row + r, entry) : -1;
+    const int* slot = from.slots + first_row * from.slots_row_stride + entry;
+    UNROLL for (int r = 0; r < ROWS; ++r, slot += from.slots_row_stride)
+      keys[r] = entry < lengths[r] ? *slot : -1;
   }
 
   DEVICE void name(const CacheRows& from, u32 cache_bit) {
@@ -96,22 +99,33 @@ struct Column {
     }
   }
 
+  // Where all rows agree, as in a table that is in order, the key needs no hashing.
+  DEVICE bool place_if_shared(Table& table, u32 cell) {
+    bool agree = pending == ALL_ROWS;
+    UNROLL for (int r = 1; r < ROWS; ++r) agree &= keys[r] == keys[0];
+    if (agree) table.keys[cell] = keys[0], table.masks[cell] = ALL_ROWS, pending = 0;
+    return agree;
+  }
+
   DEVICE void bid(Table& table, u32 round) const {
     if (pending) UNROLL for (int r = 0; r < ROWS; ++r)
       if (pending >> r & 1) atomicMax(&table.keys[Table::cell_of(keys[r], round)], keys[r]);
   }
 
   DEVICE void join(Table& table, u32 round) {
-    if (pending) UNROLL for (int r = 0; r < ROWS; ++r) {
-      u32 cell = Table::cell_of(keys[r], round), bit = 1 << r;
-      if (pending & bit && table.keys[cell] == keys[r])
-        pending &= atomicOr(&table.masks[cell], bit) | ~bit;
+    if (!pending) return;
+    u32 winners[ROWS], before[ROWS];
+    UNROLL for (int r = 0; r < ROWS; ++r) winners[r] = table.keys[Table::cell_of(keys[r], round)];
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+      bool won = pending >> r & 1 && winners[r] == keys[r];
+      before[r] = won ? atomicOr(&table.masks[Table::cell_of(keys[r], round)], 1 << r) : ALL_ROWS;
     }
+    UNROLL for (int r = 0; r < ROWS; ++r) pending &= before[r] | ~(1 << r);
   }
 };
 
 // A block lists one band's tokens, and pads the list to whole tiles.
-extern "C" __global__ void __launch_bounds__(LAUNCH_UNION_THREADS, HEADS == 8 ? 2 : 4)
+extern "C" __global__ void __launch_bounds__(LAUNCH_UNION_THREADS, HEADS == 8 ? 3 : 5)
 union_kernel(const __grid_constant__ Arguments a) {
   constexpr int THREADS = LAUNCH_UNION_THREADS;
   __shared__ __align__(16) Table table;
@@ -141,6 +155,10 @@ union_kernel(const __grid_constant__ Arguments a) {
       columns[c].load(a.compressed, first_row, lengths[1], first + (c - 1) * THREADS + threadIdx.x);
     columns[0].name(a.window, 0);
     UNROLL for (int c = 1; c < COLUMNS; ++c) columns[c].name(a.compressed, COMPRESSED);
+    bool placed = false;
+    UNROLL for (int c = 1; c < COLUMNS; ++c)
+      placed |= columns[c].place_if_shared(table, 4 * threadIdx.x + c - 1);
+    if (__syncthreads_or(placed)) length = table.drain(keys, masks, length);
     for (u32 round = 0;; ++round) {
       u32 pending = 0;
       UNROLL for (const Column& column : columns) pending |= column.pending;
@@ -203,9 +221,7 @@ struct Quarter {
   // Neighbouring tokens take the rotary halves in opposite orders, and so meet no bank twice.
   DEVICE static u32 rotary_place(int half) { return (threadIdx.x ^ 4 * half) % 8; }
 
-  DEVICE void load(const Arguments& a, u32 key) {
-    if (key == 0) return;
-    auto from = (key & COMPRESSED ? a.compressed : a.window).token((key & ~COMPRESSED) - 1);
+  DEVICE void load(CacheRows::Token from) {
     exponents = __ldg((const uint2*)from.scales);
     UNROLL for (int group = 0; group < GROUPS; ++group)
       plain[group] = __ldg((const uint4*)from.row + 4 * group + threadIdx.x % 4);
@@ -264,8 +280,8 @@ DEVICE void widen(Shared& s, const Arguments& a) {
   const u32* next = a.keys + work.band(a) * a.capacity + threadIdx.x / 4;
   u32 keys[2] = {next[0], next[32]};
   int tiles_left = a.tiles[work.band(a)];
-  for (u32 turn = 0; work.exists(a); ++turn) {
-    UNROLL for (int i = 0; i < 2; ++i) quarters[i].load(a, keys[i]);
+  // A tile's keys are loaded, and turned into addresses, while the tile before is in flight.
+  auto load_keys = [&] {
     next += TILE;
     if (--tiles_left == 0) {
       work.advance();
@@ -273,6 +289,20 @@ DEVICE void widen(Shared& s, const Arguments& a) {
       next = a.keys + band * a.capacity + threadIdx.x / 4, tiles_left = a.tiles[band];
     }
     keys[0] = next[0], keys[1] = next[32];
+  };
+  CacheRows::Token tokens[2];
+  auto locate = [&] {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const CacheRows& from = keys[i] & COMPRESSED ? a.compressed : a.window;
+      tokens[i] = from.token((keys[i] & ~COMPRESSED) - 1);
+      if (keys[i] == 0) tokens[i].row = nullptr;
+    }
+  };
+  locate();
+  for (u32 turn = 0; work.exists(a); ++turn) {
+    load_keys();
+    UNROLL for (int i = 0; i < 2; ++i) if (tokens[i].row) quarters[i].load(tokens[i]);
+    locate();
     int stage = turn % STAGES;
     if (turn >= STAGES) s.summed[stage].wait(turn / STAGES - 1);
     if (__any_sync(ALL_LANES, quarters[0].is_large() || quarters[1].is_large()))
@@ -314,7 +344,8 @@ struct Softmax {
       u32 pairs[4];
       UNROLL for (int i = 0; i < 4; ++i) {
         const float* own = scores + 8 * step + 2 * i;
-        pairs[i] = pack_bf16(fast_exp2(own[0] - highest[i % 2]), fast_exp2(own[1] - highest[i % 2]));
+        pairs[i] =
+            pack_bf16(fast_exp2(own[0] - highest[i % 2]), fast_exp2(own[1] - highest[i % 2]));
         total[i % 2] += low_bf16(pairs[i]) + high_bf16(pairs[i]);  // so the rounding cancels
       }
       u32 at = swizzled(warp() % 4 * 16 + lane() % 16, 2 * step + lane() / 16);
@@ -336,6 +367,12 @@ DEVICE void copy_queries(Shared& s, const Arguments& a, const TileMap& q, const 
       copy_tile(offset_of(s.queries[box]), q, 64 * box, work.first_head(a), work.band(a) * ROWS,
                 s.queries_landed);
   }
+  __syncwarp();
+}
+
+DEVICE void prefetch_queries(const Arguments& a, const TileMap& q, const Work& work) {
+  if (threadIdx.x == GROUP && work.exists(a)) UNROLL for (int box = 0; box < BOXES; ++box)
+    prefetch_tile(q, 64 * box, work.first_head(a), work.band(a) * ROWS);
   __syncwarp();
 }
 
@@ -369,6 +406,7 @@ DEVICE void score(Shared& s, const Arguments& a, const TileMap& q) {
       sinks[row] = a.sinks[min(work.first_head(a) + Softmax::place(row) % HEADS, a.heads - 1)];
     work.advance();
     Softmax softmax;
+    prefetch_queries(a, q, work);
     s.queries_landed.wait(works);
     do {
       u32 masks[2] = {next[0], next[32]};
@@ -425,7 +463,8 @@ struct Sums {
         const float* own = &sums[box / 2][box % 2 * 32 + 8 * sixteen];
         u32 pairs[4];
         UNROLL for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16(own[2 * i], own[2 * i + 1]);
-        store_matrices(offset_of(results) + swizzled(lane() % 16, 2 * sixteen + lane() / 16), pairs);
+        store_matrices(offset_of(results) + swizzled(lane() % 16, 2 * sixteen + lane() / 16),
+                       pairs);
       }
       __syncwarp();
       UNROLL for (int place = 0; place < 16; place += 4) {
@@ -478,10 +517,10 @@ band_kernel(const __grid_constant__ TileMap q, const __grid_constant__ Arguments
   await_previous();
 
   if (threadIdx.x < GROUP) {
-    keep_registers<112>();
+    keep_registers<120>();
     widen(s, a);
   } else if (threadIdx.x < 2 * GROUP) {
-    keep_registers<80>();
+    keep_registers<72>();
     score(s, a, q);
   } else {
     take_registers<160>();

@@ -161,6 +161,12 @@ DEVICE void copy_tile(u32 to, const TileMap& map, int channel, int head, int tok
                : "memory");
 }
 
+// Bring a tile into the L2 cache.
+DEVICE void prefetch_tile(const TileMap& map, int channel, int head, int token) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               :: "l"(&map), "r"(channel), "r"(head), "r"(token) : "memory");
+}
+
 // Clusters
 
 // The barrier counts the threads that have not exited.
