@@ -9,7 +9,7 @@ from nsa_plugin.serving.log import warn_once
 SGLANG = Version(version("sglang"))
 OLDEST = Version("0.5.17")
 RUN = (OLDEST, Version("0.5.23"), Version("1.0.1"))
-"""The releases that the live-server tests have run on."""
+"""The releases on which live-server tests have run."""
 
 
 def require_supported() -> None:
