@@ -1,5 +1,6 @@
 import pytest
 
+from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.dsa.costs import (
     Heads,
     Prefill,
@@ -68,3 +69,17 @@ def test_fp8_keys_that_would_overflow_the_workspace_in_bf16_are_not_split():
 )
 def test_scores_are_split_where_that_saves_more_than_the_link_takes(new, total, ranks, expected):
     assert splitting_scores_wins(Prefill([new], [total], 2048), 64, ranks) == expected
+
+
+@pytest.mark.parametrize(
+    ("card", "total", "expected"),
+    [
+        (Card("NVIDIA H200", 132), 26_000, MASKED),
+        (Card("NVIDIA H20", 78), 26_000, GATHERED),
+        (Card("NVIDIA H20-3e", 78), 26_000, GATHERED),
+        (Card("NVIDIA H20", 78), 8192, MASKED),
+    ],
+)
+def test_a_card_with_slow_matrix_products_masks_only_shorter_contexts(card, total, expected):
+    batch = Prefill([8192], [total], 2048)
+    assert fastest_attention(batch, V32, Ranks(card=card), [MASKED]) is expected

@@ -1,6 +1,7 @@
 """Which route is fastest for a batch, from its lengths on the host.
 
 The times are an H200's, in nanoseconds for one layer. `python -m benchmarks.tune` measures them.
+On another card, what is bound by matrix products is scaled.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.links import NVLINK
 from nsa_plugin.serving.route import Attention
 
@@ -37,7 +39,9 @@ _COPIED_BYTE_NS = 5.5e-4
 _SCORE_HEAD_NS, _TOPK_SCORE_NS = 2.2e-4, 3e-3
 _SPLIT_LAUNCHES_NS = 80_000
 """What a split adds on the host, which sets the pace of a short batch."""
-_PROCESSORS, _QUERY_TILE = 132, 128
+_QUERY_TILE = 128
+_ABSORBED_MULTIPLY_ADDS = 1088
+"""For one head, and one pair of a query and a key."""
 _QUERY_BYTES, _OUTPUT_BYTES, _FULL_ROW = 1152, 1024, 2048
 
 
@@ -59,6 +63,7 @@ class Ranks(NamedTuple):
     size: int = 1
     slowdown: int = 1
     """How many times slower than NVLink their link is."""
+    card: Card = Card()
 
 
 @dataclass(frozen=True)
@@ -83,10 +88,10 @@ def fastest_attention(
     batch: Prefill, shape: Heads, ranks: Ranks, others: Collection[Attention]
 ) -> Attention:
     """Choose between the gathered form and those `others` that can serve the batch."""
-    absorbing = sum(batch.new) * shape.heads * _ABSORBED_HEAD_NS
-    times = {Attention.GATHERED: absorbing + _gathered_ns(batch, shape)}
+    absorbing = sum(batch.new) * shape.heads * _ABSORBED_HEAD_NS * ranks.card.matrix_slowdown
+    times = {Attention.GATHERED: absorbing + _gathered_ns(batch, shape, ranks.card)}
     if Attention.MASKED in others:
-        times[Attention.MASKED] = _masked_ns(batch, shape)
+        times[Attention.MASKED] = _masked_ns(batch, shape, ranks.card)
     if Attention.SPLIT in others:
         times[Attention.SPLIT] = absorbing + _split_ns(batch, shape, ranks)
     return min(times, key=times.__getitem__)
@@ -94,18 +99,21 @@ def fastest_attention(
 
 def splitting_scores_wins(batch: Prefill, index_heads: int, ranks: Ranks) -> bool:
     pairs = sum(n * (t - n / 2) for n, t in zip(batch.new, batch.total, strict=True))
-    saved = pairs * (index_heads * _SCORE_HEAD_NS + _TOPK_SCORE_NS) * (1 - 1 / ranks.size)
+    score = index_heads * _SCORE_HEAD_NS * ranks.card.matrix_slowdown
+    saved = pairs * (score + _TOPK_SCORE_NS) * (1 - 1 / ranks.size)
     selection = sum(batch.new) * batch.top_k * 4
     link = NVLINK.all_gather_seconds(selection) * 1e9 * ranks.slowdown
     return saved > link + selection * _COPIED_BYTE_NS + _SPLIT_LAUNCHES_NS
 
 
-def _gathered_ns(batch: Prefill, shape: Heads) -> float:
+def _gathered_ns(batch: Prefill, shape: Heads, card: Card) -> float:
     heads = 8 * math.ceil(shape.heads / 8)
-    return batch.full_rows() * _GATHERED_ROW_NS.get((shape.kv, heads), _OTHER_ROW_NS[shape.kv])
+    reads = _GATHERED_ROW_NS.get((shape.kv, heads), _OTHER_ROW_NS[shape.kv])
+    products = heads * _FULL_ROW * _ABSORBED_MULTIPLY_ADDS * _MULTIPLY_ADD_NS * card.matrix_slowdown
+    return batch.full_rows() * max(reads, products)
 
 
-def _masked_ns(batch: Prefill, shape: Heads) -> float:
+def _masked_ns(batch: Prefill, shape: Heads, card: Card) -> float:
     expansion = sum(batch.total) * shape.expanded_bytes()
     mask = sum(batch.new) * max(batch.total) // 8
     if not batch.needs_scores or expansion + mask > WORKSPACE_BYTES:
@@ -115,9 +123,9 @@ def _masked_ns(batch: Prefill, shape: Heads) -> float:
         tiles = math.ceil(queries / _QUERY_TILE)
         pairs += tiles * _QUERY_TILE * (keys - max(queries - _QUERY_TILE, 0) // 2)
     # A tile runs on one multiprocessor, so the longest one is a floor.
-    work = max(pairs * shape.heads, _QUERY_TILE * max(batch.total) * _PROCESSORS)
+    work = max(pairs * shape.heads, _QUERY_TILE * max(batch.total) * card.processors)
     products = work * (shape.key_width + shape.value_width) * _MULTIPLY_ADD_NS
-    return products + expansion * _EXPANDED_BYTE_NS
+    return products * card.matrix_slowdown + expansion * _EXPANDED_BYTE_NS
 
 
 def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
@@ -128,7 +136,8 @@ def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
     # The slowest rank's rows are as long as any, and its blocks run in whole waves.
     blocks = math.ceil(rows / ranks.size) * math.ceil(shape.heads * ranks.size / FLASHMLA_HEADS)
     fullness = min(max(batch.total), batch.top_k) / _FULL_ROW
-    kernel = math.ceil(blocks / _PROCESSORS) * _PROCESSORS * fullness * _FLASHMLA_ROW_NS
+    in_whole_waves = math.ceil(blocks / ranks.card.processors) * ranks.card.processors
+    kernel = in_whole_waves * fullness * _FLASHMLA_ROW_NS * ranks.card.matrix_slowdown
     exchanged = [rows * shape.heads * width for width in (_QUERY_BYTES, _OUTPUT_BYTES)]
     link = sum(map(NVLINK.all_to_all_seconds, exchanged)) * 1e9 * ranks.slowdown
     return kernel + link + (sum(exchanged) + dequantised) * _COPIED_BYTE_NS + _SPLIT_LAUNCHES_NS

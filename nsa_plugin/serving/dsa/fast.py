@@ -109,6 +109,7 @@ def _facts(fast: FastPath[DsaModel], settings: Settings) -> dict[str, str]:
         "NSA_PLUGIN_VERIFY": "on" if settings.verify_every else "off",
         "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": str(dense_limit.get()),
         "SGLANG_DSA_FUSE_TOPK": str(fast.model.backend.use_fused_topk),
+        "the GPU": f"{fast.model.card.name} with {fast.model.card.processors} multiprocessors",
         "the plugin's version": version("nsa-plugin"),
         "SGLang's version": version("sglang"),
         "the list of active features": ", ".join(each.name for each in fast.active.values()),

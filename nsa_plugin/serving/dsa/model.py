@@ -10,6 +10,7 @@ from sglang.srt.layers.attention.dsa.utils import is_dsa_enable_prefill_cp
 
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.common.cuda import is_hopper
+from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.ranks import Group
 from nsa_plugin.serving.stock import flags
@@ -46,6 +47,7 @@ class DsaModel:
         self.deterministic, self.is_draft = deterministic, runner.is_draft_worker
         self.config, self.flags = runner.model_config.hf_config, flags.resolved(runner.server_args)
         self.device: torch.device = backend.req_to_token.device
+        self.card = Card.of(self.device)
         self.top_k: int = backend.dsa_index_topk
         modules: list[Any] = list(runner.model.modules())
         self.layers = [module for module in modules if hasattr(module, "attn_mha")]
@@ -89,8 +91,9 @@ class DsaModel:
         return None
 
     def ranks(self) -> costs.Ranks:
-        group = self.group
-        return costs.Ranks(group.size, group.slowdown or 1) if group else costs.Ranks()
+        if self.group is None:
+            return costs.Ranks(card=self.card)
+        return costs.Ranks(self.group.size, self.group.slowdown or 1, self.card)
 
     def spot_checks(self) -> SpotChecks | None:
         """Layers that share an index run only some of our kernels, so they are not sampled."""
