@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar, NoReturn
 
-from nsa_plugin.serving.feature import DETERMINISTIC, Feature, Report
+from nsa_plugin.serving.feature import DETERMINISTIC, FastPath, Feature, Report
 from nsa_plugin.serving.log import warn_once
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner, ResolvedFlags
 from nsa_plugin.serving.stock.seam import Seam
@@ -38,6 +38,8 @@ class Adapter(ABC):
         self.settings, self.watcher, self.selected = settings, watcher, selected
         self.backends: dict[str, object] = {}
         """By role, every backend that was served, taken over or not."""
+        self.fast: dict[str, FastPath] = {}
+        """The fast features by model: "target" or "draft"."""
         self._declined: dict[str, str] = {}
 
     @staticmethod
@@ -63,8 +65,10 @@ class Adapter(ABC):
     def serve(self, backend: object, runner: ModelRunner, role: str) -> None:
         """Turn a new stock backend into ours, and have it watched if the verifier is on."""
 
-    def after_capture(self) -> None:  # noqa: B027 (most families need nothing)
+    def after_capture(self) -> None:
         """Finish starting, now that the graphs have taken their memory."""
+        for fast in self.fast.values():
+            fast.after_capture()
 
     @abstractmethod
     def reports(self) -> list[Report]:
@@ -76,7 +80,7 @@ class Adapter(ABC):
 
     def is_fast(self) -> bool:
         """Whether any feature of `NSA_PLUGIN_FAST` runs."""
-        return False
+        return any(fast.active for fast in self.fast.values())
 
     def status(self) -> dict[str, object]:
         """Return the family's own entries for /server_info."""

@@ -16,7 +16,6 @@ from nsa_plugin.serving.family import Adapter, refuse_determinism
 from nsa_plugin.serving.feature import (
     DETERMINISTIC,
     NO_DECODE_GRAPHS,
-    FastPath,
     Feature,
     Report,
     reports_with_draft,
@@ -29,7 +28,6 @@ from nsa_plugin.settings import Settings
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
-    from nsa_plugin.serving.dsa.model import DsaModel
     from nsa_plugin.serving.verifier.graphs import GraphWatcher
     from nsa_plugin.serving.verifier.metadata import MetadataWatcher
 
@@ -43,8 +41,6 @@ class DsaAdapter(Adapter):
         super().__init__(settings, watcher, selected)
         self._target: PluginBackend | None = None
         self._draft: PluginDraftBackend | None = None
-        self.fast: dict[str, FastPath[DsaModel]] = {}
-        """By model: "target" or "draft"."""
         self._draft_backend_flag: str | None = None
         self._metadata_watchers: list[MetadataWatcher] = []
 
@@ -110,10 +106,6 @@ class DsaAdapter(Adapter):
             watcher = DsaMetadataWatcher(self.watcher.verifier, backend, strict=self.selected)
             self._metadata_watchers.append(watcher)
 
-    def after_capture(self) -> None:
-        for fast in self.fast.values():
-            fast.after_capture()
-
     def reports(self) -> list[Report]:
         reports = self._metadata_reports(self._target) if self._target else []
         if "target" in self.fast:
@@ -127,9 +119,6 @@ class DsaAdapter(Adapter):
 
     def is_verified(self) -> bool:
         return self.is_fast() or any(watcher.has_graphs() for watcher in self._metadata_watchers)
-
-    def is_fast(self) -> bool:
-        return any(fast.active for fast in self.fast.values())
 
     def status(self) -> dict[str, object]:
         group = self.fast["target"].model.group if "target" in self.fast else None

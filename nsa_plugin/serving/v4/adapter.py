@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from nsa_plugin.serving.family import Adapter, refuse_determinism
-from nsa_plugin.serving.feature import FastPath, Feature, Report, reports_with_draft
+from nsa_plugin.serving.feature import Feature, Report, reports_with_draft
 from nsa_plugin.serving.stock import changes, drafts, release
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner, ResolvedFlags
 from nsa_plugin.serving.stock.seam import calls, overrides
@@ -15,7 +15,6 @@ from nsa_plugin.settings import Settings
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.v4.backend import PluginV4Backend
-    from nsa_plugin.serving.v4.model import V4Model
     from nsa_plugin.serving.verifier.graphs import GraphWatcher
 
 _STEP = "It tells us the batch and the layer, which stock does not pass on to the compressor."
@@ -55,8 +54,6 @@ class V4Adapter(Adapter):
         super().__init__(settings, watcher, selected)
         self._target: PluginV4Backend | None = None
         self._ratios: set[int] = set()
-        self.fast: dict[str, FastPath[V4Model]] = {}
-        """By model: "target" or "draft"."""
 
     @staticmethod
     def recognises(config: HfConfig) -> bool:
@@ -110,9 +107,6 @@ class V4Adapter(Adapter):
 
     def is_verified(self) -> bool:
         return self.is_fast() or (self.watcher is not None and self.watcher.has_recordings())
-
-    def is_fast(self) -> bool:
-        return any(fast.active for fast in self.fast.values())
 
     def _speed_up(self, backend: object, runner: ModelRunner) -> None:
         from nsa_plugin.serving.v4 import fast
