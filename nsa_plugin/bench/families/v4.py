@@ -14,6 +14,7 @@ from nsa_plugin.bench.families.family import (
     divided,
     weight_bytes,
 )
+from nsa_plugin.kernels.layouts import INDEX_FP8, V4_FP8
 
 SHARED: Config = {
     "torch_dtype": "bfloat16",
@@ -81,7 +82,6 @@ _PRO: Config = {
     "moe_intermediate_size": 3072,
     "routed_scaling_factor": 2.5,
 }
-_ROW_BYTES, _INDEX_KEY_BYTES = 584, 132
 _WINDOW_SHARE = 0.1
 """Stock gives this share of the cache's tokens a slot in each layer's sliding window."""
 
@@ -160,8 +160,8 @@ class V4(Family):
         owned = self.owned_ratios(rank)
         # The grouped output projection and the compressors stay bf16.
         plain = layers * heads * row * o_rank + len(owned) * 4 * hidden * row
-        token_bytes = _WINDOW_SHARE * layers * _ROW_BYTES
-        token_bytes += sum((_ROW_BYTES + _INDEX_KEY_BYTES) / ratio for ratio in owned)
+        token_bytes = _WINDOW_SHARE * layers * V4_FP8.token_bytes
+        token_bytes += sum((V4_FP8.token_bytes + INDEX_FP8.token_bytes) / ratio for ratio in owned)
         return quantised * weight_bytes(rank) + 2 * plain + round(tokens * token_bytes)
 
     def owned_ratios(self, config: Config) -> list[int]:
