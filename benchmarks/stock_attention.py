@@ -65,9 +65,15 @@ def rivals(phase, q_nope, q_rope, cache, lengths, scale):
             joined(), paged, 512, scale, layer, metadata, slots, *batch
         )
 
+    def in_fp8(slots):
+        return stock._forward_flashmla_sparse_q8kv8(
+            q_nope, q_rope, None, 512, slots, scale, paged, every_slot
+        )
+
     found = {"flashmla_kv": flashmla_kv} if is_fp8 else {"fa3": fa3}
     if phase == "prefill" or not is_fp8:
         found["flashmla_sparse"] = on_bf16("_forward_flashmla_sparse")
     if phase == "prefill" and hasattr(Backend, "_forward_triton_sparse_mla"):
         found["triton_sparse_mla"] = on_bf16("_forward_triton_sparse_mla")
+        found["flashmla_sparse_q8"] = in_fp8  # it rounds queries and weights to FP8 too
     return found

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import shlex
 import statistics
+import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -161,10 +163,10 @@ def _time_first_tokens(
         client.first_token_ms(load)
     for load in plan.first_tokens:
         name, before = load.name(), _exchanged(client.server.state())
-        figure = _figure([client.first_token_ms(load) for _ in range(plan.runs)])
-        result["first_token_ms"][name] = figure
+        times = _repeat(partial(client.first_token_ms, load), plan)
+        figure = result["first_token_ms"][name] = _figure(times)
         news, state = f"first token at {name}: {figure['median']:,.0f} ms", client.server.state()
-        each = {key: (total - before[key]) / plan.runs for key, total in _exchanged(state).items()}
+        each = {key: (total - before[key]) / len(times) for key, total in _exchanged(state).items()}
         if any(each.values()):
             result["collectives"][name] = each
         if link := plan.link():
@@ -180,6 +182,15 @@ def _time_first_tokens(
         say(news)
 
 
+def _repeat(run: Callable[[], float], plan: Plan) -> list[float]:
+    """The host's jitter shows most in short loads, and those are cheap to repeat."""
+    times: list[float] = []
+    enough = time.monotonic() + plan.min_seconds
+    while len(times) < plan.runs or time.monotonic() < enough:
+        times.append(run())
+    return times
+
+
 def _exchanged(state: dict[str, Any]) -> dict[str, int]:
     """Return the running totals of the split's collectives. Stock has none."""
     totals = state.get("nsa_plugin", {}).get("ranks") or {}
@@ -189,7 +200,7 @@ def _exchanged(state: dict[str, Any]) -> dict[str, int]:
 def _time_rounds(result: Result, client: Client, plan: Plan, say: Callable[[str], None]) -> None:
     for load in plan.rounds:
         name, prompts = load.round_name(), client.cached_prompts(load)
-        figure = _figure([client.round_ms(prompts) for _ in range(plan.runs)])
+        figure = _figure(_repeat(partial(client.round_ms, prompts), plan))
         result["round_ms"][name] = figure
         say(f"round at {name}: {figure['median']:.2f} ms")
 

@@ -38,6 +38,8 @@ class Plan:
     """What the stock server gets besides."""
     gpu_time: bool = False
     """Whether each load is traced once more, for the time that the GPU worked."""
+    min_seconds: int = 0
+    """A load gets more than `runs` until they have taken this long."""
 
     def family(self) -> Family:
         return family_of(self.rank)

@@ -47,8 +47,9 @@ def _title(report: Mapping[str, Any]) -> str:
 
 
 def _legend(report: Mapping[str, Any]) -> list[str]:
+    runs = f"{report['runs']}{' or more' if report.get('min_seconds') else ''}"
     lines = [
-        f"Times are the median and range of {report['runs']} runs, then the speed-up over stock.",
+        f"Times are the median and range of {runs} runs, then the speed-up over stock.",
         "Memory for KV is the cache plus what is free beside it once graphs are captured.",
     ]
     if any(

@@ -49,6 +49,13 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         bench.add_argument(flag, nargs="*", default=loads.split(), metavar="LOAD", help=text)
     bench.add_argument("--runs", type=_count, default=3, metavar="N", help="a load; default: 3")
     bench.add_argument(
+        "--min-seconds",
+        type=partial(_count, least=0),
+        default=0,
+        metavar="N",
+        help="give a short load more runs, until they have taken this long",
+    )
+    bench.add_argument(
         "--draft-steps",
         type=partial(_count, least=0),
         metavar="N",

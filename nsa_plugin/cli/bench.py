@@ -62,6 +62,7 @@ def run(
     logs: Path | None = None,
     preload: bool = False,
     gpu_time: bool | None = None,
+    min_seconds: int = 0,
 ) -> int:
     plan = Plan(
         rank={},
@@ -75,6 +76,7 @@ def run(
         real=real,
         checkpoint=_checkpoint(model) if real else None,
         stock_flags=shlex.split(stock_flags),
+        min_seconds=min_seconds,
     )
     _check_flags(plan)
     if output and (not output.parent.is_dir() or (output.exists() and not output.is_file())):
@@ -276,6 +278,7 @@ def _blank_report(model: str, whole: Config, plan: Plan, notes: list[str]) -> Re
         "flags": plan.flags(),
         "stock_flags": shlex.join(plan.stock_flags),
         "runs": plan.runs,
+        "min_seconds": plan.min_seconds,
         "left_out": left_out,
         "notes": notes,
         "results": {},

@@ -160,6 +160,14 @@ def test_both_sides_get_published_times_for_every_collective(started, capsys):
         assert text in render(report)
 
 
+def test_a_short_load_is_repeated_and_its_collectives_are_those_of_one_run(
+    started, capsys, tmp_path
+):
+    report = run("v32 --first-token 300 --rounds --columns fast --min-seconds 1", capsys)
+    assert len((tmp_path / "prompts").read_text().splitlines()) > 3  # a warm-up and two runs
+    assert report["results"]["fast"]["collectives"]["300"]["all_gathers"] == 10
+
+
 def test_a_failed_column_keeps_its_figures_and_the_next_one_runs(
     started, capsys, monkeypatch, tmp_path
 ):
