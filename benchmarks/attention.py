@@ -109,7 +109,10 @@ class Chunk:
         kernels["gathered"] = partial(sparse_mla_attention, *queries, cache, scale=SCALE)
         sampled = (self.q_nope[rows], self.q_rope[rows], cache, self.picks[rows])
         expected = reference.sparse_mla_attention(*sampled, SCALE)
-        times = {name: cold_us([partial(run, self.picks)], 5) for name, run in kernels.items()}
+        times = {
+            name: cold_us([partial(run, self.picks)], 5, name not in stock_attention.READS_BACK)
+            for name, run in kernels.items()
+        }
         errors = {name: error(run(self.picks)[rows], expected) for name, run in kernels.items()}
         times["gathered_ascending"] = cold_us([partial(kernels["gathered"], self.ascending)], 5)
         return {

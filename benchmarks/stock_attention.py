@@ -21,6 +21,8 @@ DEFAULTS = {
     ("prefill", "bf16"): "flashmla_sparse",
     ("prefill", "fp8"): "flashmla_kv",
 }
+READS_BACK = {"flashmla_sparse_q8"}
+"""These check their lengths on the host, so they cannot be captured."""
 
 
 def backend(heads, fp8):

@@ -27,20 +27,28 @@ def gpu_us(call, calls=20, repeats=15):
     return round(statistics.median(times) * 1000 / calls, 2)
 
 
-def cold_us(calls, repeats=7):
-    """Time `calls` in one CUDA graph after flushing the L2 cache. Each should read other data."""
-    calls[0]()
-    graph, flush = torch.cuda.CUDAGraph(), torch.empty(2**26, device="cuda")
-    with torch.cuda.graph(graph):
+def cold_us(calls, repeats=7, captured=True):
+    """Time `calls` after flushing the L2 cache. Each should read other data.
+
+    They run in one CUDA graph, unless they cannot be `captured`.
+    """
+
+    def run():
         for call in calls:
             call()
+
+    calls[0]()
+    graph, flush = torch.cuda.CUDAGraph(), torch.empty(2**26, device="cuda")
+    if captured:
+        with torch.cuda.graph(graph):
+            run()
     times = []
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         flush.zero_()
         flush.sum()  # reading leaves no dirty lines to write back
         start.record()
-        graph.replay()
+        (graph.replay if captured else run)()
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end))

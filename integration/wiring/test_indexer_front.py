@@ -1,6 +1,7 @@
 """SGLang's own indexer, with our front in place of its steps."""
 
 import copy
+import importlib
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from nsa_plugin.reference import indexer as reference
 from nsa_plugin.serving.dsa.indexer import front as ours
+from nsa_plugin.serving.stock.release import SGLANG
 from nsa_plugin.testing.arena import expect_close
 from nsa_plugin.testing.standin import model_runner
 
@@ -73,8 +75,12 @@ def test_only_the_real_tokens_of_a_padded_batch_are_prepared(front):
 
 @pytest.mark.gpu
 def test_stock_reads_our_keys_and_we_read_stocks(front, captured):
-    from sglang.kernels.ops.attention.dsa.triton_kernel import act_quant
-
+    home = (
+        "attention.dsa.triton_kernel"
+        if str(SGLANG) == "0.5.17"
+        else "quantization.act_quant_triton"
+    )
+    act_quant = importlib.import_module(f"sglang.kernels.ops.{home}").act_quant
     indexer, results = front.theirs, []
     query, key, _ = indexer._get_q_k_bf16(
         front.q_lora, front.x, front.positions, False, front.batch

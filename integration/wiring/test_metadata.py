@@ -3,7 +3,7 @@
 import logging
 import operator
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 from unittest import mock
 
@@ -356,6 +356,7 @@ def test_the_refresh_can_itself_be_captured_as_the_glue_graph_does(start, captur
 def test_blackwells_two_dimensional_lengths_go_to_the_library(start, monkeypatch):
     original = stock.DeepseekSparseAttnBackend._build_paged_mqa_schedule_2d_ctx_lens
 
+    @wraps(original)
     def shaped(self, mode, cache, expanded, size):
         if mode.is_target_verify():
             return cache[:, None].repeat(1, 2)
