@@ -23,7 +23,7 @@ VARIANTS = {
     "build_metadata": ("ragged draft-extend", "three backends"),
     "copy_metadata": ("three backends", "no requests"),
     "compress_attention": _COMPRESS,
-    "compress_into_cache": _COMPRESS,
+    "compress_into_cache": (*_COMPRESS, *(f"{name}, invariant" for name in _COMPRESS[1:3])),
     "gather_kv_pages": ("K and V tables",),
     "gather_kv_slots": ("3 rows, k = 2048",),
     "softmax": ("bfloat16",),

@@ -59,6 +59,7 @@ def _whole_group(
     ROPE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PAGE_BYTES: tl.constexpr,
+    INVARIANT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     sound, group = read_group(layout, row, PLAN, 4, 8)
@@ -68,8 +69,11 @@ def _whole_group(
         gain_and_turn = load_gain_and_turn(weights, group.position, 4, HEAD, ROPE)
         await_previous(CHAINED)
         location = _location(target, group, row, PLAN)
-        value = pool(kv_score, state, group, bias, channel, PLAN, 4, 8, HEAD)
-        finish(value, gain_and_turn, weights.eps, target, location, HEAD, PAGE_SIZE, PAGE_BYTES)
+        value = pool(kv_score, state, group, bias, channel, PLAN, 4, 8, HEAD, INVARIANT)
+        finish(
+            value, gain_and_turn, weights.eps, target, location,
+            HEAD, PAGE_SIZE, PAGE_BYTES, INVARIANT,
+        )  # fmt: skip
     elif PLAN == RING:
         tl.store(target.out + row * HEAD + channel, 0.0)
 
@@ -82,6 +86,7 @@ def _pool_alone(
     ape: tl.tensor,
     PLAN: tl.constexpr,
     HEAD: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> tl.tensor:
     """All of a group's channels, a few at a time so that it takes few registers."""
     FEW: tl.constexpr = _CHANNELS_ALONE
@@ -89,7 +94,7 @@ def _pool_alone(
     for part in tl.range(HEAD // FEW, num_stages=1):
         channel = part * FEW + tl.arange(0, FEW)
         bias = load_bias(ape, channel, PLAN, 128, 128, HEAD)
-        value = pool(kv_score, state, group, bias, channel, PLAN, 128, 128, HEAD)
+        value = pool(kv_score, state, group, bias, channel, PLAN, 128, 128, HEAD, INVARIANT)
         pooled = tl.where(tl.arange(0, HEAD // FEW)[:, None] == part, value[None, :], pooled)
     return tl.reshape(pooled, (HEAD,))
 
@@ -112,6 +117,7 @@ def _share_of_groups(
     PAGE_BYTES: tl.constexpr,
     MEMBERS: tl.constexpr,
     PATIENCE: tl.constexpr,
+    INVARIANT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Pool this member's channels of each of its team's rows, then finish one of those rows.
@@ -132,7 +138,7 @@ def _share_of_groups(
         while left != 0:
             if left & 1:
                 _sound, group = read_group(layout, row, PLAN, 128, 128)
-                value = pool(kv_score, state, group, bias, channel, PLAN, 128, 128, HEAD)
+                value = pool(kv_score, state, group, bias, channel, PLAN, 128, 128, HEAD, INVARIANT)
                 mail.post(mailbox + row * HEAD + channel, value)
             left >>= 1
             row += teams
@@ -145,8 +151,12 @@ def _share_of_groups(
         location = _location(target, own, own_row, PLAN)
         arrived, pooled = mail.collect(mailbox + own_row * HEAD + whole, PATIENCE)
         if not arrived:
-            pooled = mail.as_posted(_pool_alone(kv_score, state, own, weights.ape, PLAN, HEAD))
-        finish(pooled, gain_and_turn, weights.eps, target, location, HEAD, PAGE_SIZE, PAGE_BYTES)
+            pooled = _pool_alone(kv_score, state, own, weights.ape, PLAN, HEAD, INVARIANT)
+            pooled = mail.as_posted(pooled)
+        finish(
+            pooled, gain_and_turn, weights.eps, target, location,
+            HEAD, PAGE_SIZE, PAGE_BYTES, INVARIANT,
+        )  # fmt: skip
     elif PLAN == RING:
         tl.store(target.out + own_row * HEAD + whole, 0.0, own_row < group_count)
 
@@ -190,6 +200,7 @@ def _compress_kernel(
     PAGE_BYTES: tl.constexpr,
     MEMBERS: tl.constexpr,
     PATIENCE: tl.constexpr,
+    INVARIANT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
@@ -205,12 +216,13 @@ def _compress_kernel(
         row = program - write_count
         _whole_group(
             kv_score, state, layout, weights, target, row,
-            PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES, LATE,
+            PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES, INVARIANT, LATE,
         )  # fmt: skip
     else:
         _share_of_groups(
             kv_score, state, layout, weights, target, mailbox, program - write_count, teams,
-            group_count, PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES, MEMBERS, PATIENCE, LATE,
+            group_count, PLAN, HEAD, ROPE, PAGE_SIZE, PAGE_BYTES, MEMBERS, PATIENCE, INVARIANT,
+            LATE,
         )  # fmt: skip
     # Programs with no work leave without waiting, but this kernel must outlast the previous.
     if program == 0:
@@ -234,6 +246,7 @@ def launch_compress(
     out_loc: torch.Tensor | None = None,
     page_size: int = 0,
     mailbox: torch.Tensor | None = None,
+    invariant: bool = False,
 ) -> None:
     """Launch once if the step's reads and writes of the state are disjoint, otherwise twice.
 
@@ -241,6 +254,8 @@ def launch_compress(
     """
     ratio, head, rows, device = ape.shape[0], norm_weight.shape[0], groups.shape[0], kv_score.device
     options: dict[str, int] = dict(chained(device))
+    if invariant:  # whether a product fuses with its sum also depends on which threads hold them
+        options["enable_fp_fusion"] = False
     # Wide programs finish sooner; narrow ones move more bytes once they fill the GPU.
     if ratio == 4:
         options["num_warps"] = head // 128 if rows <= 1024 else 1
@@ -281,6 +296,7 @@ def launch_compress(
         out.shape[1],
         members,
         PATIENCE,
+        invariant,
     )
     pooling, keeping = teams * members, writes.shape[0]
     launches = [(keeping, pooling)] if disjoint else [(0, pooling), (keeping, 0)]

@@ -163,6 +163,7 @@ def compress_into_cache(
     eps: float = 1e-6,
     disjoint: bool = False,
     mailbox: torch.Tensor | None = None,
+    invariant: bool = False,
 ) -> None:
     """`compress_attention` under SGLang's plans, quantised straight into one of its caches.
 
@@ -177,6 +178,7 @@ def compress_into_cache(
             caller answers for this: if it is false, rows are pooled from overwritten tokens.
         mailbox: int32 zeros, left as zeros. At ratio 128, d of them for each row of `groups`
             save a launch. Calls that may run at the same time need one each.
+        invariant: Sum in a fixed order, so that a row's bits depend on its own tokens alone.
     """
     window_size(ratio, ratio == 4)
     head = _check_operands(kv_score, state, ape, norm_weight, freqs_cis, ratio, tuple(TOKEN_BYTES))
@@ -212,4 +214,5 @@ def compress_into_cache(
         out_loc=out_loc,
         page_size=page_size,
         mailbox=mailbox,
+        invariant=invariant,
     )

@@ -123,6 +123,18 @@ def _origins(
 
 
 @triton.jit
+def _fold(value: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Add the second half of `value` to the first, until SIZE numbers are left.
+
+    A sum of two has no order, so unlike `tl.sum` this does not depend on which threads hold them.
+    """
+    for _ in tl.static_range(10):
+        if value.numel > SIZE:
+            value = tl.sum(tl.reshape(value, (2, value.numel // 2)), 0)
+    return value
+
+
+@triton.jit
 def pool(
     kv_score: tl.tensor,
     state: tl.tensor,
@@ -133,6 +145,7 @@ def pool(
     RATIO: tl.constexpr,
     WINDOW: tl.constexpr,
     HEAD: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> tl.tensor:
     """Average some channels of a group's kv under the softmax of their scores."""
     SCORE: tl.constexpr = WINDOW // RATIO * HEAD
@@ -155,7 +168,10 @@ def pool(
         score += tl.load(new + offset + SCORE, exists & ~is_old, other=0).to(tl.float32)
     score = tl.where(exists, score + bias, float("-inf"))
     weight = tl.exp2((score - tl.max(score, 0, keep_dims=True)) * 1.4426950408889634)
-    weighted, total = tl.split(tl.sum(tl.join(kv * weight, weight), 0))
+    if INVARIANT:
+        weighted, total = _fold(kv * weight, channel.numel), _fold(weight, channel.numel)
+    else:
+        weighted, total = tl.split(tl.sum(tl.join(kv * weight, weight), 0))
     return weighted / total
 
 
@@ -185,12 +201,16 @@ def finish(
     HEAD: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PAGE_BYTES: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> None:
     """Normalise, rotate and store a pooled row: in a cache, or with no PAGE_SIZE as it is."""
     gain, turn = gain_and_turn
     # A plain product would fuse into the sum's first addition, which each lane then rounds in its
     # own way. Triton 3.8 has all lanes store their sum to one address, so they must agree.
-    value *= tl.rsqrt(tl.sum(tl.fma(value, value, 0.0), 0) / HEAD + eps) * gain
+    squares = tl.fma(value, value, 0.0)
+    if INVARIANT:
+        squares = _fold(squares, 2)
+    value *= tl.rsqrt(tl.sum(squares, 0) / HEAD + eps) * gain
     real, imaginary = tl.split(tl.reshape(value, (HEAD // 2, 2)))
     cos, sin = tl.split(tl.reshape(turn, (HEAD // 2, 2)))
     value = tl.reshape(tl.join(real * cos - imaginary * sin, real * sin + imaginary * cos), (HEAD,))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -72,6 +72,7 @@ class Trace:
     """NaN tokens after the real ones. With any, or 0, the plan is made without the host."""
     eps: float | None = None
     give_out: bool = True
+    invariant: bool = False
 
     def _options(self) -> dict:
         return {} if self.eps is None else {"eps": self.eps}
@@ -167,6 +168,7 @@ class Trace:
             disjoint=plan.disjoint,
             **self._options(),
             **mail,
+            **{"invariant": True} if self.invariant else {},
         )
         expect_equal("the mailbox", mailbox, torch.zeros_like(mailbox))
         written = out_loc[plan.compress[: len(expected), 0]]
@@ -207,7 +209,13 @@ _LARGE_EPS = {
     "ratio 4, a large eps": Trace(4, 128, [Step([9, 4])], eps=0.7, give_out=False),
     "ratio 128, a large eps": Trace(128, 512, [Step([127]), Step([1])], eps=0.7, give_out=False),
 }
+_INVARIANT = {
+    f"{name}, invariant": replace(trace, invariant=True)
+    for name, trace in _AS_SERVED.items()
+    if "rollback" not in name
+}
 CASES = [
+    *(Case("compress_into_cache", name, t.cached) for name, t in _INVARIANT.items()),
     *(Case("compress_attention", name, t.rows) for name, t in _LARGE_EPS.items()),
     *(Case("compress_into_cache", name, t.cached) for name, t in _LARGE_EPS.items()),
     *(Case("compress_attention", name, t.rows) for name, t in (_AS_SERVED | _OURS).items()),
