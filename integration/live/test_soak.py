@@ -49,11 +49,16 @@ def wave(server, seed):
         pytest.param("v32", VERIFY, 1, id="exact"),
         pytest.param("v32:16", SAMPLED, 1, id="fast"),
         pytest.param("glm-shared:8", SAMPLED, 1, id="fast-glm"),
+        pytest.param("v4:16", SAMPLED, 1, id="fast-v4"),
         pytest.param("v32:32", SAMPLED, 2, id="split"),
     ],
 )
 def test_soak(model, env, ranks, serve, switches):
-    flags = f"{FP8} {eagle(3)} --context-length {LIMIT} --max-total-tokens 6144"
+    is_v4 = model.startswith("v4")  # its window gets a tenth of the cache
+    flags = f"{FP8} {eagle(3)} --context-length {LIMIT}"
+    flags += (
+        " --max-total-tokens 131072 --skip-tokenizer-init" * is_v4 or " --max-total-tokens 6144"
+    )
     flags += "" if env is VERIFY else f" {PREFILL_GRAPHS}"
     # The scheduler then admits by prompt length alone, so the running requests outgrow the cache.
     overbook = {"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "1"}
@@ -81,8 +86,14 @@ def test_soak(model, env, ranks, serve, switches):
     else:
         status = server.state()["nsa_plugin"]
         assert sum(status["verified"].values()) >= replays // 20
-        assert min(status["batches"][f"attention {name}"] for name in ("masked", "gathered")) > 0
+        forms = ("banded" if is_v4 else "masked", "gathered")
+        assert min(status["batches"][f"attention {name}"] for name in forms) > 0
         assert ({"scores split", "attention split"} <= status["batches"].keys()) == (ranks > 1)
     assert min(events[name] for name in ("aborted", "at_limit", "retractions")) > 0
-    assert [name for name in probe["compiles"][compiled:] if "nsa_plugin" in name] == []
+    late = {
+        name.rpartition(".")[2] for name in probe["compiles"][compiled:] if "nsa_plugin" in name
+    }
+    assert late <= {"_compress_kernel"}, (
+        "only V4's compressor is compiled on first use, like stock's"
+    )
     assert max(memory[1:]) - min(memory[1:]) < 4

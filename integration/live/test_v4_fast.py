@@ -14,6 +14,8 @@ FLAGS = (
     "--tp-size 2 --chunked-prefill-size 2048 --max-total-tokens 262144 --skip-tokenizer-init "
     "--cuda-graph-bs-decode 8"
 )
+GRAPHS = "--cuda-graph-backend-prefill breakable --cuda-graph-bs-prefill 256 1984"
+"""Whole chunks are too large for these, so they run eagerly."""
 PROMPTS = [prompt(n, n) for n in (3, 100, 250, 381, 700, 2300, 2600, 3000)]
 WINDOW, PAST_TOP_K, REPLY, MARGIN = 128, 2048, 48, 1.3
 
@@ -36,10 +38,10 @@ def worse(actual, expected):
     return {name for name in expected if not actual[name] <= MARGIN * expected[name]}
 
 
-def assert_ours_and_verified(server, kinds):
+def assert_ours_and_verified(server, kinds, calls=()):
     status = server.state()["nsa_plugin"]
     print(status["batches"], status["verified"], status["verified_calls"])
-    assert status["verified_calls"].keys() == {"banded attention", "gathered attention"}
+    assert status["verified_calls"].keys() == {"banded attention", "gathered attention", *calls}
     assert status["verified"].keys() >= kinds
     assert status["mismatches"] == status["broken_checks"] == 0
     assert "attention stock" not in status["batches"]
@@ -49,11 +51,15 @@ def test_v4_is_as_right_as_stock_and_a_wrong_slot_or_sink_is_not(serve, switches
     flags, checkpoint = f"{FLAGS} {eagle(3)}", tiny_model("v4:32")
     stock = serve("dsv4", flags, "v4:32", **accepting(4))
     env = accepting(4) | FAST | VERIFY | switches.env | {"NSA_PLUGIN_ON_MISMATCH": "warn"}
-    ours = serve("nsa_plugin", flags, "v4:32", **env)
-    expected, actual = errors(stock, checkpoint), errors(ours, checkpoint)
+    ours = serve("nsa_plugin", f"{flags} {GRAPHS}", "v4:32", **env)
+    with stock:
+        expected = errors(stock, checkpoint)
+    switches.set("scores")
+    actual = errors(ours, checkpoint)
     answers(ours, PROMPTS[1:2], [1])  # too few rows for bands
-    assert_ours_and_verified(ours, {"decode", "target_verify"})
+    assert_ours_and_verified(ours, {"decode", "target_verify"}, {"top-k", "other ranks' selection"})
     assert not worse(actual, expected)
+    assert {"True", "False"} == set(re.findall(r"Prefill batch.*graph: (\w+)", ours.output()))
     for fault in ("slot", "sink"):
         switches.set(fault)
         before = ours.state()["nsa_plugin"]["mismatches"]
@@ -61,6 +67,15 @@ def test_v4_is_as_right_as_stock_and_a_wrong_slot_or_sink_is_not(serve, switches
         assert ours.state()["nsa_plugin"]["mismatches"] > before
     assert re.search(r"mode prefill, .* layer \d attention\[row \d+", ours.output())
     assert max(expected.values()) < 0.3, "unrelated log-probabilities would differ by about 1"
+
+
+def after_bounded_replay(server):
+    """Unless a prompt's own log-probabilities are wanted, the later layers see only its end."""
+    server.flush_cache()
+    wanted = {"return_logprob": True, "token_ids_logprob": list(range(2, 66))}
+    replies = server.generate(PROMPTS[3:], [1] * len(PROMPTS[3:]), **wanted)
+    entries = [reply["meta_info"]["output_token_ids_logprobs"][0] for reply in replies]
+    return torch.tensor([[entry[0] for entry in own] for own in entries])
 
 
 @pytest.mark.sglang("0.5.23")
@@ -77,3 +92,6 @@ def test_v41_tracks_stock_with_dspark(serve):
     prefill, decode = torch.cat([a[:-12] for a in apart]), torch.cat([a[-12:] for a in apart])
     print(f"apart by {prefill.median():.4f} in prefill, and {decode.median():.4f} in decode")
     assert max(prefill.median(), decode.median()) < 0.1
+    bounded = (after_bounded_replay(ours) - after_bounded_replay(stock)).abs().median()
+    print(f"and by {bounded:.4f} under bounded replay")
+    assert bounded < 0.1 and ours.request("/server_info")["enable_decoder_swa_bounded_replay"]

@@ -69,8 +69,9 @@ def create(factory, runner):
         if os.environ.get("PROBE_BESIDE_STOCK"):
             around(f"{V4_BACKEND}._forward_compress_all_in_one", beside_stock)
         if os.environ.get("PROBE_SWITCHES"):
-            around(f"{DSA}.costs.splitting_scores_wins", lambda *_: "scores" in switches())
+            around(f"{DSA}.costs.splitting_scores_wins", scores_are_split)
             around(f"{DSA}.costs.fastest_attention", switched_attention)
+            around("nsa_plugin.serving.v4.costs.splitting_scores_wins", scores_are_split)
             for op in ("window_sparse_attention", "window_prefill_attention"):
                 around(f"nsa_plugin.serving.v4.attention.{op}", with_a_wrong_slot_or_sink)
             around(f"{GROUP}.all_gather", with_rows_swapped)
@@ -87,6 +88,10 @@ def switches():
     return Path(os.environ["PROBE_SWITCHES"]).read_text().split()
 
 
+def scores_are_split(*_):
+    return "scores" in switches()
+
+
 def switched_attention(original, batch, shape, ranks, others):
     from nsa_plugin.serving.route import Attention
 
@@ -95,14 +100,14 @@ def switched_attention(original, batch, shape, ranks, others):
     return chosen[0] if chosen else original(batch, shape, ranks, set(others) - {Attention.SPLIT})
 
 
-def with_a_wrong_slot_or_sink(original, q, window, compressed, sinks, scale, out):
+def with_a_wrong_slot_or_sink(original, q, window, compressed, sinks, scale, **options):
     if "slot" in switches():
         window = window._replace(slots=window.slots.clone())
         window.slots[:, 1] = window.slots[:, 0]
     if "sink" in switches():
         sinks = sinks.clone()
         sinks[0] += 6
-    return original(q, window, compressed, sinks, scale, out=out)
+    return original(q, window, compressed, sinks, scale, **options)
 
 
 def with_rows_swapped(original, group, received, sent):
@@ -163,9 +168,12 @@ def stable_topk(original, self, logits, **kwargs):
 
 
 def sorted_v4_topk(original, self, *args, **kwargs):
+    from nsa_plugin.serving.stock.flags import is_deterministic
+
     original(self, *args, **kwargs)
     indices = self.forward_metadata.core_metadata.c4_sparse_page_indices
-    if indices is not None:
+    is_ours = is_deterministic() or self.forward_metadata.indexer_metadata is None
+    if indices is not None and not is_ours:
         indices.copy_(sort_full_rows(indices))
 
 

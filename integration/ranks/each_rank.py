@@ -17,6 +17,8 @@ from nsa_plugin import VerificationError, counters
 from nsa_plugin.reference import attention
 from nsa_plugin.serving import ranks
 from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.serving.v4 import costs as v4_costs
+from nsa_plugin.settings import FAST_PARTS
 from nsa_plugin.testing.arena import expect_close
 
 RANK, SIZE, HEADS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), 2
@@ -41,8 +43,8 @@ def world():
 
 
 @pytest.fixture
-def start_rank(start_fast, monkeypatch):
-    """The arena is seeded alike on all ranks, so they hold the same cache and inputs."""
+def as_ranks(monkeypatch):
+    """Return an edit for a runner. The arena is seeded alike, so all ranks hold the same data."""
     monkeypatch.setattr(ranks, "PROBE_BYTES", 2**10)
     group = dist.new_group(timeout=PATIENCE)
     layout = SimpleNamespace(attn_tp_size=SIZE, attn_tp_group=Coordinator(group, group))
@@ -51,7 +53,12 @@ def start_rank(start_fast, monkeypatch):
         """The layer is built by now, with one rank's heads."""
         monkeypatch.setattr(runtime_context, "get_parallel", lambda: layout)
 
-    return lambda **flags: start_fast(edit=join, sizes=(), heads=HEADS, **flags)
+    return join
+
+
+@pytest.fixture
+def start_rank(start_fast, as_ranks):
+    return lambda **flags: start_fast(edit=as_ranks, sizes=(), heads=HEADS, **flags)
 
 
 def random_batch(seed):
@@ -187,3 +194,27 @@ def test_the_split_can_be_left_out(start_rank):
     start_rank(fast=["prefill", "decode", "indexer"])
     left = [name for name, reason in features().items() if "does not list split" in reason]
     assert left == ["indexer rows split across ranks", "attention rows split across ranks"]
+
+
+@pytest.fixture
+def v4_rank(start_v4, v4_prefill, as_ranks, monkeypatch):
+    monkeypatch.setattr(v4_costs, "splitting_scores_wins", lambda *_: True)
+    return v4_prefill(start_v4(FAST_PARTS, edit=as_ranks))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_v4s_split_selection_is_the_unsplit_one(seed, v4_rank, watcher):
+    new, total = random_batch(seed) if seed else ONE_ROW
+    batch = v4_rank.batch(new, [*total[:-1], total[-1] + 2048])
+    assert torch.equal(v4_rank.select(batch), v4_rank.expected(batch))
+    assert v4_rank.slices[0][0] == -(-sum(new) // (4 * SIZE)) * 4
+    assert watcher.verifier.verified_calls == {"top-k": 1, "other ranks' selection": 1}
+
+
+def test_one_of_v4s_rows_in_the_wrong_place_is_reported(v4_rank, watcher, monkeypatch):
+    misplace_rows(monkeypatch, "all_gather")
+    batch = v4_rank.batch([16], [2500])
+    found = pytest.raises(VerificationError, match="selection of another rank")
+    with found if RANK == 0 else contextlib.nullcontext():
+        v4_rank.select(batch)
+    assert not torch.equal(v4_rank.selected(batch), v4_rank.expected(batch))

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
+from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.model_executor.cuda_graph_config import default_cuda_graph_config
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from nsa_plugin import counters
@@ -18,7 +20,23 @@ from nsa_plugin.settings import Settings
 from nsa_plugin.testing.standin import model_runner
 from nsa_plugin.verify.replays import ReplayVerifier
 
-RATIOS, TOKENS, SCALE = (0, 4, 128), 2048, 512**-0.5
+RATIOS, TOKENS, SCALE, TOP_K = (0, 4, 128), 8192, 512**-0.5, 512
+
+
+class Indexer(C4Indexer):
+    """Stock's projections are CUDA. Here a row's latent is its query, and its input its gates."""
+
+    def __init__(self):
+        torch.nn.Module.__init__(self)
+        self.layer_id, self.n_heads = RATIOS.index(4), 2
+        self.compressor = self.alt_streams = None
+
+    def compute_weights(self, x, skip_scale=False):
+        return x
+
+    def compute_q(self, q_lora, positions, weight):
+        turned = q_lora * (1 - positions[:, None] % 2 * 2)
+        return turned.view(len(q_lora), 2, 128).to(torch.float8_e4m3fn), weight[..., None]
 
 
 def kv_pool(device):
@@ -54,6 +72,8 @@ def start_v4(arena, watcher, monkeypatch, tmp_path):
 
     def start_v4(fast=(), heads=2, ratios=RATIOS, edit=None, **flags):
         table = torch.zeros(4, TOKENS, dtype=torch.int32, device=arena.device)
+        flags["cuda_graph_config"] = default_cuda_graph_config()
+        flags["cuda_graph_config"].prefill.backend = "breakable"
         runner = stack.enter_context(model_runner(table, attention_backend="dsv4", **flags))
         vars(runner).update(page_size=256, token_to_kv_pool=kv_pool(arena.device))
         runner.spec_algorithm = SpeculativeAlgorithm.NONE
@@ -61,17 +81,20 @@ def start_v4(arena, watcher, monkeypatch, tmp_path):
         vars(runner.model_config.hf_config).update(
             architectures=["DeepseekV4ForCausalLM"],
             compress_ratios=ratios,
-            index_topk=512,
+            index_topk=TOP_K,
             index_n_heads=64,
         )
         layers = [RadixAttention(heads, 512, SCALE, 1, index) for index in range(len(RATIOS))]
-        runner.model = torch.nn.ModuleList(layers)
+        indexer = Indexer()
+        runner.model = torch.nn.ModuleList([*layers, indexer])
         if edit:
             edit(runner)
         backend = DeepseekV4AttnBackend(runner)
         adapter = V4Adapter(Settings(1, True, False, tmp_path, frozenset(fast)), watcher, True)
         adapter.serve(backend, runner, "target")
-        return SimpleNamespace(adapter=adapter, backend=backend, runner=runner, layers=layers)
+        return SimpleNamespace(
+            adapter=adapter, backend=backend, runner=runner, layers=layers, indexer=indexer
+        )
 
     with contextlib.ExitStack() as stack:
         yield start_v4

@@ -167,7 +167,7 @@ def test_deterministic_inference_is_accepted_for_the_plugin_alone(resolve):
 @pytest.mark.parametrize(
     ("arch", "flags", "softmax", "cause"),
     [
-        ("v4", "", "0", "DeepSeek-V4"),
+        ("v4", "", "1", "NSA_PLUGIN_FUSED_SOFTMAX"),
         ("v32", "", "1", "NSA_PLUGIN_FUSED_SOFTMAX"),
         ("v32", f"{eagle(2)} --speculative-draft-attention-backend fa3", "0", "draft model"),
     ],

@@ -15,7 +15,7 @@ from integration.wiring.served_v4 import RATIOS, SCALE, reasons
 from nsa_plugin import VerificationError, counters
 from nsa_plugin.reference import window as reference
 from nsa_plugin.serving.route import WORK, Work
-from nsa_plugin.serving.v4 import attention, costs
+from nsa_plugin.serving.v4 import attention, costs, route
 from nsa_plugin.settings import FAST_PARTS
 from nsa_plugin.testing.arena import expect_close
 
@@ -50,6 +50,9 @@ def attend(served, ratio, arena, mode=ForwardMode.DECODE):
     q = arena.normal(ROWS + 1, PADDED_HEADS, 512).bfloat16().to(arena.device)
     q[:, HEADS:], sinks = torch.nan, arena.normal(PADDED_HEADS).to(arena.device)
     batch = SimpleNamespace(forward_mode=mode, batch_size=1, seq_lens_cpu=torch.tensor([300]))
+    batch.extend_seq_lens_cpu = [ROWS]
+    if fast := route.FAST.of(served.runner):
+        route.ROUTE.put(served.backend, route.make_route(batch, fast))
     named = {"layer": layer, "forward_batch": batch, "compress_ratio": ratio, "attn_sink": sinks}
     out = served.backend.forward(q=q, k=q, v=q, **named, save_kv_cache=False)
     expected = torch.zeros(ROWS + 1, HEADS, 512, dtype=torch.float64, device=arena.device)
@@ -84,7 +87,7 @@ def test_in_a_graphs_pause_the_result_has_the_padded_heads(start_v4, arena):
 
 @pytest.mark.parametrize("fault", ["slot", "sink"])
 def test_the_verifier_finds_one_wrong_slot_or_sink(fault, start_v4, arena, monkeypatch):
-    def wrong(q, recent, compressed, sinks, scale, out):
+    def wrong(q, recent, compressed, sinks, scale, splits, out):
         slots, sinks = compressed.slots.clone(), sinks.clone()
         if fault == "slot":
             slots[0, 0] = -1
@@ -101,7 +104,7 @@ def test_the_verifier_finds_one_wrong_slot_or_sink(fault, start_v4, arena, monke
 @pytest.mark.parametrize(
     ("flags", "left", "cause"),
     [
-        ({"fast": []}, "attention and its metadata", "NSA_PLUGIN_FAST is off"),
+        ({"fast": []}, "attention, the indexer and their metadata", "NSA_PLUGIN_FAST is off"),
         ({"fast": ["prefill"]}, "decode attention", "does not list decode"),
         ({"heads": 64}, "decode attention", "64 heads"),
         (
@@ -128,14 +131,11 @@ def test_what_is_left_to_stock_is_named_and_reaches_it(
 
 
 @pytest.mark.parametrize(
-    ("rows", "heads", "candidates", "selected", "expected"),
-    [
-        (8192, 16, 0, 0, True),
-        (8192, 16, 1024, 1024, True),
-        (8192, 8, 2048, 512, True),
-        (8192, 16, 32768, 512, False),
-        (64, 16, 0, 0, False),
-    ],
+    ("heads", "total", "banded"),
+    [(16, 8192, {0, 2, 4, 128}), (8, 16384, {0, 4, 128}), (16, 131072, {0, 128})],
 )
-def test_bands_are_for_many_rows_that_share_tokens(rows, heads, candidates, selected, expected):
-    assert costs.bands_win(rows, heads, candidates, selected) == expected
+def test_bands_are_for_ratios_whose_rows_share_tokens(heads, total, banded, start_v4):
+    lengths = {"extend_seq_lens_cpu": [8192], "seq_lens_cpu": torch.tensor([total])}
+    batch = SimpleNamespace(forward_mode=ForwardMode.EXTEND, batch_size=1, **lengths)
+    fast = route.FAST.of(start_v4(FAST_PARTS, heads).runner)
+    assert route.make_route(batch, fast).banded == banded

@@ -57,8 +57,21 @@ class Adapter(ABC):
     def check_flags(resolved: ResolvedFlags, config: HfConfig, settings: Settings) -> None:
         """Raise for what the plugin cannot serve. This runs before any weights are loaded."""
 
+    @classmethod
+    def refuse_what_varies(cls, resolved: ResolvedFlags, settings: Settings) -> None:
+        """Under deterministic inference, raise for what no family can make invariant."""
+        if not resolved.enable_deterministic_inference:
+            return
+        if settings.fused_softmax:
+            refuse_determinism(
+                "NSA_PLUGIN_FUSED_SOFTMAX has not been shown to be invariant in a server"
+            )
+        draft = resolved.speculative_draft_attention_backend
+        if draft not in (None, *cls.backend_names):
+            refuse_determinism(f"the draft model would run on {draft}")
+
     @staticmethod  # noqa: B027 (most families need none)
-    def add_graphs(resolved: ResolvedFlags, settings: Settings) -> None:
+    def add_graphs(resolved: ResolvedFlags, config: HfConfig, settings: Settings) -> None:
         """Add to the graphs that SGLang would capture. The operator has left those to it."""
 
     @abstractmethod
@@ -84,7 +97,8 @@ class Adapter(ABC):
 
     def status(self) -> dict[str, object]:
         """Return the family's own entries for /server_info."""
-        return {}
+        group = self.fast["target"].model.group if "target" in self.fast else None
+        return {"ranks": group.report()} if group else {}
 
     def token_table_bytes(self) -> int:
         return 0

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, TypeVar
 
 from nsa_plugin.serving.stock.protocols import HfConfig
 from nsa_plugin.serving.stock.seam import Seam
+
+if TYPE_CHECKING:
+    import torch
+
+    from nsa_plugin.serving.ranks import Group
 
 DETERMINISTIC = "--enable-deterministic-inference"
 NO_DECODE_GRAPHS = "no decode CUDA graph was captured"
@@ -53,6 +58,8 @@ class Model(Protocol):
 
     config: HfConfig
     deterministic: bool
+    device: torch.device
+    group: Group | None
 
     def obstacle(self) -> str | None:
         """Say what keeps every fast feature from this model."""
@@ -98,6 +105,18 @@ class FastFeature(Generic[M]):
     def reports(self) -> list[Report]:
         """Say what runs, once graphs are captured."""
         return [Report.running(self.name)]
+
+
+def parts_of(asked: frozenset[str], deterministic: bool) -> frozenset[str]:
+    """Deterministic inference needs all our kernels. It splits too, unless told otherwise."""
+    if not deterministic:
+        return asked
+    return (asked or frozenset(["split"])) | {"prefill", "decode", "indexer", "deterministic"}
+
+
+def switch_of(deterministic: bool) -> str:
+    """Return how the operator asked for the fast features."""
+    return DETERMINISTIC if deterministic else "NSA_PLUGIN_FAST"
 
 
 def require_seams(

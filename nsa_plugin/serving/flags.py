@@ -69,7 +69,7 @@ def resolve_flags(resolve: Callable[[ServerArgs], None], server_args: ServerArgs
     _selected_models.add(server_args.model_path)
     family = _check_model(server_args, settings)
     if not is_memory_tuned:
-        family.add_graphs(flags.resolved(server_args), settings)
+        family.add_graphs(flags.resolved(server_args), flags.hf_config(server_args), settings)
 
 
 def _warn_if_copied(server_args: ServerArgs) -> None:

@@ -23,12 +23,17 @@ class Stripes:
     def __init__(self, rows: int, group: Group, device: torch.device) -> None:
         self.rows, self._group = rows, group
         self._rounds = math.ceil(rows / (STRIPE * group.size))
-        places = torch.arange(self._rounds * group.size * STRIPE, device=device)
-        dealt = places.view(self._rounds, group.size, STRIPE)
-        self.own = dealt[:, group.rank].clamp(max=rows - 1).flatten()
-        """This rank's rows, ascending."""
-        gathered = places.view(group.size, self._rounds, STRIPE)
+        self.own = self.rows_of(group.rank, device)
+        gathered = self._places(device).view(group.size, self._rounds, STRIPE)
         self._sources = gathered.transpose(0, 1).flatten()[:rows]
+
+    def rows_of(self, rank: int, device: torch.device) -> torch.Tensor:
+        """Return a rank's rows, ascending."""
+        dealt = self._places(device).view(self._rounds, self._group.size, STRIPE)
+        return dealt[:, rank].clamp(max=self.rows - 1).flatten()
+
+    def _places(self, device: torch.device) -> torch.Tensor:
+        return torch.arange(self._rounds * self._group.size * STRIPE, device=device)
 
     def gather(self, share: torch.Tensor, out: torch.Tensor) -> None:
         """Write every rank's results to the [rows, ...] `out`. `share` has those of `own`."""

@@ -100,7 +100,6 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v32 --layers 62", "the model has 61"),
         ("v4-flash --layers 3", "DeepSeek-V4 needs 4"),
         ("v4-flash --tp 16", "does not divide the model's o_groups, 8"),
-        ("v4-pro --columns deterministic", "no deterministic column for DeepSeek-V4 yet: choose"),
         ("v4.1", "needs SGLang 0.5.23 or later, and this is 0.5.17"),
         ("v32 --rounds 8*16K", "is not a load"),
         ("v32 --first-token 160K", "do not fit the model's context"),
@@ -312,6 +311,8 @@ def test_v4_1_as_it_is_published_gets_dspark_and_says_what_differs(
     assert (report["model_layers"], report["link"]) == (40, None)
     for text in ("vision encoder", "Engram", "256 wide, not 288", "8 of these 10 layers select"):
         assert text in " ".join(report["notes"])
+    assert main(["bench", "v4.1", "--columns", "deterministic"]) == 2
+    assert "no deterministic column for DeepSeek-V4.1 yet: choose" in capsys.readouterr().err
 
 
 def test_a_real_checkpoint_of_v4_is_left_to_pad_and_to_name_its_experts(

@@ -90,7 +90,6 @@ class V4(Family):
     name = "DeepSeek-V4"
     published: ClassVar[Mapping[str, Config]] = {"v4-flash": _BOTH | _FLASH, "v4-pro": _BOTH | _PRO}
     backend = "dsv4"
-    columns: ClassVar[tuple[str, ...]] = ("stock", "plugin", "fast")
     least_layers = 4  # DSPARK needs that many, and they have every ratio
     pads_heads = True
     is_host_bound = True

@@ -66,18 +66,10 @@ class DsaAdapter(Adapter):
             from nsa_plugin.serving.dsa import fast
 
             fast.require_seams(config, settings, resolved.enable_deterministic_inference)
-        if not resolved.enable_deterministic_inference:
-            return
-        if settings.fused_softmax:
-            refuse_determinism(
-                "NSA_PLUGIN_FUSED_SOFTMAX has not been shown to be invariant in a server"
-            )
-        draft = resolved.speculative_draft_attention_backend
-        if draft not in (None, *DsaAdapter.backend_names):
-            refuse_determinism(f"the draft model would run on {draft}")
+        DsaAdapter.refuse_what_varies(resolved, settings)
 
     @staticmethod
-    def add_graphs(resolved: ResolvedFlags, settings: Settings) -> None:
+    def add_graphs(resolved: ResolvedFlags, config: HfConfig, settings: Settings) -> None:
         if "prefill" in settings.fast:
             from nsa_plugin.serving.stock.graphs import add_large_graphs
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -77,6 +78,11 @@ def written(instance: object, seam: Seam, value: object) -> Iterator[None]:
         write(instance, seam, before)
 
 
+def replaced(seam: Seam, function: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Put `function` in the place of a module's, for the time of a block."""
+    return written(seam.locate()[0], seam, function)
+
+
 @contextlib.contextmanager
 def extended(seam: Seam, values: Collection[str]) -> Iterator[None]:
     """Add to a list for the time of a block."""
@@ -86,6 +92,13 @@ def extended(seam: Seam, values: Collection[str]) -> Iterator[None]:
     finally:
         for value in values:
             seam.get().remove(value)
+
+
+def default_variable(name: str, value: str) -> bool:
+    """Set one of SGLang's variables for this process and its workers, unless the operator has."""
+    is_unset = name not in os.environ
+    os.environ.setdefault(name, value)
+    return is_unset
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Larger prefill graphs for the fast path, where SGLang's default stops at 2,048 tokens.
+"""Prefill graphs for the fast path, where SGLang's default has none or stops at 2,048 tokens.
 
 Without a graph, the host can take longer to launch a layer than the GPU takes to run it.
 """
@@ -18,6 +18,8 @@ from nsa_plugin.serving.stock.seam import writes
 _PHASE = "sglang.srt.model_executor.cuda_graph_config.PhaseConfig"
 _SIZE_LIST = writes(f"{_PHASE}.bs", "The fast path adds larger prefill graphs.")
 _LARGEST = writes(f"{_PHASE}.max_bs", "It follows that list.")
+_KIND = writes(f"{_PHASE}.backend", "The fast path turns on DeepSeek-V4's prefill graphs.")
+_SWITCHES = ("cuda_graph_backend_prefill", "disable_cuda_graph", "disable_prefill_cuda_graph")
 LARGE_GRAPHS = Feature("larger prefill graphs", (_SIZE_LIST, _LARGEST))
 MOST_TOKENS = 8192
 _SIZES = (*range(2304, 4096, 256), *range(4096, MOST_TOKENS + 1, 512))
@@ -38,6 +40,24 @@ def add_large_graphs(resolved: ResolvedFlags) -> None:
         )
         changes.write(graphs, _SIZE_LIST, [*graphs.bs, *added])
         changes.write(graphs, _LARGEST, added[-1])
+
+
+def enable_graphs(resolved: ResolvedFlags) -> None:
+    """Turn on the prefill graphs that SGLang has turned off for the model's sake alone."""
+    graphs = resolved.cuda_graph_config.prefill
+    is_chosen = any(getattr(resolved, flag) for flag in _SWITCHES)
+    if graphs.backend != "disabled" or is_chosen or not _is_plain(resolved):
+        return
+    sizes = [size for size in graphs.bs or () if size <= MOST_TOKENS]
+    if sizes and is_hopper(torch.device(resolved.device)):
+        Feature("prefill graphs", (*LARGE_GRAPHS.seams, _KIND)).require("NSA_PLUGIN_FAST")
+        warn_once(
+            f"the fast path turns on prefill graphs of up to {sizes[-1]:,} tokens, which take "
+            "memory. To keep SGLang's default, pass --cuda-graph-backend-prefill disabled"
+        )
+        changes.write(graphs, _KIND, "breakable")
+        changes.write(graphs, _SIZE_LIST, sizes)
+        changes.write(graphs, _LARGEST, sizes[-1])
 
 
 def _is_plain(resolved: ResolvedFlags) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -39,6 +39,7 @@ class ResolvedFlags(Protocol):
     chunked_prefill_size: int
     max_total_tokens: int | None
     enable_return_indexer_topk: bool
+    tp_size: int
     pp_size: int
     attn_cp_size: int
     moe_a2a_backend: str
@@ -46,15 +47,22 @@ class ResolvedFlags(Protocol):
     lora_paths: object
     enable_two_batch_overlap: bool
     enable_torch_compile: bool
+    enable_memory_saver: bool
+    enable_hisparse: bool
+    enable_deepseek_v4_fp4_indexer: bool
+    dsa_topk_backend: str
+    disaggregation_mode: str
 
 
 class HfConfig(Protocol):
     architectures: list[str]
     num_hidden_layers: int
+    num_attention_heads: int
 
 
 class ModelConfig(Protocol):
     hf_config: HfConfig
+    hf_text_config: Any
     dtype: torch.dtype
     v_head_dim: int
 

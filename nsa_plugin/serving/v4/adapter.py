@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from nsa_plugin.serving.family import Adapter, refuse_determinism
-from nsa_plugin.serving.feature import Feature, Report, reports_with_draft
-from nsa_plugin.serving.stock import changes, drafts, release
+from nsa_plugin.serving.feature import DETERMINISTIC, Feature, Report, reports_with_draft
+from nsa_plugin.serving.stock import changes, drafts, flags, release
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner, ResolvedFlags
 from nsa_plugin.serving.stock.seam import calls, overrides
 from nsa_plugin.serving.v4 import stock as compat
@@ -39,6 +39,11 @@ COMPRESSOR = Feature(
             "forward_batch, in_capture",
             "A replay is counted.",
         ),
+        overrides(
+            f"{BACKEND}.prepare_forward_metadata_for_breakable_cuda_graph_replay",
+            "capture_metadata, forward_batch, ...",
+            "A prefill graph's replay is counted.",
+        ),
         calls(f"{BACKEND}._get_paged_compress_metadata", "compress_ratio", "It has stock's plan."),
     ),
 )
@@ -70,28 +75,42 @@ class V4Adapter(Adapter):
     @staticmethod
     def check_flags(resolved: ResolvedFlags, config: HfConfig, settings: Settings) -> None:
         if resolved.enable_deterministic_inference:
-            refuse_determinism("DeepSeek-V4's top-k is stock's, and varies by run")
-        if settings.fast:
+            from nsa_plugin.serving.v4.deterministic import prepare
+
+            V4Adapter.refuse_what_varies(resolved, settings)
+            COMPRESSOR.require(DETERMINISTIC)
+            if obstacle := prepare(config):
+                refuse_determinism(obstacle)
+        if settings.fast or resolved.enable_deterministic_inference:
             from nsa_plugin.serving.v4.fast import require_seams
 
-            require_seams(config, settings)
+            require_seams(config, settings, resolved.enable_deterministic_inference)
         if resolved.speculative_adaptive:
             most = drafts.most_adaptive_tokens(resolved)
             _require_draft_depth(most, f"--speculative-adaptive may draft {most} tokens")
         _require_draft_depth(resolved.speculative_num_draft_tokens)
+
+    @staticmethod
+    def add_graphs(resolved: ResolvedFlags, config: HfConfig, settings: Settings) -> None:
+        if settings.fast >= {"prefill", "indexer"}:
+            from nsa_plugin.serving.v4.default_graphs import turn_graphs_on
+
+            turn_graphs_on(resolved, config)
 
     def serve(self, backend: Any, runner: ModelRunner, role: str) -> None:
         if not self.selected or not self.can_run(COMPRESSOR):
             return
         from nsa_plugin.serving.v4.backend import PluginV4Backend
 
+        deterministic = flags.is_deterministic()
         if type(backend) is not PluginV4Backend.__base__:
+            if deterministic:
+                refuse_determinism(f"the {role} backend is a {type(backend).__name__}")
             self.decline(f"the {role} backend", f"it is a {type(backend).__name__}")
             return
         _require_draft_depth(backend.speculative_num_draft_tokens)
-        changes.subclass(backend, PluginV4Backend).setup(self.watcher)
-        if self.settings.fast:
-            self._speed_up(backend, runner)
+        changes.subclass(backend, PluginV4Backend).setup(self.watcher, invariant=deterministic)
+        self._speed_up(backend, runner, deterministic)
         if role == "target":
             self._target = self._target or backend
             self._ratios = set(getattr(runner.model_config.hf_config, "compress_ratios", ())) - {0}
@@ -100,21 +119,25 @@ class V4Adapter(Adapter):
         reports = self._compressor_reports(self._target) if self._target else []
         if self.fast:
             reports += reports_with_draft(self.fast)
-            reports.append(Report.left("the indexer and the metadata", "we have none for V4"))
         else:
-            reports.append(Report.left("attention and its metadata", "NSA_PLUGIN_FAST is off"))
+            reports.append(
+                Report.left("attention, the indexer and their metadata", "NSA_PLUGIN_FAST is off")
+            )
         return reports + self.declined()
 
     def is_verified(self) -> bool:
         return self.is_fast() or (self.watcher is not None and self.watcher.has_recordings())
 
-    def _speed_up(self, backend: object, runner: ModelRunner) -> None:
-        from nsa_plugin.serving.v4 import fast
-
+    def _speed_up(self, backend: object, runner: ModelRunner, deterministic: bool) -> None:
         model = "draft" if runner.is_draft_worker else "target"
-        if model not in self.fast:
+        if not (self.settings.fast or deterministic):
+            from nsa_plugin.serving.agreement import announce_default
+
+            announce_default(model)
+        elif model not in self.fast:
+            from nsa_plugin.serving.v4 import fast
+
             self.fast[model] = fast.start(backend, runner, self.settings, self.watcher)
-        fast.take_over(backend, self.fast[model])
 
     def _compressor_reports(self, target: PluginV4Backend) -> list[Report]:
         from nsa_plugin.serving.v4.backend import LONGEST_PREFILL
@@ -127,7 +150,9 @@ class V4Adapter(Adapter):
         # A cache format shows itself in the first step, which graph capture has run by now.
         if self._ratios & RATIOS and (target.has_compressed or not target.uncovered):
             long_steps = f"ratio-128 steps above {LONGEST_PREFILL:,} tokens"
-            reports += [Report.running(COMPRESSOR.name), Report.left(long_steps, "it is faster")]
+            reports.append(Report.running(COMPRESSOR.name))
+            if not flags.is_deterministic():
+                reports.append(Report.left(long_steps, "it is faster"))
         return reports
 
 

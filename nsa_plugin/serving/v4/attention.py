@@ -18,15 +18,16 @@ from nsa_plugin.kernels.attention import gathered, window, window_prefill
 from nsa_plugin.kernels.attention.cache_rows import CacheRows
 from nsa_plugin.kernels.attention.window import window_sparse_attention
 from nsa_plugin.kernels.attention.window_prefill import window_prefill_attention
-from nsa_plugin.serving.feature import FastFeature, FastPath, Report
-from nsa_plugin.serving.route import WORK
+from nsa_plugin.serving.feature import FastFeature, Report
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.batches import MODES, place_of
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.stock.seam import calls, wraps
-from nsa_plugin.serving.v4 import costs
+from nsa_plugin.serving.v4 import costs, route
 from nsa_plugin.serving.v4.model import V4Model
+from nsa_plugin.serving.v4.route import FAST, ROUTE, launched
 from nsa_plugin.serving.v4.stock import BACKEND, POOL
+from nsa_plugin.verify.report import Place
 from nsa_plugin.verify.window import compare_window
 
 _ATTENTION = wraps(
@@ -49,19 +50,18 @@ _SEAMS = (
         for name in ("get_swa_key_buffer_radix", "get_extra_key_buffer", "get_extra_key_page_size")
     ),
 )
-_FAST: changes.Mark[FastPath[V4Model]] = changes.Mark("nsa_plugin_fast")
-"""On a model's attention layers, which all of its backends are given."""
+INVARIANT_SPLITS = 2
+"""Deterministic inference needs one count for every batch. More would slow a prefill down."""
 
 
 class _WindowAttention(FastFeature[V4Model]):
     def obstacle(self) -> str | None:
-        heads = self.model.heads
-        return f"a rank has {heads} heads, and stock pads few" if heads > costs.MOST_HEADS else None
+        if self.model.heads > costs.MOST_HEADS and not self.model.deterministic:
+            return f"a rank has {self.model.heads} heads, and stock pads few"
+        return None
 
     def install(self) -> None:
         changes.wrap(_ATTENTION, _attend)
-        for layer in self.model.layers:
-            _FAST.put(layer, self.fast)
 
     def warm_up(self) -> None:
         for heads in gathered.head_shares(self.model.heads):
@@ -80,21 +80,28 @@ class WindowDecode(_WindowAttention):
 
 
 class WindowPrefill(_WindowAttention):
-    name, part, seams = "prefill attention", "prefill", (*_SEAMS, _WORKSPACE)
+    name, part, seams = "prefill attention", "prefill", (*_SEAMS, _WORKSPACE, route.ROUTING)
 
     def obstacle(self) -> str | None:
         if getattr(self.model.backend, "is_dsv41", False) and not _WORKSPACE.exists():
             return "this SGLang's top-k for V4.1 may not write slots in prefill"
         return super().obstacle()
 
+    def install(self) -> None:
+        super().install()
+        route.install()
+        if _WORKSPACE.exists():
+            changes.wrap(_WORKSPACE, _needs_workspace)
+
     def warm_up(self) -> None:
         super().warm_up()
-        window_prefill.load(window_prefill.head_share(self.model.heads), self.model.device)
+        if not self.model.deterministic:
+            window_prefill.load(window_prefill.head_share(self.model.heads), self.model.device)
 
-    @staticmethod
-    def redirect(backend: object) -> None:
-        if _WORKSPACE.exists():
-            changes.wrap_on(backend, _WORKSPACE, lambda *_, **__: False)
+
+def _needs_workspace(stock: Callable[..., bool], backend: Any, *args: Any, **kwargs: Any) -> bool:
+    fast = FAST.of(backend.model_runner)
+    return not (fast and fast.get(WindowPrefill)) and stock(backend, *args, **kwargs)
 
 
 def _attend(
@@ -111,39 +118,56 @@ def _attend(
     **others: object,
 ) -> torch.Tensor:
     """`others` are for kernels that also rotate their result, which Hopper's do not."""
-    fast, is_decode = _FAST.of(layer), forward_batch.forward_mode in MODES
+    fast, is_decode = FAST.of(backend.model_runner), forward_batch.forward_mode in MODES
     is_ours = fast and fast.get(WindowDecode if is_decode else WindowPrefill)
     is_plain = not forward_batch.forward_mode.is_idle() and set(others.values()) <= {None}
     if not (fast and is_ours and is_plain):
-        _count(backend, "stock")
+        launched(backend, "attention", "stock")
         arguments = (q, k, v, layer, forward_batch, compress_ratio, save_kv_cache, attn_sink)
         return stock(backend, *arguments, **others)
     if save_kv_cache:
         backend.store_cache(layer.layer_id, k, forward_batch)
+    # Stock's pause in a graph copies the result into a buffer with the padded heads.
+    heads = q.shape[1] if is_in_breakable_cuda_graph() else fast.model.heads
+    result, place = q.new_empty(len(q), heads, q.shape[2]), place_of(forward_batch)
+    attend_into(result, fast.model, backend, place, layer.layer_id, compress_ratio, q, attn_sink)
+    return result
 
-    recent, compressed = _caches(backend, layer.layer_id, compress_ratio, len(q))
-    rows, heads, scale = len(recent.slots), layer.tp_q_head_num, backend.softmax_scale
-    # A graph's pause copies the result into a buffer with the padded heads.
-    result = q.new_empty(q.shape if is_in_breakable_cuda_graph() else (len(q), heads, q.shape[2]))
-    if rows < len(q):
-        result[rows:].zero_()
-    q, sinks, out = q[:rows, :heads], attn_sink[:heads], result[:rows, :heads]
-    is_banded = not is_decode and _bands_win(forward_batch, out, compressed, compress_ratio)
-    kernel = "banded" if is_banded else "gathered"
-    _count(backend, kernel)
-    attend = window_prefill_attention if is_banded else window_sparse_attention
-    attend(q, recent, compressed, sinks, scale, out=out)
 
-    checks = fast.model.checks
-    if checks and checks.covers(layer.layer_id, rows) and not _has_rings(backend.token_to_kv_pool):
-        place, caches = place_of(forward_batch), [recent, *filter(None, [compressed])]
-        name, pages = f"layer {layer.layer_id} attention", [cache[:2] for cache in caches]
+def attend_into(
+    result: torch.Tensor,
+    model: V4Model,
+    backend: Any,
+    place: Place,
+    layer_id: int,
+    ratio: int,
+    q: torch.Tensor,
+    sinks: torch.Tensor,
+) -> None:
+    """Write the rank's own heads of `result`. Rows without a query or without tables get zeros."""
+    recent, compressed = _caches(backend, layer_id, ratio, len(q))
+    rows, heads, scale = len(recent.slots), model.heads, backend.softmax_scale
+    if rows < len(result):
+        result[rows:, :heads].zero_()
+    q, sinks, out = q[:rows, :heads], sinks[:heads], result[:rows, :heads]
+    batch = ROUTE.of(backend) if place.mode == "prefill" else None
+    # Under V4.1's bounded replay, the later layers have fewer rows than the batch.
+    if batch and ratio in batch.banded and rows >= costs.FEWEST_BANDED_ROWS:
+        kernel = "banded"
+        window_prefill_attention(q, recent, compressed, sinks, scale, out=out)
+    else:
+        kernel, splits = "gathered", INVARIANT_SPLITS if model.deterministic else None
+        window_sparse_attention(q, recent, compressed, sinks, scale, splits=splits, out=out)
+    launched(backend, "attention", kernel)
+
+    checks = model.checks
+    if checks and checks.covers(layer_id, rows) and not _has_rings(backend.token_to_kv_pool):
+        caches = [recent, *filter(None, [compressed])]
+        name, pages = f"layer {layer_id} attention", [cache[:2] for cache in caches]
         compare = partial(compare_window, place, name, pages, sinks, scale)
         tables: list[Any] = [table for cache in caches for table in cache[2:]]
         # The model rotates `out` in place, and later layers rewrite the compressed slots.
-        op = f"{kernel} attention"
-        checks.add(op, place, layer.layer_id, compare, q, out, *tables, may_hold=False)
-    return result
+        checks.add(f"{kernel} attention", place, layer_id, compare, q, out, *tables, may_hold=False)
 
 
 def _caches(
@@ -169,17 +193,3 @@ def _caches(
 def _has_rings(pool: object) -> bool:
     """Whether each request keeps its window apart, as under V4.1's bounded replay."""
     return getattr(pool, "request_window", None) is not None
-
-
-def _bands_win(
-    batch: ForwardBatch, out: torch.Tensor, compressed: CacheRows | None, ratio: int
-) -> bool:
-    candidates = selected = 0
-    if compressed is not None:
-        candidates, selected = int(batch.seq_lens_cpu.max()) // ratio, compressed.slots.shape[1]
-    return costs.bands_win(out.shape[0], out.shape[1], candidates, selected)
-
-
-def _count(backend: object, kernel: str) -> None:
-    if work := WORK.of(backend):
-        work.launched("attention", kernel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +13,7 @@ from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
 from nsa_plugin.counters import BATCHES
 from nsa_plugin.kernels.compress import compress_into_cache
+from nsa_plugin.serving.family import refuse_determinism
 from nsa_plugin.serving.log import warn_once
 from nsa_plugin.serving.route import WORK, Work
 from nsa_plugin.serving.stock.batches import MODES
@@ -36,9 +38,10 @@ class _Step(NamedTuple):
 
 
 class PluginV4Backend(DeepseekV4AttnBackend):
-    def setup(self, watcher: GraphWatcher | None) -> None:
+    def setup(self, watcher: GraphWatcher | None, invariant: bool = False) -> None:
         """Stands in for a constructor: the object is stock's, with its class replaced."""
-        self._watcher = watcher
+        self._watcher, self._invariant = watcher, invariant
+        self._longest_prefill = math.inf if invariant else LONGEST_PREFILL
         self._online = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
         self._mailbox = torch.zeros(MAILBOX_ROWS * 512, dtype=torch.int32, device=self.device)
         self._graph_work: dict[tuple[object, int], Work] = {}
@@ -67,12 +70,19 @@ class PluginV4Backend(DeepseekV4AttnBackend):
         self._count_batch(forward_batch.batch_size)
         if work := self._graph_work.get(graph):
             work.replay.add()
-        WORK.put(self, Work(is_graph=False))  # for what the pauses of a prefill graph launch
+
+    def prepare_forward_metadata_for_breakable_cuda_graph_replay(
+        self, capture_metadata: object, forward_batch: ForwardBatch, **options: object
+    ) -> None:
+        super().prepare_forward_metadata_for_breakable_cuda_graph_replay(
+            capture_metadata, forward_batch, **options
+        )
+        self._count_batch(forward_batch.extend_num_tokens or 0)
 
     def _count_batch(self, tokens: int) -> None:
         """The draft model has no compressor, and so is never counted."""
         if self.has_compressed:
-            is_shared = self.uncovered or tokens > LONGEST_PREFILL
+            is_shared = self.uncovered or tokens > self._longest_prefill
             BATCHES.add("compressor", "fused and stock" if is_shared else "fused")
 
     def forward_unified(
@@ -90,10 +100,12 @@ class PluginV4Backend(DeepseekV4AttnBackend):
     def _forward_compress_all_in_one(self, **call: Any) -> None:
         ratio = call["compress_ratio"]
         foreign = ONLINE if self._online and ratio == 128 else compat.foreign_store(call)
+        if foreign and self._invariant:
+            refuse_determinism(f"stock's compressor would serve {foreign}")
         if foreign and foreign not in self.uncovered:
             self.uncovered.append(foreign)
             warn_once(f"left to stock: {foreign}, which our compressor lacks")
-        if foreign or (ratio == 128 and len(call["kv_score_input"]) > LONGEST_PREFILL):
+        if foreign or (ratio == 128 and len(call["kv_score_input"]) > self._longest_prefill):
             return super()._forward_compress_all_in_one(**call)
 
         batch, layer_id = self._step
@@ -122,6 +134,7 @@ class PluginV4Backend(DeepseekV4AttnBackend):
             eps=norm.variance_epsilon,
             disjoint=disjoint,
             mailbox=self._mailbox,
+            invariant=self._invariant,
         )
         if self._watcher and disjoint:
             kind = "target_verify" if batch.forward_mode.is_target_verify() else "decode"

@@ -1,17 +1,34 @@
-"""Which of our kernels is faster for DeepSeek-V4, from `python -m benchmarks window`."""
+"""Which route is fastest for a batch of DeepSeek-V4, from `python -m benchmarks window topk`."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nsa_plugin.serving.split_costs import Ranks, selecting_ns, split_wins
 
 MOST_HEADS = 16
 """Stock pads a rank's heads to 64. More than these have not been timed."""
 FEWEST_BANDED_ROWS = 512
 """Fewer rows make too few bands to fill the GPU, where the gathering kernel splits each row."""
+INDEXED_RATIO = 4
+"""The indexer has one key for so many tokens."""
 _MOST_CANDIDATES = {8: 8, 16: 12}
 """By heads: a row may choose among this many tokens for each that it selects. With more, its
 neighbours select other tokens, and a band would read as many as its rows do singly."""
+_INDEX_QUERY_HEAD_NS = 0.35
+"""Projecting, rotating and quantising one head of a row. This is an estimate from its size."""
 
 
-def bands_win(rows: int, heads: int, candidates: int, selected: int) -> bool:
+def bands_win(heads: int, candidates: int, selected: int) -> bool:
     """A row of the batch selects up to `selected` compressed tokens among up to `candidates`."""
-    most = _MOST_CANDIDATES[8 if heads <= 8 else 16]
-    return rows >= FEWEST_BANDED_ROWS and candidates <= most * selected
+    return candidates <= _MOST_CANDIDATES[8 if heads <= 8 else 16] * selected
+
+
+def splitting_scores_wins(
+    new: Sequence[int], total: Sequence[int], top_k: int, index_heads: int, ranks: Ranks
+) -> bool:
+    """`new` has each request's rows, and `total` its tokens with its prefix."""
+    scores = sum(n * (t - n / 2) for n, t in zip(new, total, strict=True)) / INDEXED_RATIO
+    queries = sum(new) * index_heads * _INDEX_QUERY_HEAD_NS * ranks.card.matrix_slowdown
+    unsplit = queries + selecting_ns(scores, index_heads, ranks.card)
+    return split_wins(unsplit, sum(new) * top_k, ranks)

@@ -5,9 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
+from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
 from sglang.srt.layers.radix_attention import RadixAttention
 
 from nsa_plugin.kernels.common.cuda import is_hopper
+from nsa_plugin.serving.card import Card
+from nsa_plugin.serving.ranks import Group
+from nsa_plugin.serving.split_costs import Ranks
 from nsa_plugin.serving.stock import flags
 from nsa_plugin.serving.stock.protocols import ModelRunner
 from nsa_plugin.serving.verifier.spot_checks import SpotChecks
@@ -17,15 +21,24 @@ if TYPE_CHECKING:
 
 
 class V4Model:
-    deterministic = False
-
-    def __init__(self, backend: Any, runner: ModelRunner, watcher: GraphWatcher | None) -> None:
+    def __init__(
+        self,
+        backend: Any,
+        runner: ModelRunner,
+        deterministic: bool,
+        group: Group | None,
+        watcher: GraphWatcher | None,
+    ) -> None:
         """`backend` is the model's first."""
-        self.backend, self.runner = backend, runner
+        self.backend, self.runner, self.group, self.watcher = backend, runner, group, watcher
+        self.deterministic, self.is_draft = deterministic, runner.is_draft_worker
         self.config, self.flags = runner.model_config.hf_config, flags.resolved(runner.server_args)
         self.device: torch.device = backend.req_to_token.device
+        self.card = Card.of(self.device)
+        self.top_k: int = runner.model_config.hf_text_config.index_topk
         modules: list[Any] = list(runner.model.modules())
         self.layers = [module for module in modules if isinstance(module, RadixAttention)]
+        self.indexers = [module for module in modules if isinstance(module, C4Indexer)]
         layer_ids = [layer.layer_id for layer in self.layers]
         self.checks = SpotChecks(watcher, layer_ids) if watcher else None
 
@@ -33,6 +46,13 @@ class V4Model:
     def heads(self) -> int:
         """One rank's, before stock pads them."""
         return self.layers[0].tp_q_head_num
+
+    @property
+    def index_heads(self) -> int:
+        return self.indexers[0].n_heads
+
+    def ranks(self) -> Ranks:
+        return Ranks.of(self.group, self.card)
 
     def obstacle(self) -> str | None:
         pool = self.backend.token_to_kv_pool

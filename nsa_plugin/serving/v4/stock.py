@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-BACKEND = "sglang.srt.layers.attention.deepseek_v4_backend.DeepseekV4AttnBackend"
+MODULE = "sglang.srt.layers.attention.deepseek_v4_backend"
+BACKEND = f"{MODULE}.DeepseekV4AttnBackend"
+INDEXER_MODULE = "sglang.srt.layers.attention.dsv4.indexer"
+INDEXER = f"{INDEXER_MODULE}.C4Indexer"
+MODEL_MODULE = "sglang.srt.models.deepseek_v4"
 POOL = "sglang.srt.mem_cache.deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool"
 
 
