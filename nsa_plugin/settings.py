@@ -9,6 +9,7 @@ from pathlib import Path
 
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
+SELECT = "NSA_PLUGIN_SELECT"
 FAST_PARTS = ("prefill", "decode", "indexer", "split")
 
 
@@ -41,6 +42,11 @@ class Settings:
 def expanded(path: str) -> Path:
     """Expand a leading ~, which reaches us from unit files, manifests and `--flag=~/path`."""
     return Path(os.path.expanduser(path))
+
+
+def is_selected_by_variable() -> bool:
+    """Whether the plugin serves models with sparse attention though no flag names it."""
+    return _flag(SELECT, False)
 
 
 def verify_every() -> int:

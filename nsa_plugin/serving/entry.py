@@ -8,11 +8,11 @@ from typing import NoReturn
 
 from nsa_plugin.serving.families import FAMILIES
 from nsa_plugin.serving.family import Adapter
-from nsa_plugin.serving.flags import NAME, is_selected, resolve_flags
+from nsa_plugin.serving.flags import NAME, SELECTED, is_selected, resolve_flags
 from nsa_plugin.serving.stock import changes, flags, release
 from nsa_plugin.serving.stock.protocols import ModelRunner
 from nsa_plugin.serving.stock.seam import writes
-from nsa_plugin.settings import verify_every
+from nsa_plugin.settings import SELECT, is_selected_by_variable, verify_every
 
 _CHOICES = writes(
     "sglang.srt.server_args.ATTENTION_BACKEND_CHOICES", "It makes the flag accept our name."
@@ -24,10 +24,16 @@ _REGISTRY = writes(
 
 
 @functools.cache
-def install() -> None:
+def install_flags() -> None:
+    """This may run while SGLang is still being imported, so it touches only `server_args`."""
     changes.extend(_CHOICES, [NAME])
-    changes.add_entry(_REGISTRY, NAME, _refuse_unresolved)
     changes.wrap(flags.RESOLVER, resolve_flags)
+
+
+@functools.cache
+def install() -> None:
+    install_flags()
+    changes.add_entry(_REGISTRY, NAME, _refuse_unresolved)
     for family in FAMILIES:
         for name in _REGISTRY.get().keys() & family.backend_names:
             changes.wrap_entry(_REGISTRY, name, functools.partial(_create, family))
@@ -53,6 +59,11 @@ def _create(
     family: type[Adapter], create_stock: Callable[[ModelRunner], object], runner: ModelRunner
 ) -> object:
     """Build stock's backend; take it over if selected, or audit it if the verifier is on."""
+    if is_selected_by_variable() and SELECTED.of(runner.server_args) is None:
+        raise RuntimeError(
+            f"{SELECT} is set here, but had no effect where ServerArgs was resolved. Set it "
+            "before that process imports SGLang. If SGLANG_PLATFORM is set, unset it."
+        )
     if not is_selected(runner) and not verify_every():
         return create_stock(runner)
     from nsa_plugin.serving.runtime import runtime
@@ -63,6 +74,6 @@ def _create(
 def _refuse_unresolved(runner: ModelRunner) -> NoReturn:
     release.require_supported()
     raise RuntimeError(
-        f"{NAME} was loaded after ServerArgs had been resolved. Pass the arguments to "
-        "sglang.Engine directly, or call nsa_plugin.serving.register() before building ServerArgs."
+        f"{NAME} was loaded after ServerArgs had been resolved. Set {SELECT}=1 for the process "
+        "that builds ServerArgs, or call nsa_plugin.serving.register() there first."
     )

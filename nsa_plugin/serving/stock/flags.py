@@ -27,6 +27,12 @@ _DETERMINISTIC_LISTS = (
 )
 
 
+def needs_resolving(server_args: ServerArgs) -> bool:
+    """Newer releases call the resolver again in each worker. A placeholder has no model."""
+    is_placeholder = server_args.model_path.lower() in ("none", "dummy")
+    return not is_placeholder and not getattr(server_args, "_resolution_finished", False)
+
+
 def hf_config(server_args: ServerArgs) -> HfConfig:
     if hasattr(server_args, "get_model_config"):
         return server_args.get_model_config().hf_config
