@@ -7,20 +7,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from types import GenericAlias
 from typing import Any, TypeVar, cast
 
 import torch
 
 Op = TypeVar("Op", bound=Callable[..., Any])
-_SCHEMA_TYPES = {
-    "torch.Tensor": "Tensor",
-    "torch.Tensor | None": "Tensor?",
-    "int": "SymInt",
-    "int | None": "SymInt?",
-    "float": "float",
-    "bool": "bool",
-}
 
 
 def is_traced(values: Iterable[object]) -> bool:
@@ -49,11 +42,11 @@ def operator(
     """
 
     def register(op: Op) -> Op:
-        parameters = dict(inspect.signature(op).parameters)
+        parameters = dict(inspect.signature(op, eval_str=True).parameters)
         takes_out = parameters.pop("out", None) is not None
         names = tuple(parameters)
         defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-        declared = ", ".join(_declare(p, p.name in mutates) for p in parameters.values())
+        types = {name: p.annotation for name, p in parameters.items()}
         name = f"nsa_plugin::{op.__name__.lstrip('_')}"
 
         def named(values: Iterable[object]) -> dict[str, object]:
@@ -65,8 +58,8 @@ def operator(
         def run_into(outs: list[torch.Tensor], *values: object) -> None:
             op(**named(values), out=outs[0] if results == 1 else tuple(outs))
 
-        returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-        schema = f"({declared}) -> {returned}"
+        returned = torch.Tensor if results == 1 else GenericAlias(tuple, (torch.Tensor,) * results)
+        schema = _schema(types, returned, mutates)
         fresh = torch.library.custom_op(name, run, mutates_args=mutates, schema=schema)
         fresh.register_fake(lambda *values: allocate(**named(values)))
         if backward:
@@ -75,7 +68,7 @@ def operator(
                 setup_context=_save_results,
             )
         if takes_out:
-            schema = f"(Tensor(out!)[] outs, {declared}) -> ()"
+            schema = _schema({"outs": list[torch.Tensor]} | types, None, ("outs", *mutates))
             into = torch.library.custom_op(
                 f"{name}_into", run_into, mutates_args=("outs", *mutates), schema=schema
             )
@@ -103,9 +96,13 @@ def operator(
     return register
 
 
-def _declare(parameter: inspect.Parameter, is_mutated: bool) -> str:
-    kind = f"Tensor({parameter.name}!)" if is_mutated else _SCHEMA_TYPES[parameter.annotation]
-    return f"{kind} {parameter.name}"
+def _schema(types: Mapping[str, Any], returned: Any, mutates: tuple[str, ...]) -> str:
+    """Return the schema of an operator that takes arguments of these types, all by position."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, kind, annotation=types[name]) for name in types]
+    prototype: Any = lambda: None  # noqa: E731 (torch reads only its signature)
+    prototype.__signature__ = inspect.Signature(parameters, return_annotation=returned)
+    return torch.library.infer_schema(prototype, mutates_args=mutates)
 
 
 def _save_results(ctx: Any, inputs: tuple, output: Any) -> None:
