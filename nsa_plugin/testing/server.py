@@ -38,7 +38,11 @@ TINY = (
     "--cuda-graph-bs-decode 1 4 8 --cuda-graph-backend-prefill disabled"
 )
 """What a tiny model's server starts with, unless later flags say otherwise."""
-_VARIABLES = {"SGLANG_DSV4_FP4_EXPERTS": "0"}
+_VARIABLES = {
+    "SGLANG_DSV4_FP4_EXPERTS": "0",
+    # /health then only tells whether the warm-up is over, and sends no request of its own.
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+}
 _DEFAULT_VARIABLES = {
     # After a crash SGLang would otherwise spend up to a minute on dumps before it exits.
     "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
@@ -95,7 +99,6 @@ class Server:
         if self.shares_gpu:
             launcher = ("-m", one_gpu.__name__, *launcher)
         self.log, self._ready, self._stopped = log, False, False
-        self._warms_up = "--skip-server-warmup" not in arguments
         # SGLang 1.0.1 profiles, updates weights and releases memory only for the holder of a key.
         self.admin_key = secrets.token_hex(16)
         with contextlib.ExitStack() as held, log.open("w") as output:
@@ -127,21 +130,19 @@ class Server:
         return self.log.read_text(errors="replace")
 
     def wait(self, timeout: float = 1800) -> None:
-        """Return once the server answers. Raise `ChildProcessError` once it cannot."""
+        """Return once the server has warmed up. Raise `ChildProcessError` once it cannot."""
         deadline = time.monotonic() + timeout
         while not self._ready:
-            output = self.output()
-            if self.process.poll() is not None or _WORKER_FAILED in output:
+            if self.process.poll() is not None or _WORKER_FAILED in self.output():
                 raise ChildProcessError(f"SGLang did not start:\n{self._cause()}")
             if time.monotonic() > deadline:
                 raise ChildProcessError(f"SGLang did not start in {timeout} s:\n{self._cause()}")
-            # The port opens before SGLang's own warm-up, whose end only the log tells.
-            self._ready = (not self._warms_up or "fired up" in output) and self._answers()
+            self._ready = self._is_healthy()
             time.sleep(0 if self._ready else 0.1)
 
-    def _answers(self) -> bool:
+    def _is_healthy(self) -> bool:
         try:
-            with self._open("/model_info", None, timeout=5):
+            with self._open("/health", None, timeout=5):
                 return True
         except (OSError, http.client.HTTPException):
             return False

@@ -22,6 +22,17 @@ class Reply(http.server.SimpleHTTPRequestHandler):
 time.sleep(0.5)
 http.server.HTTPServer(("127.0.0.1", int(flag("--port"))), Reply).serve_forever()
 """
+WARMING_UP = """
+import http.server, sys
+class Reply(http.server.SimpleHTTPRequestHandler):
+    probes = 0
+    def do_GET(self):
+        Reply.probes += self.path == "/health"
+        status = 503 if self.path == "/health" and Reply.probes < 3 else 200
+        self.wfile.write(f"HTTP/1.0 {status} -\\r\\n\\r\\n[{Reply.probes}]".encode())
+port = int(sys.argv[sys.argv.index("--port") + 1])
+http.server.HTTPServer(("127.0.0.1", port), Reply).serve_forever()
+"""
 FAILING_RANK = """
 import time
 print("[TP1] Scheduler hit an exception: Traceback:\\n  File\\nValueError: the cause")
@@ -37,6 +48,12 @@ def test_a_starting_server_holds_its_port_and_is_ready_once_it_answers(tmp_path)
         assert server.request("/") == ["the reason"]
         with pytest.raises(ChildProcessError, match=r"403.*the reason"):
             server.request("/refused")
+
+
+def test_a_server_that_warms_up_is_waited_for_whatever_its_log_says(tmp_path):
+    with Server(tmp_path, tmp_path / "log", "", None, ("-c", WARMING_UP), base_flags="") as server:
+        server.wait(60)
+        assert server.request("/probes") == [3]
 
 
 @pytest.mark.parametrize("code", [FAILING_RANK, "raise ValueError('the cause')"])
