@@ -66,8 +66,10 @@ def _create(
         )
     if not is_selected(runner) and not verify_every():
         return create_stock(runner)
+    from nsa_plugin.serving.pipeline import leave_room_for_receives
     from nsa_plugin.serving.runtime import runtime
 
+    leave_room_for_receives(runner.server_args)
     return runtime().serve(family, create_stock(runner), runner)
 
 

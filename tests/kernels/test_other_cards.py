@@ -48,6 +48,16 @@ def test_the_topk_takes_the_widest_cluster_that_fits(card):
     assert topk.choose_plan(1, None, card(32, 6)).blocks == 4
 
 
+@pytest.mark.parametrize(("limits", "widest"), [((132, 16), 8), ((78, 10), 4), ((32, 6), 1)])
+def test_clusters_fit_beside_32_held_multiprocessors(limits, widest, card, monkeypatch):
+    monkeypatch.setattr(cuda, "_held_processors", 32)
+    device = card(*limits)
+    assert sparse_mla.choose_plan(1, 16, True, None, device).splits == widest
+    assert topk.choose_plan(1, None, device).blocks == widest
+    fixed = {sparse_mla.choose_plan(rows, 16, True, 8, device).splits for rows in range(1, 300)}
+    assert fixed == {widest}
+
+
 @pytest.mark.gpu
 def test_the_driver_allows_at_least_the_portable_cluster(device):
     assert sparse_mla.choose_plan(1, 16, True, 16, device).splits in (8, 16)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,9 @@ _ATTRIBUTE = driver.CUlaunchAttributeID
 _PROPERTY = driver.CUfunction_attribute
 _SHARED_BYTES_LIMIT = 227 * 1024
 _OLDEST_NVRTC = (12, 6)
+_MOST_GPCS = 8
+"""A cluster runs within one of a Hopper card's groups of multiprocessors, its GPCs."""
+_held_processors = 0
 
 
 class Source(NamedTuple):
@@ -43,6 +47,15 @@ def is_hopper(device: torch.device) -> bool:
 @functools.cache
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def expect_held_processors(count: int) -> None:
+    """Narrow clusters so that they can start while another kernel holds so many multiprocessors.
+
+    Launch plans are kept, so call this before the first launch.
+    """
+    global _held_processors
+    _held_processors = count
 
 
 @functools.cache
@@ -107,6 +120,9 @@ class CudaKernel:
         with on_device(self._device):
             _bind_context(self._device)
             widest = _checked(driver.cuOccupancyMaxPotentialClusterSize(self._function, config))
+        if _held_processors:  # wherever they are, some GPC has its share of the others
+            free = processors(self._device) - _held_processors
+            widest = min(widest, math.ceil(max(free, 0) / _MOST_GPCS))
         return 1 << max(widest.bit_length() - 1, 0)
 
     def launch(
