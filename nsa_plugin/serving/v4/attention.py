@@ -149,7 +149,8 @@ def attend_into(
     rows, heads, scale = len(recent.slots), model.heads, backend.softmax_scale
     if rows < len(result):
         result[rows:, :heads].zero_()
-    q, sinks, out = q[:rows, :heads], sinks[:heads], result[:rows, :heads]
+    q, out = q[:rows, :heads], result[:rows, :heads]
+    sinks = model.sinks[layer_id] if layer_id in model.sinks else sinks[:heads]
     batch = ROUTE.of(backend) if place.mode == "prefill" else None
     # Under V4.1's bounded replay, the later layers have fewer rows than the batch.
     if batch and ratio in batch.banded and rows >= costs.FEWEST_BANDED_ROWS:

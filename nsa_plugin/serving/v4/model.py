@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,6 +40,7 @@ class V4Model:
         modules: list[Any] = list(runner.model.modules())
         self.layers = [module for module in modules if isinstance(module, RadixAttention)]
         self.indexers = [module for module in modules if isinstance(module, C4Indexer)]
+        self.sinks = dict(pair for module in modules for pair in _own_sinks(module))
         layer_ids = [layer.layer_id for layer in self.layers]
         self.checks = SpotChecks(watcher, layer_ids) if watcher else None
 
@@ -68,3 +70,15 @@ class V4Model:
         if layout != "v4" or getattr(pool, "uniform_fp8", False):
             return "the cache does not have V4's layout"
         return None if self.layers else "the model has no attention layer"
+
+
+def _own_sinks(owner: Any) -> Iterator[tuple[int, torch.Tensor]]:
+    """Yield a layer's number, and a view of this rank's sinks, which follows a weight update.
+
+    Stock attends with a padded copy. SGLang 0.5.17 never refreshes that, and later releases refresh
+    the target's but not the draft's.
+    """
+    for layer in owner.children():
+        if isinstance(layer, RadixAttention) and hasattr(owner, "attn_sink"):
+            shares = owner.attn_sink.data.view(-1, layer.tp_q_head_num)
+            yield layer.layer_id, shares[owner.attn_tp_rank]
