@@ -6,8 +6,10 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from nsa_plugin.serving.stock.seam import Seam
@@ -99,6 +101,26 @@ def default_variable(name: str, value: str) -> bool:
     is_unset = name not in os.environ
     os.environ.setdefault(name, value)
     return is_unset
+
+
+def once_imported(name: str, action: Callable[[], None]) -> None:
+    """Call `action` when a module is complete, which is when Python binds it in its package.
+
+    An import hook would come too late, since that import has usually begun.
+    """
+    package_name, _, attribute = name.rpartition(".")
+    package = sys.modules[package_name]
+    if attribute in vars(package):
+        return action()
+
+    class Watched(ModuleType):
+        def __setattr__(self, key: str, value: object) -> None:
+            super().__setattr__(key, value)
+            if key == attribute:
+                self.__class__ = ModuleType  # type: ignore[assignment]
+                action()
+
+    package.__class__ = Watched
 
 
 @dataclass(frozen=True)
