@@ -22,6 +22,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from nsa_plugin.settings import SELECT
 from nsa_plugin.testing import one_gpu, ports
 from nsa_plugin.testing.parallelism import Parallelism
 
@@ -40,6 +41,7 @@ TINY = (
 """What a tiny model's server starts with, unless later flags say otherwise."""
 _VARIABLES = {
     "SGLANG_DSV4_FP4_EXPERTS": "0",
+    SELECT: "0",  # the caller's value would turn a server of stock's into ours
     # /health then only tells whether the warm-up is over, and sends no request of its own.
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
 }

@@ -63,6 +63,15 @@ def test_a_failed_start_is_reported_with_its_first_cause(code, tmp_path):
         server.wait(60)
 
 
+@pytest.mark.parametrize(("env", "seen"), [({}, "0"), ({"NSA_PLUGIN_SELECT": "1"}, "1")])
+def test_the_callers_variable_does_not_select_the_plugin(env, seen, tmp_path, monkeypatch):
+    monkeypatch.setenv("NSA_PLUGIN_SELECT", "yes")
+    launcher = ("-c", "import os; print(os.environ['NSA_PLUGIN_SELECT'])")
+    with Server(tmp_path, tmp_path / "log", "", env, launcher) as server:
+        server.process.wait()
+        assert server.output().strip() == seen
+
+
 def test_a_block_of_ports_avoids_those_that_are_claimed_or_in_use(monkeypatch):
     with contextlib.ExitStack() as held:
         locks = [held.enter_context(ports.reserve_block()) for _ in range(3)]
