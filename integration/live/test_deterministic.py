@@ -5,22 +5,14 @@ import json
 import pytest
 
 from integration.live.oracle import served_logprobs
+from integration.live.reproducible import DETERMINISTIC, VARIABLES
 from integration.live.traffic import FAST, NO_GRAPHS, PREFILL_GRAPHS, VERIFY, answers, prompt
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.measure import LAUNCHER
 from nsa_plugin.testing.server import BF16_DEFAULT, FP8, Server, eagle
 
 pytestmark = pytest.mark.gpu
-FLAG = "--enable-deterministic-inference"
 ROOM = "--max-running-requests 33 --cuda-graph-bs-decode 1 8 33"
-TRITON_GEMMS = {
-    "SGLANG_BATCH_INVARIANT_OPS_ENABLE_MM_DEEPGEMM": "0",
-    "SGLANG_ENABLE_DETERMINISTIC_FLASHINFER_BI_KERNELS": "0",
-}
-"""DeepGEMM's would take minutes to compile, and FlashInfer's need the newest libraries."""
-ONE_TREE = {"NCCL_MAX_NCHANNELS": "1", "SGLANG_DETERMINISTIC_NCCL_NCHANNELS": "1"}
-"""Between hosts, which ranks on one GPU pretend to be, half of NCCL's channels sum along a second
-tree. The order of a token's sum would then follow its place in the batch."""
 PROMPTS, REPLY = [prompt(length, length) for length in (300, 3000, 20_000)], 24
 
 
@@ -62,11 +54,11 @@ def prefill_minus_decode(server, own, pairs=None):
     ("model", "kv"), [("v32:16", BF16_DEFAULT), ("glm-shared:8", FP8), ("v32", FP8)]
 )
 def test_the_same_bits_however_a_request_is_served(model, kv, serve):
-    flags = f"{FLAG} {kv} {ROOM}"
-    probed = TRITON_GEMMS | {"PROBE_STREAMS": "1"}
+    flags = f"{DETERMINISTIC} {kv} {ROOM}"
+    probed = VARIABLES | {"PROBE_STREAMS": "1"}
     first = serve("nsa_plugin", f"{flags} {eagle(3)} {PREFILL_GRAPHS}", model, **probed)
     second = serve(
-        "nsa_plugin", f"{flags} {NO_GRAPHS} --chunked-prefill-size 1344", model, **TRITON_GEMMS
+        "nsa_plugin", f"{flags} {NO_GRAPHS} --chunked-prefill-size 1344", model, **VARIABLES
     )
     varied, gaps = {}, {}
     for own in PROMPTS:
@@ -89,7 +81,9 @@ def test_a_real_size_rank_with_fp8_weights_and_a_control_without_the_flag(tmp_pa
     (tmp_path / "config.json").write_text(json.dumps(config))
     flags = f"--attention-backend nsa_plugin --load-format dummy --skip-tokenizer-init {ROOM}"
     with (
-        Server(tmp_path, tmp_path / "on.log", f"{flags} {FLAG}", TRITON_GEMMS, LAUNCHER) as on,
+        Server(
+            tmp_path, tmp_path / "on.log", f"{flags} {DETERMINISTIC}", VARIABLES, LAUNCHER
+        ) as on,
         Server(tmp_path, tmp_path / "off.log", flags, FAST, LAUNCHER) as off,
     ):
         assert varying({f"among {n}": among(off, PROMPTS[1], n) for n in (0, 7)})
@@ -102,8 +96,8 @@ def test_a_real_size_rank_with_fp8_weights_and_a_control_without_the_flag(tmp_pa
 def test_the_same_bits_on_several_ranks_with_the_verifier_split_or_not(
     ranks, model, serve, switches
 ):
-    flags = f"{FLAG} {BF16_DEFAULT} --tp-size {ranks} --cuda-graph-bs-decode 1 4"
-    server = serve("nsa_plugin", flags, model, **TRITON_GEMMS, **ONE_TREE, **VERIFY, **switches.env)
+    flags = f"{DETERMINISTIC} {BF16_DEFAULT} --tp-size {ranks} --cuda-graph-bs-decode 1 4"
+    server = serve("nsa_plugin", flags, model, **VARIABLES, **VERIFY, **switches.env)
     own, results = PROMPTS[1], {}
     results["among 0"] = among(server, own, 0, reply=6)
     switches.set("scores")
