@@ -31,12 +31,12 @@ def tiny_model(tmp_path_factory, worker_id):
     root = tmp_path_factory.getbasetemp()
     root = root if worker_id == "master" else root.parent
 
-    def get(name):
+    def get(name, seed=0):
         arch, heads, fp8 = f"{name}::".split(":")[:3]
-        path = root / f"{arch}{heads}{fp8}"
+        path = root / f"{arch}{heads}{fp8}-{seed}"
         with filelock.FileLock(f"{path}.lock"):
             if not path.exists():
-                write_tiny_model(path, arch, heads=int(heads or 0), fp8=bool(fp8))
+                write_tiny_model(path, arch, seed, heads=int(heads or 0), fp8=bool(fp8))
         return path
 
     return get
@@ -44,7 +44,10 @@ def tiny_model(tmp_path_factory, worker_id):
 
 @pytest.fixture
 def serve(tiny_model, tmp_path, request):
-    """Return a function that starts a server with the probe. Logs stay in pytest's directory."""
+    """Return a function that starts a server with the probe. Logs stay in pytest's directory.
+
+    Its `arch` is a name for `tiny_model`, or a checkpoint's directory.
+    """
     path = os.pathsep.join([str(Path(__file__).parent / "probe"), os.environ.get("PYTHONPATH", "")])
     servers = []
     with contextlib.ExitStack() as stack:
@@ -53,7 +56,8 @@ def serve(tiny_model, tmp_path, request):
             name = re.sub(r"\W+", "-", f"{request.node.name} {len(servers)} {backend}")
             env |= {"PYTHONPATH": path, "NSA_PLUGIN_DUMP_DIR": str(tmp_path)}
             flags = f"--attention-backend {backend} {flags}"
-            servers.append(Server(tiny_model(arch), tmp_path / f"{name}.log", flags, env, launcher))
+            model = arch if isinstance(arch, Path) else tiny_model(arch)
+            servers.append(Server(model, tmp_path / f"{name}.log", flags, env, launcher))
             return stack.enter_context(servers[-1])
 
         yield start
