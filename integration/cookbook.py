@@ -1,0 +1,31 @@
+"""SGLang's own launch lines for Hopper, which it ships from release 1.0 on."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+import sglang
+
+
+class Line(NamedTuple):
+    name: str
+    model: str
+    flags: str
+    """They leave out the model and the address."""
+    env: dict[str, str]
+
+
+def hopper_lines():
+    for path in sorted((Path(sglang.__file__).parent / "cli/_commands").glob("*.json")):
+        model = path.stem.rpartition("--")[2]
+        is_ours = model.startswith(("DeepSeek-V4", "GLM-5"))
+        for index, line in enumerate(json.loads(path.read_text()) if is_ours else ()):
+            if re.fullmatch(r"h\d+", line["hw"]):
+                yield Line(f"{path.stem}-{line['hw']}-{index}", model, _flags(line), line["env"])
+
+
+def _flags(line):
+    words = " ".join(shlex.split(line["command"].replace("\\\n", " "))).partition("sglang serve")[2]
+    return re.sub(r"--(model-path|host|port) \S+", "", words)
