@@ -11,7 +11,17 @@ import torch
 from benchmarks.charts import draw
 from benchmarks.timing import copy_bandwidth
 
-NAMES = ("attention", "window", "indexer", "topk", "metadata", "compress", "gather", "softmax")
+NAMES = (
+    "attention",
+    "window",
+    "indexer",
+    "topk",
+    "metadata",
+    "v4_metadata",
+    "compress",
+    "gather",
+    "softmax",
+)
 
 
 def main():

@@ -10,7 +10,7 @@ from pathlib import Path
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
 SELECT = "NSA_PLUGIN_SELECT"
-FAST_PARTS = ("prefill", "decode", "indexer", "split")
+FAST_PARTS = ("prefill", "decode", "indexer", "split", "metadata")
 
 
 @dataclass(frozen=True)

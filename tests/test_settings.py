@@ -8,7 +8,7 @@ from nsa_plugin.settings import Settings
     [
         ("", ""),
         ("off", ""),
-        ("1", "decode indexer prefill split"),
+        ("1", "decode indexer metadata prefill split"),
         ("Prefill, decode", "decode prefill"),
     ],
 )

@@ -2,16 +2,8 @@
 
 import pytest
 
-from integration.live.test_deterministic import (
-    FLAG,
-    ONE_TREE,
-    ROOM,
-    TRITON_GEMMS,
-    among,
-    prefill_minus_decode,
-    varying,
-    ways,
-)
+from integration.live.reproducible import DETERMINISTIC, VARIABLES
+from integration.live.test_deterministic import ROOM, among, prefill_minus_decode, varying, ways
 from integration.live.traffic import FAST, NO_GRAPHS, PREFILL_GRAPHS, VERIFY, prompt
 from nsa_plugin.testing.server import eagle
 
@@ -24,7 +16,8 @@ def test_the_same_bits_however_a_request_is_served_and_not_without_the_flag(serv
     flags = f"{FLAGS} {ROOM}"
     lines = (f"{eagle(3)} {PREFILL_GRAPHS}", f"{NO_GRAPHS} --chunked-prefill-size 1280")
     first, second = (
-        serve("nsa_plugin", f"{FLAG} {flags} {line}", "v4:16", **TRITON_GEMMS) for line in lines
+        serve("nsa_plugin", f"{DETERMINISTIC} {flags} {line}", "v4:16", **VARIABLES)
+        for line in lines
     )
     control = serve("nsa_plugin", flags, "v4:16", **FAST)
     varied, gaps = {}, {}
@@ -36,13 +29,14 @@ def test_the_same_bits_however_a_request_is_served_and_not_without_the_flag(serv
     assert not any(varied.values())
     assert not any(map(any, gaps.values()))
     batches = first.state()["nsa_plugin"]["batches"]
-    assert batches.keys() == {"attention gathered", "compressor fused", "top-k exact"}
+    ours = {"attention gathered", "compressor fused", "metadata fused", "top-k exact"}
+    assert batches.keys() == ours
     assert varying({f"among {n}": among(control, PROMPTS[1], n) for n in (0, 7)})
 
 
 def test_the_same_bits_on_two_ranks_with_the_verifier_split_or_not(serve, switches):
-    flags = f"{FLAG} {FLAGS} --tp-size 2 --cuda-graph-bs-decode 1 4"
-    env = TRITON_GEMMS | ONE_TREE | VERIFY | switches.env
+    flags = f"{DETERMINISTIC} {FLAGS} --tp-size 2 --cuda-graph-bs-decode 1 4"
+    env = VARIABLES | VERIFY | switches.env
     server, own, results = serve("nsa_plugin", flags, "v4:32", **env), PROMPTS[1], {}
     results["among 0"] = among(server, own, 0, reply=6)
     switches.set("scores")

@@ -15,6 +15,7 @@ import os
 import pkgutil
 from pathlib import Path
 
+import metadata_fault
 import torch
 import triton
 
@@ -58,6 +59,8 @@ def create(factory, runner):
             f"{fn.module}.{fn.name}"
         )
         around("cuda.bindings.nvrtc.nvrtcCompileProgram", count_nvrtc)
+        if FAULT == "window":
+            metadata_fault.plant(around, switches)
         if FAULT == "bias":
             around("nsa_plugin.serving.v4.backend.compress_into_cache", with_checkpoint_bias)
         if FAULT == "selection":

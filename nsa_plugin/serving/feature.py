@@ -108,10 +108,11 @@ class FastFeature(Generic[M]):
 
 
 def parts_of(asked: frozenset[str], deterministic: bool) -> frozenset[str]:
-    """Deterministic inference needs all our kernels. It splits too, unless told otherwise."""
+    """Deterministic inference needs all our kernels. By default it has the exact parts too."""
     if not deterministic:
         return asked
-    return (asked or frozenset(["split"])) | {"prefill", "decode", "indexer", "deterministic"}
+    exact = asked or frozenset(["split", "metadata"])
+    return exact | {"prefill", "decode", "indexer", "deterministic"}
 
 
 def switch_of(deterministic: bool) -> str:

@@ -55,6 +55,20 @@ _OPS = (
         stock="stock_build_metadata",
     ),
     Op("copy_metadata", "metadata.copy", "metadata", ("_copy_kernel",)),
+    Op(
+        "build_window_metadata",
+        "metadata.window",
+        "window_metadata",
+        ("_window_metadata_kernel",),
+        exported=False,
+    ),
+    Op(
+        "clear_rejected_drafts",
+        "metadata.rejected",
+        "window_metadata",
+        ("_clear_rejected_kernel",),
+        exported=False,
+    ),
     Op("compress_attention", "compress.ops", "compress", ("_plan_kernel", "_compress_kernel")),
     Op(
         "compress_into_cache",

@@ -15,7 +15,8 @@ import safetensors.torch
 from nsa_plugin.verify.report import Evidence, VerificationError
 
 FORMAT = "nsa_plugin.dump"
-VERSION = 1
+VERSION = 2
+"""The newest. A dump has the oldest that can hold it, so that older releases read most."""
 MOST_DUMPS = 200
 """In one directory, so that a server which fails and restarts for ever cannot fill a disk."""
 _NUMBER = (int, float)
@@ -42,7 +43,7 @@ def save_dump(error: VerificationError, directory: Path) -> Path:
     tensors = {name: t.cpu().contiguous().clone() for name, t in error.evidence.tensors.items()}
     header = {
         "format": FORMAT,
-        "version": str(VERSION),
+        "version": str(error.evidence.version),
         "report": json.dumps(dataclasses.asdict(error)),
         "settings": json.dumps(error.evidence.settings),
         "origin": json.dumps(error.origin),
@@ -70,14 +71,15 @@ def load_dump(path: Path) -> VerificationError:
             header = file.metadata() or {}
             if header.get("format") != FORMAT:
                 raise DumpError(f"{path} is a safetensors file, but not an nsa-plugin dump")
-            if header.get("version") != str(VERSION):
+            if header.get("version") not in [str(known) for known in range(1, VERSION + 1)]:
                 raise DumpError(
                     f"{path} has dump format version {header.get('version')}, and this release "
                     f"reads up to {VERSION}: upgrade nsa-plugin"
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         error = VerificationError(**json.loads(header["report"]))
-        error.evidence = Evidence({**json.loads(header["settings"])}, tensors)
+        settings = {**json.loads(header["settings"])}
+        error.evidence = Evidence(settings, tensors, int(header["version"]))
         error.origin = {**json.loads(header.get("origin", "{}"))}
     except safetensors.SafetensorError as cause:
         raise DumpError(f"{path} is truncated, or is not a safetensors file ({cause})") from cause

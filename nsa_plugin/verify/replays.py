@@ -55,7 +55,7 @@ class ReplayVerifier:
         self._seen: Counter[Hashable] = Counter()
         self._delays: dict[Hashable, int] = {}
         self._pending: dict[Hashable, _Pending] = {}
-        self._awaited: deque[tuple[str, Verdict]] = deque()
+        self._awaited: deque[tuple[Counter[str], str, Verdict]] = deque()
 
     @property
     def is_sampling(self) -> bool:
@@ -82,17 +82,22 @@ class ReplayVerifier:
         if pending:
             with self.reporting():
                 verdict = self._run([check for each in pending for check in each.checks])
-                self._awaited.append((pending[0].kind, verdict))
-        while self._awaited and (not self.is_sampling or self._awaited[0][1].has_arrived()):
-            kind, verdict = self._awaited.popleft()
+                self._awaited.append((self.verified, pending[0].kind, verdict))
+        while self._awaited and (not self.is_sampling or self._awaited[0][2].has_arrived()):
+            passed, kind, verdict = self._awaited.popleft()
             with self.reporting():
                 verdict.confirm()
-                self.verified[kind] += 1
+                passed[kind] += 1
 
     def check_call(self, op: str, check: Check) -> None:
         with self.reporting():
             self._run([check]).confirm()
             self.verified_calls[op] += 1
+
+    def check_between_replays(self, op: str, check: Check) -> None:
+        """Like `check_call`, but the verdict is read after a later replay."""
+        with self.reporting():
+            self._awaited.append((self.verified_calls, op, self._run([check])))
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:

@@ -64,6 +64,8 @@ class Evidence:
 
     settings: dict[str, int] = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    version: int = 1
+    """The dump format that says what they mean. DeepSeek-V4's metadata came with 2."""
 
 
 def first_difference(

@@ -9,8 +9,11 @@ import torch
 
 from nsa_plugin.kernels.common.checks import check_int
 from nsa_plugin.kernels.metadata.build import build_metadata
+from nsa_plugin.kernels.metadata.window import build_window_metadata
 from nsa_plugin.metadata import TABLES, Metadata, Mode
 from nsa_plugin.reference import metadata as reference
+from nsa_plugin.reference import window_metadata as window_reference
+from nsa_plugin.verify import window_metadata
 from nsa_plugin.verify.metadata import SCHEDULES
 from nsa_plugin.verify.report import Evidence, Place, VerificationError, first_difference
 
@@ -23,11 +26,13 @@ class Reproduction:
     error: VerificationError | None
     """The recorded buffer against a fresh reference. For a table, only its first wrong row."""
     kernel_is_right: bool | None
-    """Whether `build_metadata` gives the expected values now. None if it does not build them."""
+    """Whether our kernel gives the expected values now. None if it does not build them."""
 
 
 def reproduce(recorded: VerificationError) -> Reproduction:
     """Rebuild the failed field. Schedules keep the library's values that the dump holds."""
+    if recorded.evidence.version == window_metadata.DUMP_VERSION:
+        return _reproduce_window_metadata(recorded)
     tensors, name = recorded.evidence.tensors, recorded.field
     expected, actual = tensors["expected"], tensors["actual"]
     _check_sizes(recorded.evidence)
@@ -42,6 +47,15 @@ def reproduce(recorded: VerificationError) -> Reproduction:
     if name in SCHEDULES and name != "indexer_schedule":
         return Reproduction(error, None)
     return Reproduction(error, torch.equal(_rebuild(recorded, build_metadata), expected))
+
+
+def _reproduce_window_metadata(recorded: VerificationError) -> Reproduction:
+    expected = window_metadata.rebuild_row(recorded, window_reference.build_window_metadata)
+    place = Place(recorded.mode, recorded.batch_size, recorded.draft_step)
+    actual = recorded.evidence.tensors["actual"]
+    error = first_difference(place, recorded.field, expected[None], actual[None])
+    is_right = torch.equal(window_metadata.rebuild_row(recorded, build_window_metadata), expected)
+    return Reproduction(error and replace(error, row=recorded.row), is_right)
 
 
 def _check_sizes(evidence: Evidence) -> None:

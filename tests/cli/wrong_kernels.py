@@ -8,7 +8,7 @@ import torch
 from nsa_plugin import Metadata, SparsePagedDecode, compress_attention
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
-from nsa_plugin.reference import attention, metadata, select, window
+from nsa_plugin.reference import attention, metadata, select, window, window_metadata
 
 WRONG = []
 """(op, kernel, a part of the complaint)"""
@@ -331,6 +331,23 @@ def clamps_slots_into_the_cache(cache, slots):
 def deals_rows_to_the_ranks_in_turn(q_nope, q_rope, ranks):
     whole = attention.pack_queries(q_nope, q_rope, ranks).transpose(1, 2)
     return whole.reshape(whole.shape[1], ranks, *whole.shape[2:]).permute(1, 2, 0, 3)
+
+
+@wrong("build_window_metadata", "window_slots")
+def lists_the_window_oldest_first(out, batch):
+    window_metadata.build_window_metadata(out, batch)
+    out.window_slots.copy_(out.window_slots.flip(1))
+
+
+@wrong("build_window_metadata", "page_table")
+def writes_up_to_the_context_limit(out, batch):
+    out.page_table.zero_()
+    window_metadata.build_window_metadata(out, batch)
+
+
+@wrong("clear_rejected_drafts", "states")
+def clears_the_last_accepted_token(states, rings, lengths, accepted, *rest):
+    window_metadata.clear_rejected_drafts(states, rings, lengths, accepted - 1, *rest)
 
 
 if torch.cuda.is_available():

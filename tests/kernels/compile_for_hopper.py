@@ -22,6 +22,8 @@ _COMPRESS = (
 VARIANTS = {
     "build_metadata": ("ragged draft-extend", "three backends"),
     "copy_metadata": ("three backends", "no requests"),
+    "build_window_metadata": ("decode", "verify", "the draft's steps"),
+    "clear_rejected_drafts": ("around the ring's end",),
     "compress_attention": _COMPRESS,
     "compress_into_cache": (*_COMPRESS, *(f"{name}, invariant" for name in _COMPRESS[1:3])),
     "gather_kv_pages": ("K and V tables",),
@@ -80,11 +82,12 @@ def main():
         sparse_mla,
         topk,
         window,
+        window_metadata,
     )
     from nsa_plugin.testing.registry import OPS
 
     modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
-    for module in (*modules, window):
+    for module in (*modules, window, window_metadata):
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right

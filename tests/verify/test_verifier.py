@@ -116,7 +116,7 @@ def test_unreadable_dumps_get_a_clear_message(arena, tmp_path, capsys):
         "truncated": good[:-9],
         "not a safetensors file": b"",
         "not an nsa-plugin dump": safetensors.torch.save({"weight": torch.ones(2)}),
-        "version 2": good.replace(b'"version":"1"', b'"version":"2"'),
+        "version 3": good.replace(b'"version":"1"', b'"version":"3"'),
         "header is incomplete": good.replace(b'"report"', b'"retort"'),
         "tensors do not fit": good.replace(b'"slots"', b'"slats"'),
     }

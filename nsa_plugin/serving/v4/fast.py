@@ -14,6 +14,8 @@ from nsa_plugin.serving.v4.attention import WindowDecode, WindowPrefill
 from nsa_plugin.serving.v4.deterministic import Deterministic
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection, SplitIndexer
 from nsa_plugin.serving.v4.indexer.topk import TopkDecode
+from nsa_plugin.serving.v4.metadata.rejected import RejectedDrafts
+from nsa_plugin.serving.v4.metadata.replay import ReplayMetadata
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.route import FAST
 from nsa_plugin.settings import Settings
@@ -27,6 +29,8 @@ FEATURES: tuple[type[FastFeature[V4Model]], ...] = (
     PrefillSelection,
     TopkDecode,
     SplitIndexer,
+    ReplayMetadata,
+    RejectedDrafts,
     Deterministic,
 )
 """Each comes after those that it needs."""

@@ -14,6 +14,7 @@ from nsa_plugin.verify.report import Place, VerificationError
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.verifier.graphs import GraphWatcher
+    from nsa_plugin.verify.replays import ReplayVerifier
 
 SAMPLED_ROWS = 4
 MOST_ROWS_HELD = 16
@@ -37,6 +38,10 @@ class SpotChecks:
 
     def __init__(self, watcher: GraphWatcher, layers: list[int]) -> None:
         self._watcher, self._layers = watcher, layers
+
+    @property
+    def verifier(self) -> ReplayVerifier:
+        return self._watcher.verifier
 
     def covers(self, layer: int, rows: int) -> bool:
         everywhere = not self._watcher.verifier.is_sampling
