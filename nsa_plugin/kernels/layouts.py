@@ -84,6 +84,9 @@ LATENT_BF16 = CacheLayout(nope_channels=512, rope_channels=64)
 LATENT_FP8 = CacheLayout(nope_channels=512, rope_channels=64, group_channels=128, scale_bytes=16)
 """Their FP8 KV cache has 656 bytes a token, with four float32 scales."""
 
+LATENT_NOPE = CacheLayout(nope_channels=512, rope_channels=0)
+"""GLM-5.3-Flash's KV cache has 512 bf16 values a token, and no rotary part."""
+
 V4_FP8 = CacheLayout(
     nope_channels=448, rope_channels=64, group_channels=64, scale_bytes=8, scales_end_page=True
 )

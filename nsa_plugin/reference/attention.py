@@ -61,7 +61,8 @@ def sparse_mla_attention(
         rows = slice(first, first + _ROWS_AT_ONCE)
         own = slots[rows].long()
         skipped = (own < 0) | (own >= len(kv_cache))
-        keys = read_kv(kv_cache, own.masked_fill(skipped, 0).flatten()).view(*own.shape, 576)
+        keys = read_kv(kv_cache, own.masked_fill(skipped, 0).flatten())
+        keys = keys.view(*own.shape, queries.shape[2])
         keys = keys.to(key_dtype).double().masked_fill_(skipped[..., None], 0)
         scores = (queries[rows] @ keys.mT * scale).masked_fill(skipped[:, None], -torch.inf)
         result[rows] = scores.softmax(-1).masked_fill(skipped[:, None], 0) @ keys[..., :512]
@@ -98,7 +99,7 @@ def masked_attention(
 
 
 def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    """Return the [len(slots), 576] values that slots of a bf16 or FP8 cache stand for."""
+    """Return the [len(slots), channels] values that slots of a bf16 or FP8 cache stand for."""
     if kv_cache.dtype == torch.bfloat16:
         return kv_cache[slots].double()
     codes, scales, rotary = kv_cache.view(torch.uint8)[slots].split([512, 16, 128], 1)

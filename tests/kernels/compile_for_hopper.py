@@ -35,15 +35,19 @@ VARIANTS = {
         "strided arguments, and padding rows, V3.2",
         "strided arguments, and padding rows, GLM",
     ),
-    "sparse_mla_attention": ("strided arguments, bf16", "strided arguments, FP8"),
+    "sparse_mla_attention": (
+        "strided arguments, bf16",
+        "strided arguments, FP8",
+        "strided arguments, no RoPE",
+    ),
     "window_sparse_attention": (
         "a request of 3 tokens",
         "one head and one entry",
     ),
     "store_fp8_kv": ("int64 slots",),
     "select_topk": ("slots of named rows", "offsets"),
-    "read_kv": ("13 tokens, bf16", "13 tokens, FP8"),
-    "pack_queries": ("19 rows for 2 ranks",),
+    "read_kv": ("13 tokens, bf16", "13 tokens, FP8", "13 tokens, no RoPE"),
+    "pack_queries": ("19 rows for 2 ranks", "no RoPE"),
     "index_queries": ("5 tokens of 64 heads",),
     "store_index_keys": ("slots outside the cache",),
 }
@@ -111,6 +115,7 @@ def cuda_kernels():
 
     builds = [(masked.SOURCE, masked.constants_for(*widths)) for widths in masked.KEYS_PER_TILE]
     builds += [(sparse_mla.SOURCE, {"FP8": f, "HEADS": h}) for f in (0, 1) for h in (8, 16)]
+    builds += [(sparse_mla.SOURCE, {"FP8": 0, "ROTARY": 0, "HEADS": h}) for h in (8, 16)]
     builds += [(window.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
     builds += [(window_prefill.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
     builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]

@@ -48,6 +48,17 @@ def test_bad_arguments_of_the_gather_are_named(index, spoil, message, arena):
         sparse_mla_attention(*arguments)
 
 
+def test_queries_and_cache_must_agree_on_their_rotary_channels(arena):
+    q_nope, q_rope, cache, slots = Gather(2, 3, 8).inputs(arena, fp8=False)
+    for rope, keys, message in (
+        (q_rope[..., :0], cache, r"kv_cache must have shape \[any, 512\]"),
+        (q_rope, cache[:, :512].contiguous(), r"kv_cache must have shape \[any, 576\]"),
+        (q_rope[..., :0], cache.view(torch.uint8), "kv_cache must be torch.bfloat16"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            sparse_mla_attention(q_nope, rope, keys, slots, 0.1)
+
+
 def test_other_head_sizes_are_refused(arena):
     with pytest.raises(ValueError, match=r"q and v must have heads of .* got \(128, 128\)"):
         masked_attention(*Prefill([Request(2, 2)], 2).inputs(arena, (128, 128)), 0.1)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nsa_plugin.kernels.layouts import INDEX_FP8, LATENT_BF16, LATENT_FP8, V4_FP8
+from nsa_plugin.kernels.layouts import INDEX_FP8, LATENT_BF16, LATENT_FP8, LATENT_NOPE, V4_FP8
 from nsa_plugin.reference.attention import as_fp8_rows
 
 
@@ -12,6 +12,7 @@ from nsa_plugin.reference.attention import as_fp8_rows
     [
         (LATENT_BF16, 576, 0, 1152, 1152),
         (LATENT_FP8, 576, 4, 656, 656),
+        (LATENT_NOPE, 512, 0, 1024, 1024),
         (V4_FP8, 512, 7, 576, 584),
         (INDEX_FP8, 128, 1, 128, 132),
     ],

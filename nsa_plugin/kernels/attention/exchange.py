@@ -32,19 +32,22 @@ def _pack_kernel(
     row = rank * block + place
     in_block = place < block
     exists = in_block & (row < rows)
-    latent, rotary = tl.arange(0, LATENT)[None, :], tl.arange(0, ROPE)[None, :]
+    latent = tl.arange(0, LATENT)[None, :]
     nope = tl.load(q_nope + row * nope_row_stride + head * nope_head_stride + latent, exists, 0)
-    rope = tl.load(q_rope + row * rope_row_stride + head * rope_head_stride + rotary, exists, 0)
+    if ROPE > 0:
+        rotary = tl.arange(0, ROPE)[None, :]
+        rope = tl.load(q_rope + row * rope_row_stride + head * rope_head_stride + rotary, exists, 0)
     target = out + ((rank * tl.num_programs(1) + head) * block + place) * (LATENT + ROPE)
     tl.store(target + latent, nope, in_block)
-    tl.store(target + LATENT + rotary, rope, in_block)
+    if ROPE > 0:
+        tl.store(target + LATENT + rotary, rope, in_block)
 
 
 def pack_queries(q_nope: torch.Tensor, q_rope: torch.Tensor, ranks: int) -> torch.Tensor:
     """Return the queries as [ranks, heads, block, latent + rope], with zeros past the last row.
 
     q_nope: [rows, heads, latent] and q_rope: [rows, heads, rope], in bf16. Rows and heads may be
-        strided, and both widths are powers of two.
+        strided, and both widths are powers of two. `rope` may also be 0.
 
     A block has ceil(rows / ranks) rows. Heads come before rows, so that what a rank receives is
     [all heads, block, width] with no further copy.

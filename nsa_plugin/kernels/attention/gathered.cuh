@@ -5,8 +5,8 @@
 //
 // A block serves one query row, and takes its selection 32 tokens at a time. Tokens are the
 // matrices' rows and heads their columns, so few heads waste no tensor-core work. Each of the four
-// warps owns a quarter of the plain channels and 16 rotary ones. FP8 scales multiply scores and
-// probabilities, never keys. Four more warps only fetch. The blocks of a cluster share a row's
+// warps owns a quarter of the plain channels, and of any rotary ones. FP8 scales multiply scores
+// and probabilities, never keys. Four more warps only fetch. The blocks of a cluster share a row's
 // tiles, and merge their sums through distributed shared memory.
 //
 // FP8 values are weighted in fp16, whose range is narrow. So a token's size joins its score's
@@ -29,7 +29,7 @@ static_assert(HEADS == 8 || HEADS == 16, "the softmax takes 8 of the 128 threads
 static_assert(TILE == 32 && THREADS == 4 * TILE, "a token has one lane, or four threads");
 static_assert(NOPE_CHANNELS + ROPE_IS_VALUE * ROPE_CHANNELS == VALUE_CHANNELS,
               "the value is the plain channels, or the whole key");
-static_assert(ROPE_CHANNELS == 16 * WARPS, "a warp owns 16 rotary channels");
+static_assert(!ROPE_CHANNELS || ROPE_CHANNELS == 16 * WARPS, "a warp owns 16 rotary channels");
 static_assert(SCALES_OFFSET + SCALE_BYTES <= PITCH, "a staged token has room for its scales");
 static_assert(ROW_BYTES % 16 == 0 && ROPE_OFFSET % 16 == 0, "copies and ldmatrix move 16 bytes");
 static_assert(MOST_SPLITS == 16, "the merge is instantiated for clusters of up to 16 blocks");
@@ -95,7 +95,7 @@ struct Queries {
       auto nope = (const u32*)(q_nope + head * nope_stride);
       auto rotary = (const u32*)(q_rope + head * rope_stride) + 8 * warp();
       UNROLL for (int half = 0; half < 2; ++half) {
-        rope[o][half] = rotary[pair + 4 * half];
+        if (ROPE_CHANNELS) rope[o][half] = rotary[pair + 4 * half];
         // A thread gets four neighbouring FP8 channels of a key, so it takes the same of a query.
         UNROLL for (int step = 0; step < STEPS; ++step) {
           const u32* own = nope + channel_of(step) / 2 + (SCALED ? 2 * pair : pair);
@@ -177,7 +177,8 @@ DEVICE void score(const Queries& q, const u8* tile, Exchange& exchange) {
   auto& sums = parts[0];
   UNROLL for (int half = 0; half < 2; ++half) {
     u32 keys[4];
-    load_matrices(keys, by_halves + 16 * half * PITCH + ROPE_OFFSET + 32 * warp());
+    if (ROPE_CHANNELS)
+      load_matrices(keys, by_halves + 16 * half * PITCH + ROPE_OFFSET + 32 * warp());
     UNROLL for (int o = 0; o < OCTETS; ++o) {
       if (SCALED) UNROLL for (int i = 0; i < 4; ++i) {
         int token = 16 * half + i / 2 * 8 + lane() / 4;
@@ -186,7 +187,7 @@ DEVICE void score(const Queries& q, const u8* tile, Exchange& exchange) {
           sum = fmaf(parts[run][half][o][i], scale_of(tile, token, run), sum);
         sums[half][o][i] = sum * q.unit[o][i % 2];
       }
-      product_bf16(sums[half][o], keys, q.rope[o][0], q.rope[o][1]);
+      if (ROPE_CHANNELS) product_bf16(sums[half][o], keys, q.rope[o][0], q.rope[o][1]);
     }
   }
   UNROLL for (int o = 0; o < OCTETS; ++o) UNROLL for (int c = 0; c < 2; ++c)

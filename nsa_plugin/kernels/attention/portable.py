@@ -61,6 +61,7 @@ def _portable_sparse_kernel(
     heads: int,
     scale: float,
     FP8: tl.constexpr,
+    ROTARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -69,9 +70,10 @@ def _portable_sparse_kernel(
     nope = tl.load(
         q_nope + row * nope_strides[0] + head * nope_strides[1] + latent, head < heads, 0
     )
-    rope = tl.load(
-        q_rope + row * rope_strides[0] + head * rope_strides[1] + rotary, head < heads, 0
-    )
+    if ROTARY:
+        rope = tl.load(
+            q_rope + row * rope_strides[0] + head * rope_strides[1] + rotary, head < heads, 0
+        )
     highest, total = tl.full([16], -1e30, tl.float32), tl.zeros([16], tl.float32)
     sums = tl.zeros([16, _LATENT], tl.float32)
     start = 0
@@ -87,12 +89,13 @@ def _portable_sparse_kernel(
             values *= tl.load(scales, valid[:, None], 0)
             tail = (token + _FP8_ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16))
         else:
-            token = cache + slot[:, None] * (_LATENT + _ROPE)
+            token = cache + slot[:, None] * (_LATENT + _ROPE * ROTARY)
             values = tl.load(token + latent, valid[:, None], 0).to(tl.float32)
             tail = token + _LATENT
-        rotated = tl.load(tail + rotary, valid[:, None], 0).to(tl.float32)
         scores = tl.dot(nope.to(tl.float32), tl.trans(values), input_precision="ieee")
-        scores += tl.dot(rope.to(tl.float32), tl.trans(rotated), input_precision="ieee")
+        if ROTARY:
+            rotated = tl.load(tail + rotary, valid[:, None], 0).to(tl.float32)
+            scores += tl.dot(rope.to(tl.float32), tl.trans(rotated), input_precision="ieee")
         scores = tl.where(valid[None, :], scores * scale, float("-inf"))
         highest, total, sums = _fold(scores, values, highest, total, sums)
         start += BLOCK
@@ -127,6 +130,7 @@ def sparse_mla(
         heads=heads,
         scale=float(scale),
         FP8=fp8,
+        ROTARY=q_rope.shape[2] > 0,
         BLOCK=_BLOCK,
     )
 

@@ -42,21 +42,24 @@ def _read_kernel(
             latent = narrow(widen_e4m3(tl.load(row + channel, inside, 0)) * scale, tl.bfloat16)
         tl.store(target + channel, latent, exists)
 
-    rotary = tl.arange(0, ROPE)[None, :]
-    tail = (row + ROW_BYTES - 2 * ROPE).to(tl.pointer_type(tl.bfloat16))
-    tl.store(target + LATENT + rotary, tl.load(tail + rotary, inside, 0), exists)
+    if ROPE > 0:
+        rotary = tl.arange(0, ROPE)[None, :]
+        tail = (row + ROW_BYTES - 2 * ROPE).to(tl.pointer_type(tl.bfloat16))
+        tl.store(target + LATENT + rotary, tl.load(tail + rotary, inside, 0), exists)
 
 
 def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
     """Return the [tokens, 576] bf16 values of the tokens in `slots`.
 
-    kv_cache: [slots, 576] bf16, or [slots, 656] in SGLang's FP8 layout.
+    kv_cache: [slots, 576] bf16, or [slots, 656] in SGLang's FP8 layout. One of [slots, 512] bf16
+        has no rotary channels, and then neither has the result.
     slots: [tokens] int32 or int64. One outside the cache gives zeros.
     """
-    device = kv_cache.device
-    layout.check_cache(kv_cache, device)
+    device, rotary = kv_cache.device, layout.has_rotary(kv_cache)
+    layout.check_cache(kv_cache, device, rotary=rotary)
     check_tensor("slots", slots, (None,), INDEX, device)
-    out = kv_cache.new_empty(len(slots), layout.LATENT + layout.ROPE, dtype=torch.bfloat16)
+    rope = layout.ROPE * rotary
+    out = kv_cache.new_empty(len(slots), layout.LATENT + rope, dtype=torch.bfloat16)
     if len(slots):
         cache = kv_cache.view(torch.uint8)
         launch(
@@ -69,7 +72,7 @@ def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
             tokens=len(slots),
             cache_slots=len(cache),
             LATENT=layout.LATENT,
-            ROPE=layout.ROPE,
+            ROPE=rope,
             GROUP=128,
             ROW_BYTES=cache.shape[1],
             TOKENS=_TOKENS,

@@ -1,5 +1,5 @@
 // Absorbed attention over selected slots of the latent cache. gathered.cuh attends, and this file
-// fetches, with one TMA bulk copy a token. FP8 (which cache) and HEADS choose a variant.
+// fetches, with one TMA bulk copy a token. FP8, ROTARY and HEADS choose a variant.
 #include "gathered.cuh"
 
 static_assert(NOPE_CHANNELS == 128 * WARPS, "a warp owns 128 latent channels");

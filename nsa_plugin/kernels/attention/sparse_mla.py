@@ -61,12 +61,13 @@ _Arguments = arguments.structure(
 
 
 @functools.cache
-def _shared_bytes(fp8: bool) -> int:
-    return gathered.shared_bytes(layout.latent_layout(fp8), _STAGES)
+def _shared_bytes(fp8: bool, rotary: bool) -> int:
+    return gathered.shared_bytes(layout.latent_layout(fp8, rotary), _STAGES)
 
 
 def _macros(variant: Mapping[str, int]) -> dict[str, int]:
-    return gathered.macros(layout.latent_layout(bool(variant["FP8"])), _STAGES)
+    own = layout.latent_layout(bool(variant["FP8"]), bool(variant.get("ROTARY", True)))
+    return gathered.macros(own, _STAGES)
 
 
 SOURCE = cuda.Source(Path(__file__).with_suffix(".cu"), _Arguments, _macros)
@@ -87,6 +88,7 @@ def sparse_mla_attention(
 
     q_nope: [rows, heads, 512] bf16, and q_rope: [rows, heads, 64]. Rows and heads may be strided.
     kv_cache: [slots, 576] bf16, or [slots, 656] uint8 or float8 in SGLang's FP8 layout.
+        For a model without RoPE, q_rope is [rows, heads, 0] and the cache [slots, 512] bf16.
     slots: [rows, k] int32. Entries that are negative or past the cache are skipped, wherever they
         stand, and a repeated one counts each time. A row with none left gives zeros.
     splits: how many blocks share a row: 1, 2, 4, 8 or 16. By default it follows the batch. Given,
@@ -98,10 +100,11 @@ def sparse_mla_attention(
     """
     check_tensor("q_nope", q_nope, (None, None, layout.LATENT), BF16, strided=True)
     (rows, heads, _), device = q_nope.shape, q_nope.device
-    check_tensor("q_rope", q_rope, (rows, heads, layout.ROPE), BF16, device, strided=True)
+    rotary = getattr(q_rope, "shape", ())[-1:] != (0,)
+    check_tensor("q_rope", q_rope, (rows, heads, layout.ROPE * rotary), BF16, device, strided=True)
     check_aligned("q_nope", q_nope, 4)
     check_aligned("q_rope", q_rope, 4)
-    layout.check_cache(kv_cache, device)
+    layout.check_cache(kv_cache, device, rotary=rotary)
     check_tensor("slots", slots, (rows, None), INT32, device, strided=True)
     check_scale("scale", scale)
     gathered.check_splits(splits)
@@ -115,7 +118,7 @@ def sparse_mla_attention(
     if not out.numel():
         return out
     if cuda.is_hopper(device):
-        plan = choose_plan(rows, heads, kv_cache.dtype in layout.FP8, splits, device)
+        plan = choose_plan(rows, heads, kv_cache.dtype in layout.FP8, splits, device, rotary)
         run_plan(plan, q_nope, q_rope, kv_cache, slots, scale, out)
     else:
         portable.sparse_mla(q_nope, q_rope, kv_cache, slots, scale, out)
@@ -123,18 +126,21 @@ def sparse_mla_attention(
 
 
 @functools.cache
-def load(fp8: bool, heads: int, device: torch.device) -> cuda.CudaKernel:
-    cubin = cuda.compile_for_hopper(SOURCE, FP8=fp8, HEADS=heads)
+def load(fp8: bool, heads: int, device: torch.device, rotary: bool) -> cuda.CudaKernel:
+    cubin = cuda.compile_for_hopper(SOURCE, FP8=fp8, ROTARY=rotary, HEADS=heads)
     return cuda.CudaKernel(cubin, "sparse_mla_kernel", device)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_plan(rows: int, heads: int, fp8: bool, splits: int | None, device: torch.device) -> Plan:
+def choose_plan(
+    rows: int, heads: int, fp8: bool, splits: int | None, device: torch.device, rotary: bool = True
+) -> Plan:
     rows = gathered.as_tuned(rows, device)
     halves_fit = rows * math.ceil(heads / 8) <= _WIDEST_CLUSTERS
     own_heads = 8 if heads <= 8 or halves_fit else 16
     splits = splits or tuned_splits(rows * math.ceil(heads / own_heads), own_heads, fp8)
-    blocks = [(load(fp8, share, device), _shared_bytes(fp8)) for share in head_shares(heads)]
+    shared_bytes = _shared_bytes(fp8, rotary)
+    blocks = [(load(fp8, share, device, rotary), shared_bytes) for share in head_shares(heads)]
     return gathered.fitted(Plan(own_heads, splits), blocks)
 
 
@@ -154,7 +160,7 @@ def run_plan(
     out: torch.Tensor,
 ) -> None:
     """Launch the Hopper kernel, on arguments that have been checked."""
-    (rows, heads, _), fp8 = out.shape, kv_cache.dtype in layout.FP8
+    (rows, heads, _), fp8, rotary = out.shape, kv_cache.dtype in layout.FP8, q_rope.shape[2] > 0
     nope_strides, rope_strides, out_strides = q_nope.stride(), q_rope.stride(), out.stride()
     packed = _Arguments(
         q_nope=q_nope.data_ptr(),
@@ -175,10 +181,10 @@ def run_plan(
         splits=plan.splits,
         scale_log2=scale * math.log2(math.e),
     )
-    load(fp8, plan.heads, out.device).launch(
+    load(fp8, plan.heads, out.device, rotary).launch(
         plan.grid(rows, heads),
         gathered.THREADS,
         [packed],
-        shared_bytes=_shared_bytes(fp8),
+        shared_bytes=_shared_bytes(fp8, rotary),
         cluster=plan.splits,
     )

@@ -32,6 +32,12 @@ def _holes(slots: torch.Tensor) -> None:
     slots[4, ::3], slots[4, 1::7], slots[4, 2::11] = CACHE_SLOTS, -(2**31), 2**31 - 1
 
 
+def _open_group(slots: torch.Tensor) -> None:
+    """A row each: up to three tokens in the last columns, after a short history and the filler."""
+    for row, own in enumerate(slots):
+        own[4 * row : -3], own[len(own) - 2 + row % 3 :] = -1, -1
+
+
 def _repeats(slots: torch.Tensor) -> None:
     slots[:, ::2] = slots[:, :1]
 
@@ -49,6 +55,7 @@ class Gather:
     splits: int | None = None
     strided: bool = False
     give_out: bool = True
+    rotary: bool = True
 
     def inputs(self, arena: Arena, fp8: bool) -> tuple[torch.Tensor, ...]:
         """Return (q_nope, q_rope, kv_cache, slots), with NaN in every slot that is not selected."""
@@ -60,13 +67,14 @@ class Gather:
         sizes = torch.rand(CACHE_SLOTS, 4, 1, generator=arena.random).repeat_interleave(2, 1)
         keys[:, :8] *= 2 ** (self.key_sizes * (2 * sizes - 1))
         keys[::13, :8] = 0  # so FP8 has scales of 0
-        cache = keys.flatten(1).bfloat16()
+        width = 576 if self.rotary else 512
+        cache = keys.flatten(1)[:, :width].bfloat16()
         unused = ~torch.isin(torch.arange(CACHE_SLOTS), slots)
         cache[unused] = torch.nan
         if fp8:
             cache = reference.as_fp8_rows(cache[:, :512], cache[:, 512:])
-        queries = (arena.normal(self.rows, self.heads, 576) * self.query_size).bfloat16()
-        q_nope, q_rope = queries.split([512, 64], 2)
+        queries = (arena.normal(self.rows, self.heads, width) * self.query_size).bfloat16()
+        q_nope, q_rope = queries.tensor_split([512], 2)
         if self.strided:
             q_nope = arena.input("q_nope", q_nope.transpose(0, 1)).transpose(0, 1)
             q_rope = arena.input("q_rope", queries)[..., 512:]
@@ -134,6 +142,26 @@ def _alone_or_not(kernel: Callable, arena: Arena, fp8: bool) -> None:
     expect_equal("the row among others", together[7:8], alone)
 
 
+def _last_token_alone(kernel: Callable, arena: Arena, lengths: range) -> None:
+    """Only each row's last token has a value, and its query makes every other token negligible.
+
+    Whole groups of four come first. The open group stands in the last of 2,051 columns.
+    """
+    cache = torch.zeros(max(lengths) + len(lengths), 512, dtype=torch.bfloat16)
+    values = cache[-len(lengths) :] = arena.normal(len(lengths), 512).bfloat16()
+    slots = torch.full((len(lengths), 2051), -1, dtype=torch.int32)
+    for row, length in enumerate(lengths):
+        own, whole = torch.arange(length), length // 4 * 4
+        own[-1] = max(lengths) + row
+        history = own[:whole][-2048:]
+        slots[row, : len(history)], slots[row, 2048 : 2048 + length % 4] = history, own[whole:]
+    q_nope = arena.input("q_nope", values[:, None].expand(-1, 8, -1))
+    inputs = (arena.input("kv_cache", cache), arena.input("slots", slots))
+    expect_close(
+        "the result", kernel(q_nope, q_nope[..., :0], *inputs, 0.1), q_nope.double(), ERROR
+    )
+
+
 def _store(
     kernel: Callable, arena: Arena, slots: list[int], dtype: torch.dtype, first: int
 ) -> None:
@@ -177,6 +205,14 @@ GATHERS = {
         for splits, heads in ((1, 16), (2, 8), (4, 16), (8, 16), (16, 8))
     },
 }
+WITHOUT_ROPE = {
+    "a full selection with its open group": Gather(2, 8, 2051, rotary=False),
+    "strided arguments": Gather(3, 16, 65, strided=True, rotary=False),
+    "21 heads, and no out": Gather(2, 21, 33, give_out=False, rotary=False),
+    "no rows": Gather(0, 8, 64, rotary=False),
+    "skipped entries": Gather(5, 16, 700, _holes, splits=1, rotary=False),
+    "the open group after the filler": Gather(3, 8, 2051, _open_group, splits=16, rotary=False),
+}
 _OP = "sparse_mla_attention"
 _CACHES = {"bf16": False, "FP8": True}
 CASES = [
@@ -194,6 +230,16 @@ CASES = [
             ("one token 1e20 times the others", partial(_outlier, size=1e20)),
         )
         for cache, fp8 in _CACHES.items()
+    ),
+    *(
+        Case(_OP, f"{name}, no RoPE", partial(gather.attend, fp8=False))
+        for name, gather in WITHOUT_ROPE.items()
+    ),
+    *(
+        Case(
+            _OP, f"the last of {name} tokens, no RoPE", partial(_last_token_alone, lengths=lengths)
+        )
+        for name, lengths in (("1 to 9", range(1, 10)), ("2,047 to 2,053", range(2047, 2054)))
     ),
     Case(_OP, "slots past 4 GiB", _far_slots),
     *(
