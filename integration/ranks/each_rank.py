@@ -13,6 +13,7 @@ import torch.distributed as dist
 from sglang.srt import runtime_context
 
 from integration.wiring.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
+from integration.wiring.served_flash import prefilling_flash, select_pooled, slots_of
 from nsa_plugin import VerificationError, counters
 from nsa_plugin.reference import attention
 from nsa_plugin.serving import ranks
@@ -218,3 +219,59 @@ def test_one_of_v4s_rows_in_the_wrong_place_is_reported(v4_rank, watcher, monkey
     with found if RANK == 0 else contextlib.nullcontext():
         v4_rank.select(batch)
     assert not torch.equal(v4_rank.selected(batch), v4_rank.expected(batch))
+
+
+@pytest.fixture
+def start_flash_rank(start_flash, as_ranks):
+    return lambda **flags: start_flash(edit=as_ranks, heads=HEADS, **flags)
+
+
+@pytest.mark.sglang("0.5.23")
+@pytest.mark.parametrize("form", ["gathered", "masked"])
+def test_the_split_pooled_selection_is_the_whole_one(form, start_flash_rank, route, arena):
+    route(form, split_scores=True)
+    served = start_flash_rank()
+    for new, total in (MIXED, ONE_ROW):
+        with prefilling_flash(served, new, total) as batch:
+            picked, positions = select_pooled(served, batch, arena, padding=1)
+        expected = slots_of(served, new, positions)
+        if form == "masked":
+            firsts = torch.tensor([0, *total[:-1]]).cumsum(0).repeat_interleave(torch.tensor(new))
+            expected = (positions + firsts[:, None]).where(positions >= 0, -1)
+        assert picked[:-1].tolist() == expected.tolist() and (picked[-1] == -1).all()
+    assert counters.BATCHES.counts["scores", "split"] == 2
+    assert runtime().status()["ranks"]["all_gathers"] == 2
+    assert served.verifier.verified_calls["other ranks' selection"] >= 1
+
+
+@pytest.mark.sglang("0.5.23")
+def test_the_verifier_finds_misplaced_pooled_rows(start_flash_rank, route, arena, monkeypatch):
+    route("gathered", split_scores=True)
+    misplace_rows(monkeypatch, "all_gather")
+    served = start_flash_rank()
+    found = pytest.raises(VerificationError, match=r"selection of another rank\[row [4-7],")
+    outcome = found if RANK == 0 else contextlib.nullcontext()
+    with prefilling_flash(served, [8], [300]) as batch, outcome:
+        select_pooled(served, batch, arena)
+
+
+@pytest.mark.sglang("0.5.23")
+def test_split_attention_without_rope_is_the_whole_one(start_flash_rank, route, arena):
+    def flashmla(q_all, kv_cache, v_head_dim, page_table_1, sm_scale, topk_length):
+        assert q_all.shape[1:] == (SIZE * HEADS, 512) and topk_length is None
+        assert page_table_1.shape[1] % 128 == 0
+        inputs = (q_all, q_all[..., :0], kv_cache[:, 0], page_table_1, sm_scale)
+        return attention.sparse_mla_attention(*inputs).bfloat16()
+
+    route("split")
+    served, own = start_flash_rank(), slice(RANK * HEADS, (RANK + 1) * HEADS)
+    served.target._forward_flashmla_sparse, layer = flashmla, served.layer.attn_mqa
+    q = arena.normal(11, SIZE * HEADS, 512).bfloat16()
+    with prefilling_flash(served, [4, 7], [301, 7]) as batch:
+        slots, _ = select_pooled(served, batch, arena)
+        named = {"q_rope": q[:, own, :0], "topk_indices": slots}
+        out = served.target.forward_extend(q[:, own], None, None, layer, batch, **named)
+    keys = served.runner.token_to_kv_pool.keys
+    whole = attention.sparse_mla_attention(q, q[..., :0], keys, slots, layer.scaling)
+    expect_close("out", out, whole[:, own], 5e-3)
+    assert served.verifier.verified_calls["split attention"] == 1

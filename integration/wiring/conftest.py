@@ -10,6 +10,7 @@ from sglang.srt.server_args import ServerArgs
 from integration.wiring.scoring import scoring  # noqa: F401 (fixture)
 from integration.wiring.served import start, watcher  # noqa: F401 (fixtures)
 from integration.wiring.served_fast import route, start_fast  # noqa: F401 (fixtures)
+from integration.wiring.served_flash import start_flash  # noqa: F401 (fixture)
 from integration.wiring.served_v4 import start_v4  # noqa: F401 (fixture)
 from integration.wiring.v4_prefill import v4_prefill  # noqa: F401 (fixture)
 from nsa_plugin.testing.tiny_architectures import CONFIGS

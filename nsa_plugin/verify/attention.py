@@ -57,6 +57,29 @@ def compare_topk(
     return [compare(place, name, expected, picked)]
 
 
+def compare_pooled_selections(
+    place: Place,
+    name: str,
+    tokens: Sequence[torch.Tensor],
+    scores: Sequence[torch.Tensor],
+    expected: torch.Tensor,
+    actual: torch.Tensor,
+) -> Comparison:
+    """Stock's top-k orders and breaks ties by chance, so the selected tokens' scores are compared.
+
+    For each row, `tokens` has the entries that it may hold, and `scores` has their scores.
+    """
+
+    def descending(selection: torch.Tensor) -> torch.Tensor:
+        result = scores[0].new_full(selection.shape, -torch.inf)
+        for row, entries, own, own_scores in zip(result, selection, tokens, scores, strict=True):
+            chosen = own_scores[torch.isin(own, entries)].nan_to_num().sort(descending=True).values
+            row[: len(chosen)] = chosen[: len(row)]
+        return result
+
+    return compare(place, name, descending(expected), descending(actual))
+
+
 def compare_heads(
     place: Place, name: str, expected: torch.Tensor, actual: torch.Tensor
 ) -> Comparison:

@@ -31,6 +31,13 @@ if TYPE_CHECKING:
     from nsa_plugin.serving.verifier.graphs import GraphWatcher
     from nsa_plugin.serving.verifier.metadata import MetadataWatcher
 
+_POOLED_TOPK_VARIES = f"with {compat.POOLED_KEYS} top-k is stock's, whose order varies by run"
+_LEFT_WHEN_POOLED = (
+    Report.left("all metadata", compat.POOLED_KEYS),
+    Report.left("the indexer's front", compat.POOLED_KEYS),
+    Report.left("top-k", "stock's also expands the pooled keys to tokens, in the same launch"),
+)
+
 
 class DsaAdapter(Adapter):
     models = "DeepSeek-V3.2, GLM-5"
@@ -42,6 +49,7 @@ class DsaAdapter(Adapter):
         self._target: PluginBackend | None = None
         self._draft: PluginDraftBackend | None = None
         self._draft_backend_flag: str | None = None
+        self._pools_keys = False
         self._metadata_watchers: list[MetadataWatcher] = []
 
     @staticmethod
@@ -52,9 +60,10 @@ class DsaAdapter(Adapter):
 
     @staticmethod
     def features() -> list[Feature]:
-        from nsa_plugin.serving.dsa.fast import FEATURES
+        from nsa_plugin.serving.dsa.fast import FEATURES, POOLED_FEATURES
 
-        fast = [Feature(feature.name, feature.seams) for feature in FEATURES]
+        kinds = dict.fromkeys((*FEATURES, *POOLED_FEATURES))
+        fast = [Feature(feature.name, feature.seams) for feature in kinds]
         return [REPLAY_METADATA, DRAFT_METADATA, SLOT_GATHERING, *fast]
 
     @staticmethod
@@ -66,6 +75,8 @@ class DsaAdapter(Adapter):
             from nsa_plugin.serving.dsa import fast
 
             fast.require_seams(config, settings, resolved.enable_deterministic_inference)
+        if resolved.enable_deterministic_inference and compat.config_pools_keys(config):
+            refuse_determinism(_POOLED_TOPK_VARIES)
         DsaAdapter.refuse_what_varies(resolved, settings)
 
     @staticmethod
@@ -86,7 +97,12 @@ class DsaAdapter(Adapter):
                 refuse_determinism(f"the {role} backend is stock's ({obstacle})")
             self.decline(f"the {role} backend", obstacle)
             return
-        has_seams = self._has_metadata_seams(backend, role)
+        self._pools_keys = compat.pools_keys(steps_of(backend)[0])
+        if self._pools_keys and deterministic:
+            refuse_determinism(_POOLED_TOPK_VARIES)
+        if self._pools_keys and not (self.selected and self.settings.fast):
+            self.decline(f"the {role} backend", compat.POOLED_KEYS)
+        has_seams = not self._pools_keys and self._has_metadata_seams(backend, role)
         if self.selected:
             if has_seams:
                 self._take_metadata(backend, role)
@@ -102,7 +118,8 @@ class DsaAdapter(Adapter):
         reports = self._metadata_reports(self._target) if self._target else []
         if "target" in self.fast:
             reports += reports_with_draft(self.fast)
-        elif self._target:
+            reports += _LEFT_WHEN_POOLED if self._pools_keys else ()
+        elif self._target or self._pools_keys:
             reports.append(Report.left("attention and the indexer", "NSA_PLUGIN_FAST is off"))
         if self._draft_backend_flag not in (None, *self.backend_names):
             reason = f"on {self._draft_backend_flag}, as requested"

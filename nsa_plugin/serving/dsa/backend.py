@@ -20,6 +20,7 @@ from nsa_plugin.serving.dsa.attention.split import SplitAttention
 from nsa_plugin.serving.dsa.counted import CountedBackend
 from nsa_plugin.serving.dsa.indexer.overlap import Overlap
 from nsa_plugin.serving.dsa.indexer.pairs import PairedScores, Pairs
+from nsa_plugin.serving.dsa.indexer.pooled import SplitPooledIndexer
 from nsa_plugin.serving.dsa.indexer.prefill import SplitIndexer, TopkPrefill
 from nsa_plugin.serving.dsa.indexer.topk import RoutedMetadata, Selecting, TopkDecode
 from nsa_plugin.serving.dsa.model import DsaModel
@@ -33,12 +34,14 @@ from nsa_plugin.serving.stock.protocols import ForwardBatch, ForwardMode
 class PluginAttentionBackend(CountedBackend):
     """It works over stock's replay metadata or ours. `fast.PluginFastBackend` has ours."""
 
-    stocks_parts = ()
+    stocks_parts: tuple[str, ...] = ()
     use_mha: bool
 
     def setup_fast(self, fast: FastPath[DsaModel]) -> None:
         """This must come before graph state is built, which depends on the decode kernel."""
         self.fast, self.checks = fast, fast.model.spot_checks()
+        if fast.model.pools_keys:  # that indexer's top-k does not pass through us
+            self.stocks_parts = ("top-k",)
         self.overlap = fast.get(Overlap)
         paired = fast.get(PairedScores)
         self.pairs: Pairs | None = paired.for_backend(self) if paired else None
@@ -70,7 +73,7 @@ class PluginAttentionBackend(CountedBackend):
         lengths = costs.Prefill(batch.extend_seq_lens_cpu, batch.seq_lens_cpu.tolist(), model.top_k)
         is_plain = batch.forward_mode.is_extend_without_speculative() and sum(lengths.new) > 0
         masked, topk = fast.get(MaskedPrefill), fast.get(TopkPrefill)
-        split_indexer = fast.get(SplitIndexer)
+        split_indexer = fast.get(SplitIndexer) or fast.get(SplitPooledIndexer)
         others = []
         if is_plain and masked and masked.can_serve(self, lengths):
             others.append(Attention.MASKED)

@@ -97,8 +97,9 @@ def fastest_attention(
     return min(times, key=times.__getitem__)
 
 
-def splitting_scores_wins(batch: Prefill, index_heads: int, ranks: Ranks) -> bool:
-    pairs = sum(n * (t - n / 2) for n, t in zip(batch.new, batch.total, strict=True))
+def splitting_scores_wins(batch: Prefill, index_heads: int, ranks: Ranks, pool: int = 1) -> bool:
+    """`pool` tokens share an index key."""
+    pairs = sum(n * (t - n / 2) for n, t in zip(batch.new, batch.total, strict=True)) / pool
     score = index_heads * _SCORE_HEAD_NS * ranks.card.matrix_slowdown
     saved = pairs * (score + _TOPK_SCORE_NS) * (1 - 1 / ranks.size)
     selection = sum(batch.new) * batch.top_k * 4

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.environ import envs
 
 from nsa_plugin.serving import feature
+from nsa_plugin.serving.dsa import stock
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
 from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
@@ -18,6 +19,7 @@ from nsa_plugin.serving.dsa.indexer.front import IndexerFront
 from nsa_plugin.serving.dsa.indexer.graph_front import GraphFront
 from nsa_plugin.serving.dsa.indexer.overlap import Overlap
 from nsa_plugin.serving.dsa.indexer.pairs import PairedScores
+from nsa_plugin.serving.dsa.indexer.pooled import SplitPooledIndexer
 from nsa_plugin.serving.dsa.indexer.prefill import ScoreBudget, SplitIndexer, TopkPrefill
 from nsa_plugin.serving.dsa.indexer.topk import TopkDecode
 from nsa_plugin.serving.dsa.metadata.backend import PluginBackend
@@ -50,6 +52,14 @@ FEATURES: tuple[type[FastFeature[DsaModel]], ...] = (
     Deterministic,
 )
 """Each comes after those that it needs."""
+POOLED_FEATURES: tuple[type[FastFeature[DsaModel]], ...] = (
+    MaskedPrefill,
+    GatheredPrefill,
+    GatheredDecode,
+    SplitPooledIndexer,
+    SplitAttention,
+)
+"""A model that pools its index keys has an indexer of another class, and gets these."""
 
 
 class PluginFastBackend(PluginAttentionBackend, PluginBackend):
@@ -59,7 +69,8 @@ class PluginFastBackend(PluginAttentionBackend, PluginBackend):
 def require_seams(config: HfConfig, settings: Settings, deterministic: bool) -> None:
     switch = DETERMINISTIC if deterministic else "NSA_PLUGIN_FAST"
     Feature("its backend", COUNTING).require(switch)
-    feature.require_seams(FEATURES, config, _parts(settings, deterministic), switch)
+    features = POOLED_FEATURES if stock.config_pools_keys(config) else FEATURES
+    feature.require_seams(features, config, _parts(settings, deterministic), switch)
 
 
 def start(
@@ -70,11 +81,12 @@ def start(
     require_seams(runner.model_config.hf_config, settings, deterministic)
     group = attention_group(settings.imitated_ranks)
     model = DsaModel(backend, runner, deterministic, group, watcher)
-    fast = FastPath(model, FEATURES, _parts(settings, deterministic))
+    features = POOLED_FEATURES if model.pools_keys else FEATURES
+    fast = FastPath(model, features, _parts(settings, deterministic))
     if obstacle := fast.obstacles.get(Deterministic):
         refuse_determinism(obstacle)
     if group:
-        splits = bool(fast.get(SplitIndexer) or fast.get(SplitAttention))
+        splits = any(each.part == "split" for each in fast.active.values())
         group.agree("draft" if model.is_draft else "target", _facts(fast, settings), splits)
         if splits:
             group.connect(model.device)

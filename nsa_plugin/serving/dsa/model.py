@@ -11,7 +11,7 @@ from sglang.srt.layers.attention.dsa.utils import is_dsa_enable_prefill_cp
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.common.cuda import is_hopper
 from nsa_plugin.serving.card import Card
-from nsa_plugin.serving.dsa import costs
+from nsa_plugin.serving.dsa import costs, stock
 from nsa_plugin.serving.ranks import Group
 from nsa_plugin.serving.stock import flags
 from nsa_plugin.serving.stock.protocols import ModelRunner
@@ -49,6 +49,8 @@ class DsaModel:
         self.device: torch.device = backend.req_to_token.device
         self.card = Card.of(self.device)
         self.top_k: int = backend.dsa_index_topk
+        self.pools_keys = stock.pools_keys(backend)
+        self.has_rope: bool = backend.qk_rope_head_dim > 0
         modules: list[Any] = list(runner.model.modules())
         self.layers = [module for module in modules if hasattr(module, "attn_mha")]
         self.indexers = [module for module in modules if isinstance(module, Indexer)]
@@ -78,8 +80,13 @@ class DsaModel:
     def attention_obstacle(self) -> str | None:
         """Name what our attention kernels lack for this model's cache or softmax."""
         backend = self.backend
-        if (backend.kv_lora_rank, backend.qk_rope_head_dim) != (layout.LATENT, layout.ROPE):
+        if backend.kv_lora_rank != layout.LATENT or backend.qk_rope_head_dim not in (
+            0,
+            layout.ROPE,
+        ):
             return f"a latent of {backend.kv_lora_rank} + {backend.qk_rope_head_dim} channels"
+        if self.shape.kv == "FP8" and not self.has_rope:
+            return "the cache has FP8 rows without a rotary part"
         if self.shape.kv == "bf16" and backend.token_to_kv_pool.dtype != torch.bfloat16:
             return "the cache has FP8 rows without scales"
         if "trtllm" in (backend.dsa_prefill_impl, backend.dsa_decode_impl):

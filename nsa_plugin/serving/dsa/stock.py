@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from nsa_plugin.serving.dsa.protocols import Backend
-from nsa_plugin.serving.stock.protocols import ModelConfig
+from nsa_plugin.serving.stock.protocols import HfConfig, ModelConfig
 
 if TYPE_CHECKING:
     from nsa_plugin.metadata import TopkLimits
@@ -19,6 +19,7 @@ METADATA = f"{MODULE}.DSAMetadata"
 INDEXER_MODULE = "sglang.srt.layers.attention.dsa.dsa_indexer"
 INDEXER = f"{INDEXER_MODULE}.Indexer"
 LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
+POOLED_KEYS = "pooled index keys"
 
 FIELD_NAMES = {
     "cache_seqlens": "cache_seqlens_int32",
@@ -67,12 +68,26 @@ def length_offset(backend: Backend) -> int:
     return getattr(backend, "draft_decode_len", 0)
 
 
+def pools_keys(backend: Backend) -> bool:
+    """Whether the indexer scores groups of tokens, as GLM-5.3-Flash's does."""
+    return getattr(backend, "dsa_index_kpool", 1) > 1
+
+
+def config_pools_keys(config: HfConfig) -> bool:
+    """This is `pools_keys` before there is a backend."""
+    return (getattr(config, "index_kpool", None) or 1) > 1
+
+
+def sparse_backend(backend: Any) -> Any:
+    """A model with linear attention has its sparse layers' backend inside a hybrid one."""
+    return getattr(backend, "full_attn_backend", backend)
+
+
 def foreign_layout(backend: Backend) -> str | None:
     """Name the feature, if any, under which a DSA backend's metadata is not what we build."""
     runner_ids = getattr(backend, "runner_ids", None)
     features = {
         "ROCm": torch.version.hip is not None,
-        "pooled index keys": getattr(backend, "dsa_index_kpool", 1) > 1,
         "decode context parallelism": (
             max(getattr(backend, "dcp_size", 1), getattr(backend, "attn_dcp_size", 1)) > 1
             or getattr(backend, "dsa_shards_index_k", False)

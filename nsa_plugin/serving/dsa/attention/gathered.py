@@ -64,7 +64,7 @@ class _Gathered(FastFeature[DsaModel]):
     def warm_up(self) -> None:
         shape = self.model.shape
         for heads in sparse_mla.head_shares(shape.heads):
-            sparse_mla.load(shape.kv == "FP8", heads, self.model.device)
+            sparse_mla.load(shape.kv == "FP8", heads, self.model.device, self.model.has_rope)
 
     def redirect(self, backend: object) -> None:
         """Have stock call the method that we replace."""

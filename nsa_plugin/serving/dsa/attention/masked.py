@@ -164,7 +164,7 @@ class MaskedPrefill(FastFeature[DsaModel]):
         )
 
     def _is_masked(self, batch: ForwardBatch) -> bool:
-        backend = get_attn_backend()
+        backend = stock.sparse_backend(get_attn_backend())
         if getattr(backend, "fast", None) is not self.fast:
             return False
         return backend.route_of(batch.forward_mode).attention is Attention.MASKED
@@ -220,7 +220,7 @@ def _pause(
 
 
 def _attend_real_rows(layer: Any, batch: ForwardBatch, padded: _Tokens) -> None:
-    backend = get_attn_backend()
+    backend = stock.sparse_backend(get_attn_backend())
     rows = len(backend.forward_metadata.dsa_seqlens_expanded)
     batch = copy.copy(batch)
     batch.out_cache_loc = batch.out_cache_loc[:rows]
@@ -276,7 +276,8 @@ def _expand(
     heads, nope = layer.w_kc.shape[:2]
     k = latent.new_empty(len(latent), heads, layer.qk_head_dim)
     torch.bmm(latent.expand(heads, -1, -1), layer.w_kc.mT, out=k[..., :nope].transpose(0, 1))
-    # torch copies strided tensors an element at a time, so the elements are made wide.
-    k[..., nope:].view(torch.complex128).copy_(k_rope.view(torch.complex128))
+    if k_rope.numel():
+        # torch copies strided tensors an element at a time, so the elements are made wide.
+        k[..., nope:].view(torch.complex128).copy_(k_rope.view(torch.complex128))
     v = torch.nn.functional.linear(latent, layer.w_vc.mT.flatten(0, 1))
     return k, v.view(len(latent), heads, -1)

@@ -38,6 +38,8 @@ class _Pages(NamedTuple):
 
 
 _PAGES: Mark[_Pages] = Mark("nsa_plugin_pages")
+_FLASHMLA_COLUMNS = 128
+"""FlashMLA takes a selection whose width is a multiple of this."""
 
 
 class SplitAttention(FastFeature[DsaModel]):
@@ -65,7 +67,7 @@ class SplitAttention(FastFeature[DsaModel]):
         return "two-batch overlap" if self.model.flags.enable_two_batch_overlap else None
 
     def warm_up(self) -> None:
-        device, width = self.model.device, layout.LATENT + layout.ROPE
+        device, width = self.model.device, layout.LATENT + layout.ROPE * self.model.has_rope
         q = torch.zeros(2, 2, width, dtype=torch.bfloat16, device=device)
         pack_queries(q[..., : layout.LATENT], q[..., layout.LATENT :], 2)
         if self.model.shape.kv == "FP8":
@@ -92,6 +94,11 @@ def attend(
 
     def with_all_heads(queries: torch.Tensor, rows: slice) -> torch.Tensor:
         keys, own_slots = cache, slots[rows]
+        lengths: torch.Tensor | None = metadata.dsa_cache_seqlens_int32[rows]
+        if backend.fast.model.pools_keys:
+            # The open group adds columns. Without lengths, its tokens may stand anywhere.
+            padding = (0, -own_slots.shape[1] % _FLASHMLA_COLUMNS)
+            own_slots, lengths = torch.nn.functional.pad(own_slots, padding, value=-1), None
         if cache.dtype != torch.bfloat16:
             pages = _pages_of(metadata, len(cache))
             keys, own_slots = _widen(pages, cache, own_slots, metadata.page_size)
@@ -101,7 +108,7 @@ def attend(
             v_head_dim=layout.LATENT,
             page_table_1=own_slots,
             sm_scale=scale,
-            topk_length=metadata.dsa_cache_seqlens_int32[rows],
+            topk_length=lengths,
         )
 
     backend.launched("attention", "split")
