@@ -24,7 +24,7 @@ BUILT_IN = {name: config for family in FAMILIES for name, config in family.publi
 
 def default_draft_steps(model: str, config: Config) -> int:
     """Return DSPARK's block size, or else EAGLE's steps in SGLang's low-latency recipe."""
-    return config.get("dspark_block_size") or (5 if model == "glm-5.3" else 3)
+    return config.get("dspark_block_size") or (5 if model in ("glm-5.3", "glm-5.3-flash") else 3)
 
 
 def model_directory(model: str) -> Path | None:

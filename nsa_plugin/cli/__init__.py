@@ -60,7 +60,7 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         type=partial(_count, least=0),
         metavar="N",
         help="EAGLE's steps or DSPARK's block size, 0 for plain decoding; "
-        "default: 3, 5 for glm-5.3, and the model's own block size",
+        "default: 3, 5 for glm-5.3 and its Flash, and the model's own block size",
     )
     bench.add_argument(
         "--columns",

@@ -18,6 +18,19 @@ def test_a_rank_of_eight_has_an_eighth_of_five_fields_and_all_of_the_rest(whole,
     assert {name for name in share if share[name] != whole.get(name)} == {"bos_token_id"}
 
 
+def test_a_rank_of_glm_flash_has_its_share_of_both_kinds_of_heads():
+    share = rank.split(BUILT_IN["glm-5.3-flash"], 8)
+    assert [share[name] for name in FIELDS.split()] == [8, 8, 1536, 256]
+    linear = rank.with_layers(share, 9)["linear_attn_config"]
+    assert (linear["num_heads"], linear["full_attn_layers"]) == (8, [3, 7])
+    assert linear["kda_layers"] == [0, 1, 2, 4, 5, 6, 8]
+
+
+def test_only_the_sparse_layers_of_glm_flash_and_its_draft_have_a_cache():
+    whole = BUILT_IN["glm-5.3-flash"]
+    assert rank.needed_bytes(whole, 1) - rank.needed_bytes(whole, 0) == 12 * (1024 + 132)
+
+
 def test_the_estimate_is_near_the_published_size_of_the_whole_model():
     assert rank.needed_bytes(V32, 0) == pytest.approx(685e9, rel=0.01)
 
@@ -40,7 +53,7 @@ def test_cutting_layers_cuts_the_lists_that_have_an_entry_for_each():
     ("changes", "tp", "message"),
     [
         ({"index_topk": None}, 8, "has no sparse attention"),
-        ({"architectures": ["Glm5NextForConditionalGeneration"]}, 8, "cannot yet split Glm5"),
+        ({"architectures": ["LongcatFlashForCausalLM"]}, 8, "cannot yet split Longcat"),
         ({}, 3, "--tp 3 does not divide the model's num_attention_heads, 128"),
         ({}, 32, "128-wide FP8 blocks"),
         ({"q_lora_rank": None}, 8, "q_lora_rank must be a positive integer"),

@@ -5,10 +5,11 @@ from __future__ import annotations
 from nsa_plugin.bench import fields
 from nsa_plugin.bench.families.dsa import Dsa
 from nsa_plugin.bench.families.family import Config, Family
+from nsa_plugin.bench.families.glm_flash import GlmFlash
 from nsa_plugin.bench.families.v4 import V4
 from nsa_plugin.bench.families.v41 import V41
 
-FAMILIES: tuple[Family, ...] = (Dsa(), V4(), V41())
+FAMILIES: tuple[Family, ...] = (Dsa(), GlmFlash(), V4(), V41())
 
 
 def family_of(config: Config) -> Family:

@@ -126,21 +126,28 @@ class Dsa(Family):
                 )
         return sizes | {"num_key_value_heads": sizes["num_attention_heads"]}
 
-    def layer_bytes(self, rank: Config, tokens: int) -> int:
+    def attention_weights(self, rank: Config) -> int:
+        """Return the parameters of one layer's attention and indexer."""
         hidden, q_rank = rank["hidden_size"], rank["q_lora_rank"]
         heads, value = rank["num_attention_heads"], rank["v_head_dim"]
         plain, rope = rank["qk_nope_head_dim"], rank["qk_rope_head_dim"]
         latent, index = rank["kv_lora_rank"], rank["index_head_dim"]
-        attention = (
+        return (
             hidden * (q_rank + latent + rope + heads * value + index)
             + q_rank * (heads * (plain + rope) + rank["index_n_heads"] * index)
             + latent * heads * (plain + value)
         )
+
+    def token_bytes(self, rank: Config) -> int:
+        """Return what a token takes in one layer's bf16 cache, with its index key."""
+        return (rank["kv_lora_rank"] + rank["qk_rope_head_dim"]) * 2 + rank["index_head_dim"] + 4
+
+    def layer_bytes(self, rank: Config, tokens: int) -> int:
+        hidden, attention = rank["hidden_size"], self.attention_weights(rank)
         experts = rank["n_routed_experts"] + (rank.get("n_shared_experts") or 0)
         layers = rank["num_hidden_layers"] + 1
         dense = min(rank.get("first_k_dense_replace") or 0, rank["num_hidden_layers"])
         mlp_width = dense * rank["intermediate_size"]
         mlp_width += (layers - dense) * experts * rank["moe_intermediate_size"]
         weights = (layers * attention + 3 * hidden * mlp_width) * weight_bytes(rank)
-        bf16_token_bytes = (latent + rope) * 2 + index + 4
-        return weights + layers * tokens * bf16_token_bytes
+        return weights + layers * tokens * self.token_bytes(rank)

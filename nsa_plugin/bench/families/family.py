@@ -30,6 +30,8 @@ class Family(ABC):
     """In the columns that are left out, nothing would run of what their names promise."""
     oldest_sglang: ClassVar[str] = "0"
     least_layers: ClassVar[int] = 1
+    has_rope: ClassVar[bool] = True
+    """Whether a key has rotary channels."""
     pads_heads: ClassVar[bool] = False
     """Whether stock pads a rank's heads only where it knows of other ranks."""
     is_host_bound: ClassVar[bool] = False
