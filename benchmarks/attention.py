@@ -11,6 +11,7 @@ from sglang.srt.models.deepseek_common.attention_forward_methods import forward_
 from benchmarks import stock_attention
 from benchmarks.timing import cold_us
 from nsa_plugin import masked_attention, sparse_mla_attention, store_fp8_kv
+from nsa_plugin.kernels.attention import layout
 from nsa_plugin.reference import attention as reference
 from nsa_plugin.serving.dsa.attention.gathered import INVARIANT_SPLITS
 
@@ -22,6 +23,10 @@ PREFILL = [(16, 8192, total) for total in (8192, 16384, 32768, 131072)]
 PREFILL += [(8, 8192, 8192), (8, 8192, 131072)]
 HEAD_WIDTHS = {16: (128, 128), 8: (192, 256)}
 """A key's channels without RoPE, and a value's, on a rank of V3.2 and of GLM."""
+FLASH_DECODE = (1, 6, 48, 192)
+FLASH_PREFILL = (8192, 16384, 32768, 131072)
+"""A rank of GLM-5.3-Flash, with 8 heads and no RoPE: rows in decode, and tokens in prefill."""
+FLASH_COLUMNS, FLASH_WIDTHS = TOP_K + 3, (256, 256)
 
 
 def normal(*shape, deviation=1.0):
@@ -42,7 +47,9 @@ def error(actual, expected):
 def decode(kind, cache, heads, rows, selected=TOP_K):
     q_nope = normal(heads, rows, 512, deviation=0.5).transpose(0, 1)
     q_rope = normal(rows, heads, 192, deviation=0.5)[..., 128:]
-    picks = torch.randint(len(cache), (20, rows, TOP_K), device="cuda", dtype=torch.int32)
+    q_rope = q_rope if layout.has_rotary(cache) else q_rope[..., :0]
+    columns = max(selected, TOP_K)
+    picks = torch.randint(len(cache), (20, rows, columns), device="cuda", dtype=torch.int32)
     picks[..., selected:] = -1
     lengths = torch.full((rows,), selected, device="cuda", dtype=torch.int32)
     kernels = stock_attention.rivals("decode", q_nope, q_rope, cache, lengths, SCALE)
@@ -54,7 +61,7 @@ def decode(kind, cache, heads, rows, selected=TOP_K):
         "heads": heads,
         "rows": rows,
         "selected": selected,
-        "default": stock_attention.DEFAULTS["decode", kind],
+        "default": stock_attention.default("decode", kind, q_rope),
         "us": {name: cold_us([partial(run, p) for p in picks]) for name, run in kernels.items()},
         "error": {name: error(run(picks[0])[:4], expected) for name, run in kernels.items()},
     }
@@ -63,16 +70,17 @@ def decode(kind, cache, heads, rows, selected=TOP_K):
 class Chunk:
     """The last `new` of a request's `total` tokens, in both forms of attention."""
 
-    def __init__(self, heads, new, total):
-        self.plain, self.value = HEAD_WIDTHS.get(heads, HEAD_WIDTHS[16])
-        self.caches, self.total = caches(total), total
+    def __init__(self, heads, new, total, rope=64):
+        widths = HEAD_WIDTHS.get(heads, HEAD_WIDTHS[16]) if rope else FLASH_WIDTHS
+        (self.plain, self.value), columns = widths, TOP_K if rope else FLASH_COLUMNS
+        self.caches, self.total = caches(total) if rope else {"bf16": normal(total, 512)}, total
         self.up = normal(heads, self.plain + self.value, 512, deviation=512**-0.5)
-        self.q = normal(new, heads, self.plain + 64)
+        self.q = normal(new, heads, self.plain + rope)
         self.q_rope, self.q_nope = self.q[..., self.plain :], self.absorb()
         seen = torch.arange(total - new, total, device="cuda", dtype=torch.int32) + 1
         future = torch.arange(total, device="cuda") >= seen[:, None]
-        noise, picks = torch.rand(new, total, device="cuda").masked_fill_(future, -1).topk(TOP_K)
-        self.picks, self.lengths = picks.masked_fill(noise < 0, -1).int(), seen.clamp(max=TOP_K)
+        noise, picks = torch.rand(new, total, device="cuda").masked_fill_(future, -1).topk(columns)
+        self.picks, self.lengths = picks.masked_fill(noise < 0, -1).int(), seen.clamp(max=columns)
         self.ascending = self.picks.masked_fill(noise < 0, total).sort().values
         self.ascending[self.ascending == total] = -1
         self.bounds = [seen.new_tensor([0, count]) for count in (new, total)]
@@ -85,9 +93,11 @@ class Chunk:
 
     def expand(self):
         """As the model does for the multi-head form."""
-        latent, rope = self.caches["bf16"].split([512, 64], 1)
+        latent, rope = self.caches["bf16"].tensor_split([512], 1)
         both = (latent @ self.up.flatten(0, 1).T).view(self.total, len(self.up), -1)
         plain, v = both.split([self.plain, self.value], 2)
+        if not rope.numel():
+            return plain, v
         k = plain.new_empty(self.total, *self.q.shape[1:])
         if self.plain == 128:
             forward_mha.concat_and_cast_mha_k_triton(k, plain, rope[:, None])
@@ -120,15 +130,24 @@ class Chunk:
             "heads": len(self.up),
             "new": len(self.q),
             "total": self.total,
-            "default": stock_attention.DEFAULTS["prefill", kind],
+            "default": stock_attention.default("prefill", kind, self.q_rope),
             "us": times | {"masked": cold_us([self.masked], 5)},
             "error": errors | {"masked": self.masked_error()},
         }
 
 
-def run():
-    pools = caches(2**21)
+def glm_flash():
+    cache = normal(2**21, 512)
     return {
+        "decode": [decode("bf16", cache, 8, rows, FLASH_COLUMNS) for rows in FLASH_DECODE],
+        "prefill": [Chunk(8, 8192, total, rope=0).measure("bf16") for total in FLASH_PREFILL],
+    }
+
+
+def run():
+    flash = {"glm_flash": glm_flash()} if stock_attention.SERVES_GLM_FLASH else {}
+    pools = caches(2**21)
+    return flash | {
         "decode": [decode(kind, pools[kind], *shape) for kind in pools for shape in DECODE],
         "prefill": [
             c.measure(kind) for c in (Chunk(*shape) for shape in PREFILL) for kind in pools

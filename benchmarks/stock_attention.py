@@ -23,6 +23,12 @@ DEFAULTS = {
 }
 READS_BACK = {"flashmla_sparse_q8"}
 """These check their lengths on the host, so they cannot be captured."""
+SERVES_GLM_FLASH = hasattr(Backend, "_check_kpool_tail_backend")
+
+
+def default(phase, kind, q_rope):
+    """Without RoPE the model is GLM-5.3-Flash, whose selection FlashMLA does not take."""
+    return DEFAULTS[phase, kind] if q_rope.shape[2] else "fa3"
 
 
 def backend(heads, fp8):
@@ -72,6 +78,9 @@ def rivals(phase, q_nope, q_rope, cache, lengths, scale):
             q_nope, q_rope, None, 512, slots, scale, paged, every_slot
         )
 
+    if not q_rope.shape[2]:
+        stock.dsa_index_kpool = 4  # so that it replaces the filler, as it does for that model
+        return {"fa3": fa3}
     found = {"flashmla_kv": flashmla_kv} if is_fp8 else {"fa3": fa3}
     if phase == "prefill" or not is_fp8:
         found["flashmla_sparse"] = on_bf16("_forward_flashmla_sparse")
