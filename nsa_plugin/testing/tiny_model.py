@@ -44,6 +44,11 @@ def _tensor(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
     return (torch.randn(shape, generator=random) * deviation).to(dtype)
 
 
+def _with_sharper_attention(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Triple the latent. Beside linear layers, a near-even mean of 2,048 values would not show."""
+    return {name: 3 * own if "kv_a_layernorm" in name else own for name, own in tensors.items()}
+
+
 def _over_blocks(scales: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     """Repeat each block's scale for all of its weights."""
     repeated = scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)
@@ -93,6 +98,7 @@ def _config(arch: str, heads: int | None, fp8: bool, tp: int) -> dict[str, Any]:
         config = config | {"num_attention_heads": heads, "o_groups": heads // _GROUP_HEADS}
     elif heads:
         config = config | {"num_attention_heads": heads, "num_key_value_heads": heads}
+        config |= {"linear_num_heads": heads} if "linear_num_heads" in config else {}
     heads = config["num_attention_heads"]
     if heads % tp:
         raise ValueError(f"{tp} ranks cannot share {heads} heads")
@@ -132,14 +138,17 @@ def write_tiny_model(
 ) -> Path:
     """Write the checkpoint of one of `CONFIGS`, and return its directory.
 
-    `heads` replaces the 64 heads. `fp8` quantises V3.2's or GLM's weights by blocks, as the
-    real checkpoints' are. `tp` is the most ranks that will share the model. With bf16 weights any
-    of 1, 2, 4 and 8 can. With FP8 weights the experts are widened to give each rank whole blocks.
+    `heads` replaces the 64 heads, and GLM-5.3-Flash's 8 linear ones. `fp8` quantises V3.2's or
+    GLM's weights by blocks, as the real checkpoints' are. `tp` is the most ranks that will share
+    the model. With bf16 weights any of 1, 2, 4 and 8 can. With FP8 weights the experts are widened
+    to give each rank whole blocks.
     """
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise ValueError(f"{directory} exists and is not an empty directory")
     config = _config(arch, heads, fp8, tp)
     tensors = {name: _tensor(name, shape, seed) for name, shape in tensor_shapes(config).items()}
+    if "linear_num_heads" in config:
+        tensors = _with_sharper_attention(tensors)
     tensors = _quantised(tensors) if fp8 else tensors
     files = {
         "config.json": config,
