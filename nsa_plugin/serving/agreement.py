@@ -17,10 +17,10 @@ def announce_default(model: str) -> None:
         group.agree(model, {"NSA_PLUGIN_FAST": ""}, depends_on_others=False)
 
 
-def agree(model: str, fast: FastPath, settings: Settings, others: Mapping[str, str]) -> None:
+def agree(fast: FastPath, settings: Settings, others: Mapping[str, str]) -> None:
     """Stop unless the ranks agree on what routes depend on, and connect them if they split.
 
-    `model` is "target" or "draft", and `others` has what only this family's routes depend on.
+    `others` has what only this family's routes depend on.
     """
     group, device = fast.model.group, fast.model.device
     if group is None:
@@ -36,6 +36,6 @@ def agree(model: str, fast: FastPath, settings: Settings, others: Mapping[str, s
         "the list of active features": ", ".join(each.name for each in fast.active.values()),
     }
     splits = any(feature.part == "split" for feature in fast.active.values())
-    group.agree(model, facts, depends_on_others=splits)
+    group.agree("draft" if fast.model.is_draft else "target", facts, depends_on_others=splits)
     if splits:
         group.connect(device)

@@ -58,6 +58,7 @@ class Model(Protocol):
 
     config: HfConfig
     deterministic: bool
+    is_draft: bool
     device: torch.device
     group: Group | None
 

@@ -5,6 +5,7 @@ The times are an H200's, in nanoseconds for one layer. `python -m benchmarks.tun
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nsa_plugin.serving.card import Card
@@ -26,6 +27,11 @@ class Ranks(NamedTuple):
     @classmethod
     def of(cls, group: Group | None, card: Card) -> Ranks:
         return cls(group.size, group.slowdown or 1, card) if group else cls(card=card)
+
+
+def causal_pairs(new: Sequence[int], total: Sequence[int]) -> float:
+    """Count the tokens that all rows see. Each request has `new` rows, of `total` tokens."""
+    return sum(n * (t - n / 2) for n, t in zip(new, total, strict=True))
 
 
 def selecting_ns(scores: float, index_heads: int, card: Card) -> float:

@@ -129,10 +129,6 @@ class DsaAdapter(Adapter):
     def is_verified(self) -> bool:
         return self.is_fast() or any(watcher.has_graphs() for watcher in self._metadata_watchers)
 
-    def status(self) -> dict[str, object]:
-        group = self.fast["target"].model.group if "target" in self.fast else None
-        return {"ranks": group.report()} if group else {}
-
     def token_table_bytes(self) -> int:
         steps = [step for backend in self.backends.values() for step in steps_of(backend)]
         tables = [getattr(s, "decode_cuda_graph_metadata", {}).get("page_table") for s in steps]
@@ -168,10 +164,9 @@ class DsaAdapter(Adapter):
     def _speed_up(self, backend: object, runner: ModelRunner, deterministic: bool) -> None:
         steps, model = steps_of(backend), "draft" if runner.is_draft_worker else "target"
         if not (self.settings.fast or deterministic):
-            from nsa_plugin.serving.stock.parallel import attention_group
+            from nsa_plugin.serving.agreement import announce_default
 
-            if group := attention_group(0):  # a rank that splits its rows must learn of this one
-                group.agree(model, {"NSA_PLUGIN_FAST": ""}, depends_on_others=False)
+            announce_default(model)
             return
         from nsa_plugin.serving.dsa import fast
 

@@ -14,6 +14,14 @@ from typing import NamedTuple
 from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.links import NVLINK
 from nsa_plugin.serving.route import Attention
+from nsa_plugin.serving.split_costs import (
+    COPIED_BYTE_NS,
+    SPLIT_LAUNCHES_NS,
+    Ranks,
+    causal_pairs,
+    selecting_ns,
+    split_wins,
+)
 
 MOST_GATHERED_HEADS = {"bf16": 16, "FP8": 32}
 """With more, stock's kernels waste little on padding, and read each token less often."""
@@ -35,10 +43,6 @@ _FLASHMLA_ROW_NS = 480
 _ABSORBED_HEAD_NS = 1.0
 _MULTIPLY_ADD_NS = 2.75e-6
 _EXPANDED_BYTE_NS = 8e-4
-_COPIED_BYTE_NS = 5.5e-4
-_SCORE_HEAD_NS, _TOPK_SCORE_NS = 2.2e-4, 3e-3
-_SPLIT_LAUNCHES_NS = 80_000
-"""What a split adds on the host, which sets the pace of a short batch."""
 _QUERY_TILE = 128
 _ABSORBED_MULTIPLY_ADDS = 1088
 """For one head, and one pair of a query and a key."""
@@ -57,13 +61,6 @@ class Heads(NamedTuple):
     def expanded_bytes(self) -> int:
         """A token's latent, its expansion, and its keys once more with their rotary channels."""
         return 2 * (576 + self.heads * (2 * self.key_width - 64 + self.value_width))
-
-
-class Ranks(NamedTuple):
-    size: int = 1
-    slowdown: int = 1
-    """How many times slower than NVLink their link is."""
-    card: Card = Card()
 
 
 @dataclass(frozen=True)
@@ -99,12 +96,9 @@ def fastest_attention(
 
 def splitting_scores_wins(batch: Prefill, index_heads: int, ranks: Ranks, pool: int = 1) -> bool:
     """`pool` tokens share an index key."""
-    pairs = sum(n * (t - n / 2) for n, t in zip(batch.new, batch.total, strict=True)) / pool
-    score = index_heads * _SCORE_HEAD_NS * ranks.card.matrix_slowdown
-    saved = pairs * (score + _TOPK_SCORE_NS) * (1 - 1 / ranks.size)
-    selection = sum(batch.new) * batch.top_k * 4
-    link = NVLINK.all_gather_seconds(selection) * 1e9 * ranks.slowdown
-    return saved > link + selection * _COPIED_BYTE_NS + _SPLIT_LAUNCHES_NS
+    pairs = causal_pairs(batch.new, batch.total) / pool
+    unsplit = selecting_ns(pairs, index_heads, ranks.card)
+    return split_wins(unsplit, sum(batch.new) * batch.top_k, ranks)
 
 
 def _gathered_ns(batch: Prefill, shape: Heads, card: Card) -> float:
@@ -141,4 +135,4 @@ def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
     kernel = in_whole_waves * fullness * _FLASHMLA_ROW_NS * ranks.card.matrix_slowdown
     exchanged = [rows * shape.heads * width for width in (_QUERY_BYTES, _OUTPUT_BYTES)]
     link = sum(map(NVLINK.all_to_all_seconds, exchanged)) * 1e9 * ranks.slowdown
-    return kernel + link + (sum(exchanged) + dequantised) * _COPIED_BYTE_NS + _SPLIT_LAUNCHES_NS
+    return kernel + link + (sum(exchanged) + dequantised) * COPIED_BYTE_NS + SPLIT_LAUNCHES_NS

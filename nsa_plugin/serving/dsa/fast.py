@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.environ import envs
 
-from nsa_plugin.serving import feature
+from nsa_plugin.serving import agreement, feature
 from nsa_plugin.serving.dsa import stock
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
 from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
@@ -26,7 +25,7 @@ from nsa_plugin.serving.dsa.metadata.backend import PluginBackend
 from nsa_plugin.serving.dsa.metadata.features import COUNTING
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.family import refuse_determinism
-from nsa_plugin.serving.feature import DETERMINISTIC, FastFeature, FastPath, Feature
+from nsa_plugin.serving.feature import FastFeature, FastPath, Feature
 from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.parallel import attention_group
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner
@@ -67,10 +66,10 @@ class PluginFastBackend(PluginAttentionBackend, PluginBackend):
 
 
 def require_seams(config: HfConfig, settings: Settings, deterministic: bool) -> None:
-    switch = DETERMINISTIC if deterministic else "NSA_PLUGIN_FAST"
+    switch = feature.switch_of(deterministic)
     Feature("its backend", COUNTING).require(switch)
     features = POOLED_FEATURES if stock.config_pools_keys(config) else FEATURES
-    feature.require_seams(features, config, _parts(settings, deterministic), switch)
+    feature.require_seams(features, config, feature.parts_of(settings.fast, deterministic), switch)
 
 
 def start(
@@ -82,14 +81,10 @@ def start(
     group = attention_group(settings.imitated_ranks)
     model = DsaModel(backend, runner, deterministic, group, watcher)
     features = POOLED_FEATURES if model.pools_keys else FEATURES
-    fast = FastPath(model, features, _parts(settings, deterministic))
+    fast = FastPath(model, features, feature.parts_of(settings.fast, deterministic))
     if obstacle := fast.obstacles.get(Deterministic):
         refuse_determinism(obstacle)
-    if group:
-        splits = any(each.part == "split" for each in fast.active.values())
-        group.agree("draft" if model.is_draft else "target", _facts(fast, settings), splits)
-        if splits:
-            group.connect(model.device)
+    agreement.agree(fast, settings, _route_switches(backend))
     fast.install(warm_up=model.device.type == "cuda")
     return fast
 
@@ -101,28 +96,10 @@ def take_over(backend: object, fast: FastPath[DsaModel]) -> None:
     changes.subclass(backend, cls).setup_fast(fast)
 
 
-def _parts(settings: Settings, deterministic: bool) -> frozenset[str]:
-    """Deterministic inference needs all our kernels. It splits too, unless told otherwise."""
-    if not deterministic:
-        return settings.fast
-    return (settings.fast or frozenset(["split"])) | {
-        "prefill",
-        "decode",
-        "indexer",
-        Deterministic.part,
-    }
-
-
-def _facts(fast: FastPath[DsaModel], settings: Settings) -> dict[str, str]:
-    """Return what a rank's routes depend on, besides the batch."""
+def _route_switches(backend: Any) -> dict[str, str]:
+    """Return those of SGLang's variables that a rank's routes depend on."""
     dense_limit = envs.SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD
     return {
-        "NSA_PLUGIN_FAST": ",".join(sorted(settings.fast)),
-        "NSA_PLUGIN_VERIFY": "on" if settings.verify_every else "off",
         "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": str(dense_limit.get()),
-        "SGLANG_DSA_FUSE_TOPK": str(fast.model.backend.use_fused_topk),
-        "the GPU": f"{fast.model.card.name} with {fast.model.card.processors} multiprocessors",
-        "the plugin's version": version("nsa-plugin"),
-        "SGLang's version": version("sglang"),
-        "the list of active features": ", ".join(each.name for each in fast.active.values()),
+        "SGLANG_DSA_FUSE_TOPK": str(backend.use_fused_topk),
     }

@@ -13,6 +13,7 @@ from nsa_plugin.kernels.common.cuda import is_hopper
 from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.dsa import costs, stock
 from nsa_plugin.serving.ranks import Group
+from nsa_plugin.serving.split_costs import Ranks
 from nsa_plugin.serving.stock import flags
 from nsa_plugin.serving.stock.protocols import ModelRunner
 from nsa_plugin.serving.verifier.spot_checks import SpotChecks
@@ -80,10 +81,8 @@ class DsaModel:
     def attention_obstacle(self) -> str | None:
         """Name what our attention kernels lack for this model's cache or softmax."""
         backend = self.backend
-        if backend.kv_lora_rank != layout.LATENT or backend.qk_rope_head_dim not in (
-            0,
-            layout.ROPE,
-        ):
+        rope = layout.ROPE if self.has_rope else 0
+        if (backend.kv_lora_rank, backend.qk_rope_head_dim) != (layout.LATENT, rope):
             return f"a latent of {backend.kv_lora_rank} + {backend.qk_rope_head_dim} channels"
         if self.shape.kv == "FP8" and not self.has_rope:
             return "the cache has FP8 rows without a rotary part"
@@ -97,10 +96,8 @@ class DsaModel:
             return "the model caps its attention scores"
         return None
 
-    def ranks(self) -> costs.Ranks:
-        if self.group is None:
-            return costs.Ranks(card=self.card)
-        return costs.Ranks(self.group.size, self.group.slowdown or 1, self.card)
+    def ranks(self) -> Ranks:
+        return Ranks.of(self.group, self.card)
 
     def spot_checks(self) -> SpotChecks | None:
         """Layers that share an index run only some of our kernels, so they are not sampled."""

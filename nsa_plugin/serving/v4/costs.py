@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nsa_plugin.serving.split_costs import Ranks, selecting_ns, split_wins
+from nsa_plugin.serving.split_costs import Ranks, causal_pairs, selecting_ns, split_wins
 
 MOST_HEADS = 16
 """Stock pads a rank's heads to 64. More than these have not been timed."""
@@ -27,8 +27,7 @@ def bands_win(heads: int, candidates: int, selected: int) -> bool:
 def splitting_scores_wins(
     new: Sequence[int], total: Sequence[int], top_k: int, index_heads: int, ranks: Ranks
 ) -> bool:
-    """`new` has each request's rows, and `total` its tokens with its prefix."""
-    scores = sum(n * (t - n / 2) for n, t in zip(new, total, strict=True)) / INDEXED_RATIO
+    scores = causal_pairs(new, total) / INDEXED_RATIO
     queries = sum(new) * index_heads * _INDEX_QUERY_HEAD_NS * ranks.card.matrix_slowdown
     unsplit = queries + selecting_ns(scores, index_heads, ranks.card)
     return split_wins(unsplit, sum(new) * top_k, ranks)

@@ -52,7 +52,7 @@ def start(
     fast = FastPath(model, FEATURES, feature.parts_of(settings.fast, deterministic))
     if obstacle := fast.obstacles.get(Deterministic):
         refuse_determinism(obstacle)
-    agreement.agree("draft" if model.is_draft else "target", fast, settings, {})
+    agreement.agree(fast, settings, {})
     FAST.put(runner, fast)
     fast.install(warm_up=model.device.type == "cuda")
     return fast
