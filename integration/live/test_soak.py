@@ -33,7 +33,8 @@ def wave(server, seed):
     prompts = [prompt(length, f"{seed} {index}") for index, length in enumerate(lengths)]
     with ThreadPoolExecutor(2) as pool:
         victim = pool.submit(server.generate, [prompt(500, seed)], [3000], rid=[f"victim{seed}"])
-        rest = pool.submit(server.generate, prompts, [None, *dice.sample(range(400, 1200), 8)])
+        replies = dice.sample(range(100, 300) if server.shares_gpu else range(400, 1200), 8)
+        rest = pool.submit(server.generate, prompts, [None, *replies])
         time.sleep(0.5)
         server.request("/abort_request", {"rid": f"victim{seed}"})
     facts = [reply["meta_info"] for reply in victim.result() + rest.result()]

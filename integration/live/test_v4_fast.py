@@ -69,6 +69,20 @@ def test_v4_is_as_right_as_stock_and_a_wrong_slot_or_sink_is_not(serve, switches
     assert max(expected.values()) < 0.3, "unrelated log-probabilities would differ by about 1"
 
 
+@pytest.mark.sglang("0.5.23")
+def test_long_rows_select_alike_by_stocks_top_k_and_by_ours(serve):
+    """The verifier keeps our top-k."""
+    flags = "--max-total-tokens 262144 --skip-tokenizer-init --chunked-prefill-size 8192"
+    exact = serve("nsa_plugin", flags, "v4:16", **FAST, **VERIFY)
+    graphed = serve("nsa_plugin", f"{flags} {GRAPHS} 8192", "v4:16", **FAST)
+    (ours,), (theirs,) = (served_logprobs(s, [prompt(40_000, 0)], 1)[1] for s in (exact, graphed))
+    apart = (ours - theirs).abs()[-4000:].median()
+    print(f"the last rows are {apart:.4f} apart")
+    assert apart < 0.08, "that is the error of either against transformers"
+    assert graphed.state()["nsa_plugin"]["batches"]["top-k stock"] == 1
+    assert "top-k stock" not in exact.state()["nsa_plugin"]["batches"]
+
+
 def after_bounded_replay(server):
     """Unless a prompt's own log-probabilities are wanted, the later layers see only its end."""
     server.flush_cache()

@@ -70,7 +70,7 @@ def start_v4(arena, watcher, monkeypatch, tmp_path):
     watcher.verifier = ReplayVerifier(1, tmp_path)
     log.warn_once.cache_clear()
 
-    def start_v4(fast=(), heads=2, ratios=RATIOS, edit=None, **flags):
+    def start_v4(fast=(), heads=2, ratios=RATIOS, edit=None, verify=True, **flags):
         table = torch.zeros(4, TOKENS, dtype=torch.int32, device=arena.device)
         flags["cuda_graph_config"] = default_cuda_graph_config()
         flags["cuda_graph_config"].prefill.backend = "breakable"
@@ -90,7 +90,8 @@ def start_v4(arena, watcher, monkeypatch, tmp_path):
         if edit:
             edit(runner)
         backend = DeepseekV4AttnBackend(runner)
-        adapter = V4Adapter(Settings(1, True, False, tmp_path, frozenset(fast)), watcher, True)
+        settings = Settings(int(verify), True, False, tmp_path, frozenset(fast))
+        adapter = V4Adapter(settings, watcher if verify else None, True)
         adapter.serve(backend, runner, "target")
         return SimpleNamespace(
             adapter=adapter, backend=backend, runner=runner, layers=layers, indexer=indexer

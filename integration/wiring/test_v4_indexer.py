@@ -16,9 +16,8 @@ from integration.wiring.served_v4 import SCALE, TOP_K, reasons
 from nsa_plugin import CacheRows, VerificationError, counters
 from nsa_plugin.reference import select, window
 from nsa_plugin.serving.stock import flags
-from nsa_plugin.serving.v4 import graphs
-from nsa_plugin.serving.v4.indexer import prefill as ours
-from nsa_plugin.serving.v4.indexer import rows
+from nsa_plugin.serving.v4 import costs, graphs
+from nsa_plugin.serving.v4.indexer import rows, selection
 from nsa_plugin.settings import FAST_PARTS
 from nsa_plugin.testing.arena import expect_close
 from nsa_plugin.testing.tiny_architectures import CONFIGS
@@ -49,6 +48,24 @@ def test_keys_and_scores_stay_within_their_bounds(start_v4, v4_prefill, monkeypa
     assert prefill.slices == [(1, 625), *[(4, 513)] * 3]
 
 
+@pytest.mark.sglang("0.5.23")
+def test_long_rows_go_to_stocks_top_k_unless_they_are_verified(start_v4, v4_prefill, monkeypatch):
+    def in_torch(scores, lengths, page_tables, out, page_size, plan):
+        assert torch.equal(plan, lengths)
+        out.copy_(select.select_topk(scores, lengths, TOP_K, page_table=page_tables))
+
+    monkeypatch.setattr(costs, "LONGEST_TOPK_REQUEST", 2500)
+    monkeypatch.setattr(rows, "SCORE_BYTES", 4 * 768 * 4)
+    verified, unverified = start_v4(FAST_PARTS), start_v4(FAST_PARTS, verify=False)
+    monkeypatch.setattr(stock_indexer, "topk_transform_paged_v2", in_torch)
+    monkeypatch.setattr(stock_indexer, "plan_topk_v2", torch.clone)
+    for served, whose in ((verified, "exact"), (unverified, "stock")):
+        prefill = v4_prefill(served)
+        batch = prefill.batch(*MIXED)
+        assert torch.equal(prefill.select(batch), prefill.expected(batch))
+        assert counters.BATCHES.counts["top-k", whose] == 1
+
+
 def test_4096_rows_on_400_000_tokens_take_under_half_a_gibibyte():
     planned = rows.plan_rows([4096], [404_096], torch.arange(4096), 132, torch.device("cpu"))
     (piece,) = planned.pieces
@@ -62,7 +79,7 @@ def test_the_verifier_finds_one_wrong_slot(start_v4, v4_prefill, monkeypatch):
         out.copy_(select.select_topk(**arguments))
         out[4, 7] += 1
 
-    monkeypatch.setattr(ours, "select_topk", wrong)
+    monkeypatch.setattr(selection, "select_topk", wrong)
     prefill = v4_prefill(start_v4(FAST_PARTS))
     with pytest.raises(VerificationError, match=r"layer 1 top-k\[row 4, column 7\]"):
         prefill.select(prefill.batch(*MIXED))

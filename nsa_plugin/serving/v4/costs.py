@@ -12,6 +12,8 @@ FEWEST_BANDED_ROWS = 512
 """Fewer rows make too few bands to fill the GPU, where the gathering kernel splits each row."""
 INDEXED_RATIO = 4
 """The indexer has one key for so many tokens."""
+LONGEST_TOPK_REQUEST = 32768
+"""Up to so many tokens, stock's top-k saves less than its plan and page tables would cost."""
 _MOST_CANDIDATES = {8: 8, 16: 12}
 """By heads: a row may choose among this many tokens for each that it selects. With more, its
 neighbours select other tokens, and a band would read as many as its rows do singly."""

@@ -15,19 +15,20 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
     is_in_breakable_cuda_graph,
 )
 
-from nsa_plugin.kernels.select.topk import select_topk
 from nsa_plugin.serving.feature import FastFeature, Report
 from nsa_plugin.serving.shares import Stripes
 from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.batches import MODES
 from nsa_plugin.serving.stock.seam import calls
-from nsa_plugin.serving.v4 import graphs
+from nsa_plugin.serving.v4 import costs, graphs
 from nsa_plugin.serving.v4.attention import WindowPrefill
-from nsa_plugin.serving.v4.indexer.rows import Rows, plan_rows, score_width
+from nsa_plugin.serving.v4.indexer import selection
+from nsa_plugin.serving.v4.indexer.rows import plan_rows
+from nsa_plugin.serving.v4.indexer.selection import Check, Selection
 from nsa_plugin.serving.v4.indexer.topk import INDEXING, Topk
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.route import FAST, ROUTE, Route, launched
-from nsa_plugin.serving.v4.stock import INDEXER, POOL
+from nsa_plugin.serving.v4.stock import INDEXER
 from nsa_plugin.serving.verifier.spot_checks import SAMPLED_ROWS
 from nsa_plugin.verify.comparison import Comparison, compare
 
@@ -38,9 +39,7 @@ class _Plan(NamedTuple):
     """What the first layer works out for all."""
 
     route: Route
-    rows: Rows
-    page_table: torch.Tensor
-    """By request."""
+    own: Selection
     stripes: Stripes | None
 
 
@@ -50,11 +49,7 @@ class PrefillSelection(Topk):
         INDEXING,
         calls(f"{INDEXER}.compute_weights", "x, skip_scale", "It projects the heads' gates."),
         calls(f"{INDEXER}.compute_q", "q_lora, positions, weight", "It makes the FP8 queries."),
-        calls(
-            f"{POOL}.get_index_k_scale_buffer",
-            "layer_id, seq_len_tensor, page_indices, seq_len_sum, max_seq_len",
-            "It gathers the requests' index keys.",
-        ),
+        *selection.SEAMS,
         *graphs.SEAMS,
     )
     _plan: _Plan | None = None
@@ -74,136 +69,89 @@ class PrefillSelection(Topk):
         self.graphs = graphs.PrefillGraphs(self.model.runner, self.select)
 
     def reports(self) -> list[Report]:
-        return [*super().reports(), self.graphs.report()]
+        longer = f"top-k in prefill past {costs.LONGEST_TOPK_REQUEST:,} tokens"
+        left = [Report.left(longer, "stock's is faster")] * self._leaves_long_rows()
+        return [*super().reports(), *left, self.graphs.report()]
 
     def select(self, backend: Any, indexer: Any, q_lora: torch.Tensor, gates: torch.Tensor) -> None:
         """Fill the batch's table of selected slots. Both inputs may have rows of padding."""
-        tables, is_first_layer = backend.forward_metadata.core_attn_metadata, self._is_new(backend)
-        plan = self._plan = self._make_plan(backend) if is_first_layer else self._plan
-        assert plan is not None
-        result = tables.c4_sparse_page_indices[: sum(plan.route.new)]
-        launched(backend, "top-k", "exact")
-        if not plan.route.needs_scores:
-            if is_first_layer:  # any scores select every key, and all layers share their slots
-                scores = torch.empty_like(result, dtype=torch.float32)
-                self._topk(plan, plan.rows, slice(None), scores, result)
-            return
-        score = partial(self._score, plan, indexer, q_lora, gates, tables.positions)
-        if plan.stripes is None:
-            score(plan.rows, result, checked=True)
-            return
-        share = result.new_empty(len(plan.rows.places), result.shape[1])
-        score(plan.rows, share, checked=True)
-        plan.stripes.gather(share, result)
-        launched(backend, "scores", "split")
-        if self.checks and self.checks.covers(indexer.layer_id, len(result)):
-            self._check_another_rank(plan, indexer.layer_id, score, result)
-
-    def _is_new(self, backend: object) -> bool:
-        return self._plan is None or self._plan.route is not ROUTE.of(backend)
-
-    def _make_plan(self, backend: Any) -> _Plan:
-        route, group = ROUTE.of(backend), self.model.group
+        tables, route = backend.forward_metadata.core_attn_metadata, ROUTE.of(backend)
         assert route is not None
-        count, stripes = sum(route.new), None
-        index = torch.arange(count, device=_HOST)
-        if route.split_indexer and group:
-            stripes = Stripes(count, group, self.model.device)
-            index = stripes.rows_of(group.rank, _HOST)
-        rows = self._rows(route, index)
-        row_tables = backend.forward_metadata.core_attn_metadata.page_table
-        return _Plan(route, rows, row_tables.index_select(0, rows.first_rows), stripes)
+        result = tables.c4_sparse_page_indices[: sum(route.new)]
+        if self._plan is None or self._plan.route is not route:
+            self._plan = self._make_plan(route, tables)
+            launched(backend, "top-k", "exact" if self._is_exact(route) else "stock")
+            if not route.needs_scores:  # and so all layers select the same slots
+                self._plan.own.take_all_keys(result)
+        if not route.needs_scores:
+            return
+        _, own, stripes = self._plan
+        layer_id, inputs = indexer.layer_id, (q_lora, tables.positions, gates)
 
-    def _rows(self, route: Route, index: torch.Tensor) -> Rows:
-        model = self.model
-        return plan_rows(route.new, route.total, index, model.card.processors, model.device)
+        def select_rows(chosen: Selection, check: Check | None) -> torch.Tensor:
+            places = chosen.rows.places
+            out = result.new_empty(len(places), result.shape[1]) if stripes else result
+            rows = (
+                each.index_select(0, places) if stripes else each[: len(out)] for each in inputs
+            )
+            queries, weights = indexer.compute_q(*rows)
+            chosen.select(backend.token_to_kv_pool, layer_id, queries, weights, out, check)
+            return out
 
-    def _score(
-        self,
-        plan: _Plan,
-        indexer: Any,
-        q_lora: torch.Tensor,
-        gates: torch.Tensor,
-        positions: torch.Tensor,
-        rows: Rows,
-        out: torch.Tensor,
-        checked: bool,
-    ) -> None:
-        """Write the selection of `rows` to `out`."""
-        import deep_gemm
-
-        inputs = (q_lora, positions, gates)
-        queries, weights = indexer.compute_q(
-            *(t.index_select(0, rows.places) if plan.stripes else t[: len(out)] for t in inputs)
+        share = select_rows(
+            own, partial(self.check, route.place, layer_id) if self.checks else None
         )
-        for piece in (piece for piece in rows.pieces if piece.slices):
-            if not piece.keys:
-                out[piece.slices[0].start : piece.slices[-1].stop] = -1
-                continue
-            codes, scales = self.model.backend.token_to_kv_pool.get_index_k_scale_buffer(
-                indexer.layer_id,
-                rows.request_keys[piece.requests],
-                plan.page_table[piece.requests],
-                piece.keys,
-                piece.longest,
-            )
-            keys = codes.view(torch.float8_e4m3fn), scales.view(torch.float32)[:, 0]
-            for own in piece.slices:
-                # Given a width, DeepGEMM writes each row's scores from column 0.
-                scores = deep_gemm.fp8_mqa_logits(
-                    queries[own],
-                    keys,
-                    weights[own, :, 0],
-                    rows.starts[own],
-                    rows.ends[own],
-                    clean_logits=False,
-                    max_seqlen_k=score_width(piece.longest),
-                )
-                self._topk(plan, rows, own, scores, out, indexer.layer_id if checked else None)
-                del scores  # the next slice takes their memory
+        if stripes:
+            stripes.gather(share, result)
+            launched(backend, "scores", "split")
+            self._check_another_rank(tables, layer_id, partial(select_rows, check=None), result)
 
-    def _topk(
-        self,
-        plan: _Plan,
-        rows: Rows,
-        own: slice,
-        scores: torch.Tensor,
-        out: torch.Tensor,
-        checked_layer: int | None = None,
-    ) -> None:
-        by_row = {"scores": scores, "lengths": rows.lengths[own], "table_rows": rows.request[own]}
-        arguments: dict[str, Any] = {"page_table": plan.page_table, **by_row}
-        select_topk(**arguments, k=out.shape[1], usual_length=scores.shape[1], out=out[own])
-        if checked_layer is not None:
-            self.check(
-                plan.route.place,
-                checked_layer,
-                out[own],
-                by_row,
-                in_batch=lambda row: int(rows.places[own][row]),
-                page_table=plan.page_table,
-            )
+    def _leaves_long_rows(self) -> bool:
+        """Stock's breaks ties by chance, so neither a rerun nor the verifier could repeat it."""
+        model = self.model
+        if model.deterministic or model.watcher or not selection.STOCK_TOPK.exists():
+            return False
+        return model.backend.dsa_topk_backend.should_use_topk_v2()
+
+    def _is_exact(self, route: Route) -> bool:
+        return max(route.total) <= costs.LONGEST_TOPK_REQUEST or not self._leaves_long_rows()
+
+    def _make_plan(self, route: Route, tables: Any) -> _Plan:
+        count, group = sum(route.new), self.model.group
+        if not (route.split_indexer and group):
+            places = torch.arange(count, device=_HOST)
+            return _Plan(route, self._selection(route, places, tables), None)
+        stripes = Stripes(count, group, self.model.device)
+        places = stripes.rows_of(group.rank, _HOST)
+        return _Plan(route, self._selection(route, places, tables), stripes)
+
+    def _selection(self, route: Route, places: torch.Tensor, tables: Any) -> Selection:
+        processors, device = self.model.card.processors, self.model.device
+        rows = plan_rows(route.new, route.total, places, processors, device)
+        return Selection(rows, tables.page_table, self._is_exact(route))
 
     def _check_another_rank(
-        self, plan: _Plan, layer_id: int, score: Callable[..., None], result: torch.Tensor
+        self,
+        tables: Any,
+        layer_id: int,
+        select_rows: Callable[[Selection], torch.Tensor],
+        result: torch.Tensor,
     ) -> None:
         """Select for the whole of another rank's share: in a smaller batch, bits could differ."""
-        group, stripes = self.model.group, plan.stripes
-        assert group and stripes and self.checks
-        index = stripes.rows_of((group.rank + 1 + layer_id % (group.size - 1)) % group.size, _HOST)
-        sample = slice(None, None, max(1, len(index) // SAMPLED_ROWS))
+        if not (self.checks and self.checks.covers(layer_id, len(result))):
+            return
+        assert self._plan and self._plan.stripes and self.model.group
+        route, group = self._plan.route, self.model.group
+        other = (group.rank + 1 + layer_id % (group.size - 1)) % group.size
+        places = self._plan.stripes.rows_of(other, _HOST)
+        sample = slice(None, None, max(1, len(places) // SAMPLED_ROWS))
+        rows, name = places[sample].tolist(), f"layer {layer_id} selection of another rank"
 
         def rescore() -> list[Comparison]:
-            rows = self._rows(plan.route, index)
-            expected = result.new_empty(len(index), result.shape[1])
-            score(rows, expected, checked=False)
-            name, actual = (
-                f"layer {layer_id} selection of another rank",
-                result[rows.places[sample]],
-            )
-            return [compare(plan.route.place, name, expected[sample], actual)]
+            expected = select_rows(self._selection(route, places, tables))
+            return [compare(route.place, name, expected[sample], result[rows])]
 
-        self.checks.add_rows("other ranks' selection", layer_id, index[sample].tolist(), rescore)
+        self.checks.add_rows("other ranks' selection", layer_id, rows, rescore)
 
 
 class SplitIndexer(FastFeature[V4Model]):

@@ -39,7 +39,7 @@ _KERNELS = tuple(
     )
     for suffix in ("", "_v2")
 )
-_PAGE_SIZE = 64
+PAGE_SIZE = 64
 
 
 class Topk(FastFeature[V4Model]):
@@ -85,7 +85,7 @@ class Topk(FastFeature[V4Model]):
         """Have the verifier repeat a call of `select_topk`, whose arguments these are."""
         if self.checks and self.checks.covers(layer_id, len(picked)):
             name, inputs = f"layer {layer_id} top-k", (picked, *by_row.values())
-            compare = partial(compare_topk, place, name, _PAGE_SIZE, list(by_row), **shared)
+            compare = partial(compare_topk, place, name, PAGE_SIZE, list(by_row), **shared)
             # The next layer writes its selection in the same place.
             self.checks.add(
                 "top-k", place, layer_id, compare, *inputs, in_batch=in_batch, may_hold=False
@@ -114,7 +114,7 @@ class TopkDecode(Topk):
         """Stock also passes the page size, its own plan, and no place for positions."""
         by_row = {"scores": scores, "lengths": lengths.view(-1), "page_table": page_table}
         arguments: dict[str, Any] = by_row
-        select_topk(**arguments, k=out.shape[1], page_size=_PAGE_SIZE, out=out)
+        select_topk(**arguments, k=out.shape[1], page_size=PAGE_SIZE, out=out)
         self.check(place, layer_id, out, by_row)
 
 
