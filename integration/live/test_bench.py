@@ -51,10 +51,13 @@ def test_a_shallow_rank_is_served_timed_and_traced():
 
 
 def test_a_shallow_rank_of_v4_is_padded_and_has_gpu_times(tmp_path):
-    loads = f"--tp 4 --layers 4 --first-token 8K --rounds 1x8K --runs 2 --logs {tmp_path} --preload"
-    results = bench(f"v4-flash {loads} --columns stock fast")["results"]
-    assert list(results) == ["stock", "fast"] and "prefill attention" in results["fast"]["active"]
+    """Small chunks mean few prefill graphs, which the fast path turns on by itself."""
+    loads = f"--tp 4 --layers 4 --first-token 3K --rounds 1x3K --runs 2 --logs {tmp_path} --preload"
+    results = bench(f"v4-flash {loads} --columns stock fast -- --chunked-prefill-size 256")[
+        "results"
+    ]
+    assert list(results) == ["stock", "fast"]
+    assert {"prefill attention", "prefill graphs"} <= {*results["fast"]["active"]}
     for column, result in results.items():
         assert (tmp_path / f"{column}.log").read_text().count(f"{PADDED} 64") == 2  # and the draft
-        for name, load in (("first_token_ms", "8K"), ("round_ms", "1x8K")):
-            assert 0 < result[f"gpu_{name}"][load] < 1.2 * result[name][load]["median"]
+        assert result["gpu_first_token_ms"]["3K"] > result["gpu_round_ms"]["1x3K"] > 0

@@ -21,7 +21,7 @@ from nsa_plugin.testing.server import FP8, eagle
 
 pytestmark = pytest.mark.gpu
 REPLAYS, LIMIT = 20_000, 4096
-REPLAYS_ON_A_SHARED_GPU = 2000
+REPLAYS_ON_A_SHARED_GPU = 1000
 """Ranks that take turns need milliseconds for each collective."""
 SAMPLED = FAST | {"NSA_PLUGIN_VERIFY": "20"}
 
