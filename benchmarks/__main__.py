@@ -1,4 +1,4 @@
-"""Run the benchmarks, write results.json and draw the charts: python -m benchmarks [NAME ...]"""
+"""Run the benchmarks, and write results.json: python -m benchmarks [NAME ...]"""
 
 import argparse
 import importlib
@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.charts import draw
 from benchmarks.timing import copy_bandwidth
 
 NAMES = (
@@ -54,7 +53,6 @@ def main():
         print(name, json.dumps(measured), flush=True)
         results[name] = {"machine": machine, "results": measured}
         path.write_text(json.dumps(results, indent=1) + "\n")
-    draw(results, args.out)
 
 
 main()

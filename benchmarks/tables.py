@@ -23,10 +23,12 @@ from nsa_plugin.bench.loads import Load
 
 Report = dict[str, Any]
 
+TIMES = "\N{MULTIPLICATION SIGN}"
 MODEL_NAMES = {
     "v32": "V3.2",
     "glm": "GLM-5",
     "glm-5.3": "GLM-5.3",
+    "glm-5.3-flash": "GLM-5.3-Flash",
     "v4-flash": "V4-Flash",
     "v4-pro": "V4-Pro",
     "v4.1": "V4.1",
@@ -80,6 +82,10 @@ class Deployment:
     def loads(self, measure: Measure) -> list[Load]:
         return sorted({load for kind, _, load in self.figures if kind == measure})
 
+    def compares(self, measure: Measure, column: str) -> bool:
+        """Whether it has any figure of this kind for both stock and the column."""
+        return any(all(self.pair(measure, column, load)) for load in self.loads(measure))
+
     def pair(
         self, measure: Measure, column: str, load: Load
     ) -> tuple[Figure | None, Figure | None]:
@@ -127,24 +133,26 @@ def read(sources: Sequence[str], column: str) -> list[Deployment]:
 
 
 def gain(stock: Figure | None, ours: Figure | None) -> str:
+    return ratio(stock.milliseconds, ours.milliseconds) if stock and ours else ""
+
+
+def ratio(stock: float, ours: float) -> str:
     """Losses are in bold."""
-    if not (stock and ours):
-        return ""
-    ratio = round(stock.milliseconds / ours.milliseconds, 2)
-    text = f"{ratio:.2f}\N{MULTIPLICATION SIGN}"
-    return text if ratio >= 1 else f"**{text}**"
+    speed_up = round(stock / ours, 2)
+    return f"{speed_up:.2f}{TIMES}" if speed_up >= 1 else f"**{speed_up:.2f}{TIMES}**"
 
 
 def times(deployments: Sequence[Deployment], column: str, is_rounds: bool) -> str:
     """Give each load a row, with stock, the column and the gain for each measure that any has."""
     candidates = (ROUND, GPU_ROUND) if is_rounds else (WALL, GPU, MODELLED)
-    measures = [m for m in candidates if any(each.loads(m) for each in deployments)]
+    wall, *others = candidates
+    measures = [wall, *(m for m in others if any(d.compares(m, column) for d in deployments))]
     headings = ["Model", "Load" if is_rounds else "Prompt"]
     for measure in measures:
         headings += [f"{name}{measure.heading}" for name in ("Stock", column.title(), "Gain")]
     rows, style = [], ".2f" if is_rounds else ",.0f"
     for deployment in deployments:
-        for index, load in enumerate(deployment.loads(candidates[0])):
+        for index, load in enumerate(deployment.loads(wall)):
             name = load.round_name() if is_rounds else load.name()
             row = ["" if index else deployment.label, _spaced(name)]
             for measure in measures:
@@ -152,12 +160,12 @@ def times(deployments: Sequence[Deployment], column: str, is_rounds: bool) -> st
                 row += [format(each.milliseconds, style) if each else "" for each in pair]
                 row.append(gain(*pair))
             rows.append(row)
-    return _markdown(rows, headings)
+    return markdown(rows, headings)
 
 
-def gains(deployments: Sequence[Deployment], column: str) -> str:
+def gains(deployments: Sequence[Deployment], column: str, loads: Sequence[Load] = ()) -> str:
     """Give each deployment one row, with its measured gain and then the modelled one."""
-    loads = sorted({load for each in deployments for load in each.loads(WALL)})
+    loads = loads or sorted({load for each in deployments for load in each.loads(WALL)})
     rows = []
     for deployment in (each for each in deployments if each.loads(WALL)):
         row = [deployment.label]
@@ -165,7 +173,7 @@ def gains(deployments: Sequence[Deployment], column: str) -> str:
             measured, modelled = (gain(*deployment.pair(m, column, load)) for m in (WALL, MODELLED))
             row.append(f"{measured} ({modelled})" if modelled else measured)
         rows.append(row)
-    return _markdown(rows, ["Model", *(_spaced(load.name()) for load in loads)])
+    return markdown(rows, ["Model", *(_spaced(load.name()) for load in loads)])
 
 
 def provenance(deployments: Sequence[Deployment], column: str) -> str:
@@ -182,10 +190,10 @@ def provenance(deployments: Sequence[Deployment], column: str) -> str:
 
 
 def _spaced(load_name: str) -> str:
-    return load_name.replace("x", " \N{MULTIPLICATION SIGN} ")
+    return load_name.replace("x", f" {TIMES} ")
 
 
-def _markdown(rows: list[list[str]], headings: list[str]) -> str:
+def markdown(rows: list[list[str]], headings: list[str]) -> str:
     return tabulate(rows, headings, tablefmt="github", disable_numparse=True) if rows else ""
 
 

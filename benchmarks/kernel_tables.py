@@ -1,0 +1,126 @@
+"""The manual's tables of kernels. Each function picks some rows of results.json."""
+
+from benchmarks.tables import TIMES, markdown, ratio
+from nsa_plugin.bench.loads import Load
+from nsa_plugin.serving.v4.costs import bands_win
+
+_KV = {"bf16": "bf16 KV", "fp8": "FP8 KV"}
+_ROUNDS_MORE = "flashmla_sparse_q8"
+
+
+def _one(rows, /, **wanted):
+    return next(row for row in rows if wanted.items() <= row.items())
+
+
+def _cell(stock, ours, scale=1, style=",.1f"):
+    return f"{stock / scale:{style}}→{ours / scale:{style}} ({ratio(stock, ours)})"
+
+
+def _pair(row, suffix="us", stock="stock"):
+    return _cell(row[f"{stock}_{suffix}"], row[f"plugin_{suffix}"])
+
+
+def _length(tokens):
+    return Load(1, tokens).length()
+
+
+def _models(attention, phase):
+    """Yield a label and the rows of each shape of a rank."""
+    for name, heads in (("V3.2", 16), ("GLM", 8)):
+        for kv, label in _KV.items():
+            rows = [row for row in attention[phase] if (row["heads"], row["kv"]) == (heads, kv)]
+            yield f"{name}, {label}", rows
+    yield "GLM-5.3-Flash", attention["glm_flash"][phase]
+
+
+def decode(results):
+    table = []
+    for label, rows in _models(results["attention"], "decode"):
+        many = 256 if label.startswith("V3.2") else 192
+        chosen = [_one(rows, rows=count) for count in (1, 48, many)]
+        table.append([label, *(_cell(r["us"][r["default"]], r["us"]["plugin"]) for r in chosen)])
+    return markdown(table, ["Decode, µs", "1 row", "48 rows", "256 rows (GLM: 192)"])
+
+
+def prefill(results):
+    table = []
+    for label, rows in _models(results["attention"], "prefill"):
+        cells = []
+        for total in (8192, 131072):
+            times = dict(_one(rows, total=total)["us"])
+            ours = min(times.pop(name) for name in ("masked", "gathered", "gathered_ascending"))
+            rounding_more = times.pop(_ROUNDS_MORE, None)
+            cells.append(_cell(min(times.values()), ours, 1000, ".2f"))
+        table.append([label, *cells, f"{rounding_more / 1000:.2f}" if rounding_more else ""])
+    return markdown(table, ["Prefill of 8K, ms", "Of 8K", "Of 128K", f"`{_ROUNDS_MORE}`, of 128K"])
+
+
+def window(results):
+    rows, table = results["window"], []
+    for layer in ("ratio 128, 8K", "ratio 4, k 512", "ratio 4, k 1024"):
+        for count in (4, 128):
+            times = [_one(rows["decode"], layer=layer, rows=count, heads=h)["us"] for h in (16, 8)]
+            table.append(
+                [f"{count} rows, {layer}", *(_cell(t["stock"], t["plugin"]) for t in times)]
+            )
+    chunks = [
+        (128, None, 8192),
+        (128, None, 2**17),
+        (4, 512, 8192),
+        (4, 512, 2**17),
+        (4, 1024, 8192),
+    ]
+    for compression, k, context in chunks:
+        cells = []
+        for heads in (16, 8):
+            times = _one(rows["prefill"], ratio=compression, k=k, context=context, heads=heads)[
+                "us"
+            ]
+            op = "bands" if not k or bands_win(heads, context // compression, k) else "gathered"
+            cells.append(_cell(times["stock"], times[op], style=",.0f"))
+        layer = f"ratio {compression}, k {k}" if k else f"ratio {compression}"
+        table.append([f"8K of {_length(context)}, {layer}", *cells])
+    return markdown(table, ["µs", "16 heads", "8 heads"])
+
+
+def others(results):
+    topk, indexer, gather = (results[name] for name in ("topk", "indexer", "gather"))
+    compress, softmax = results["compress"]["shapes"], results["softmax"]
+    table = [
+        *(
+            (f"Top-k, verify of {n}{TIMES}{_length(t)}", _one(topk["decode"], requests=n, length=t))
+            for n, t in ((1, 8192), (1, 131072), (32, 32768))
+        ),
+        *((f"Top-k, prefill of {_length(r['total'])}", r) for r in topk["prefill"]),
+        *(
+            (f"V4's top-k, {rows:,} rows of {_length(n)} keys", _one(topk["v4"], rows=rows, keys=n))
+            for rows, n in ((4, 2048), (2048, 8192), (2048, 32768))
+        ),
+        ("V3.2's indexer front, 4 rows†", _one(indexer["front"], rows=4)),
+        *(
+            (
+                f"Scores in pairs, {n}{TIMES}{_length(t)}†",
+                _one(indexer["scores"], heads=64, requests=n, length=t),
+            )
+            for n, t in ((1, 8192), (8, 131072))
+        ),
+        *(
+            (f"Compressor, ratio {r}, {shape}†", _one(compress, ratio=r, head=512, shape=shape))
+            for r, shape in ((4, "decode, batch 64"), (128, "prefill, 65,536 tokens"))
+        ),
+    ]
+    cells = [[label, _pair(row)] for label, row in table]
+    for label, name in (("V3.2's metadata†", "metadata"), ("V4's metadata", "v4_metadata")):
+        row = _one(results[name]["round"], batch=1, steps=3)
+        cells.append([f"{label} for a round, host", _pair(row, "host_us")])
+        cells.append(["The same, GPU", _pair(row, "gpu_us")])
+    for batch, chosen in ((64, 64), (1, 16384)):
+        row = _one(gather["gathering"], batch=batch, chosen=chosen)
+        label = f"Gathering {chosen:,} pages, batch {batch}, beside torch†"
+        cells.append([label, _pair(row, stock="torch")])
+    sparse = _pair(_one(gather["decoding"], batch=8), stock="dense_tensor_cores")
+    cells.append([f"Decode of one page in 16, 8{TIMES}64K, beside FlashInfer's dense†", sparse])
+    for count in (1, 512):
+        row = _pair(_one(softmax, rows=count), stock="flashinfer")
+        cells.append([f"Softmax, {count}{TIMES}129,280, beside FlashInfer†", row])
+    return markdown(cells, ["Work", "µs"])
