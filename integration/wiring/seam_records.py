@@ -38,7 +38,7 @@ def digest(mirrored):
 
 
 def table():
-    """Return Markdown with a row for each reason to change SGLang, then what we only use."""
+    """Return Markdown with a line for each reason to change SGLang, then what we only use."""
     changed, used = defaultdict(list), defaultdict(list)
     for each in declared():
         *_, owner, names = each.path.split(".")
@@ -47,10 +47,10 @@ def table():
             used[owner].append(name)
         else:
             changed[each.use.value, each.reason].append((owner, name))
-    lines = ["| We | In | What | Why |", "|---|---|---|---|"]
+    lines = []
     for (use, reason), places in changed.items():
         owners, names = (", ".join(dict.fromkeys(column)) for column in zip(*places, strict=True))
-        lines.append(f"| {use} | {owners} | {names} | {reason} |")
+        lines.append(f"- {owners}: {use} {names}. {reason}")
     lines += ["", "These we only call or read:", ""]
     lines += [f"- {owner}: {', '.join(names)}" for owner, names in used.items()]
     return "\n".join(lines) + "\n"

@@ -69,7 +69,7 @@ class PrefillGraphs:
 
     def report(self) -> Report:
         absent = (
-            "none was captured. With 3 GiB to spare, pass --cuda-graph-backend-prefill breakable"
+            "none was captured. With 4 GiB to spare, pass --cuda-graph-backend-prefill breakable"
         )
         return Report.unless("prefill graphs", None if self.replayed else absent)
 
