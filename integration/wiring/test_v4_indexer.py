@@ -186,6 +186,7 @@ def test_deterministic_inference_chooses_an_invariant_mhc_or_says_what_varies(re
         ("1", "--tp-size 2", "disabled"),
         ("1", "--tp-size 4 --mem-fraction-static 0.9", "disabled"),
         ("1", "--tp-size 4 --cuda-graph-backend-prefill disabled", "disabled"),
+        ("1", "--tp-size 4 --enable-memory-saver", "disabled"),
         ("1", "--tp-size 4 --enable-return-indexer-topk", "disabled"),
     ],
 )

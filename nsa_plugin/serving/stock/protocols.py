@@ -29,6 +29,7 @@ class ResolvedFlags(Protocol):
     """The flags once SGLang has filled in its defaults and the model's overrides."""
 
     attention_backend: str
+    speculative_algorithm: str | None
     speculative_num_draft_tokens: int | None
     speculative_draft_attention_backend: str | None
     speculative_adaptive: bool

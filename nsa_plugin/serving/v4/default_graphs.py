@@ -22,6 +22,7 @@ def turn_graphs_on(resolved: ResolvedFlags, config: HfConfig) -> None:
     )
     is_untried = (
         resolved.enable_memory_saver
+        or resolved.speculative_algorithm == "DSPARK"
         or flags.has_lora(resolved)
         or resolved.disaggregation_mode != "null"
         or getattr(config, "vision_n_layers", False)
