@@ -144,10 +144,25 @@ def glm_flash():
     }
 
 
+def invariant(pools):
+    """Deterministic inference's form, at the heads of data-parallel attention and at 16."""
+    prefill = []
+    for heads in (16, 64):
+        chunk = Chunk(heads, 8192, 32768)
+        for kind, cache in chunk.caches.items():
+            inputs = (chunk.q_nope, chunk.q_rope, cache, chunk.ascending, SCALE)
+            ours = partial(sparse_mla_attention, *inputs, splits=INVARIANT_SPLITS)
+            prefill.append(chunk.measure(kind))
+            prefill[-1]["us"]["invariant"] = cold_us([ours], 5)
+    rows = [decode(kind, pools[kind], 64, count) for kind in pools for count in (1, 16, 64, 256)]
+    return {"decode": rows, "prefill": prefill}
+
+
 def run():
     flash = {"glm_flash": glm_flash()} if stock_attention.SERVES_GLM_FLASH else {}
     pools = caches(2**21)
     return flash | {
+        "invariant": invariant(pools),
         "decode": [decode(kind, pools[kind], *shape) for kind in pools for shape in DECODE],
         "prefill": [
             c.measure(kind) for c in (Chunk(*shape) for shape in PREFILL) for kind in pools
