@@ -23,7 +23,7 @@ START, END = "<!-- seams -->\n", "<!-- end of seams -->"
 def declared():
     entry.install()
     all_features()
-    return sorted(set(seam.DECLARED), key=lambda each: each.path)
+    return sorted(set(seam.DECLARED), key=lambda each: (each.path, each.reason))
 
 
 def digest(mirrored):
