@@ -13,7 +13,10 @@ from benchmarks.timing import cold_us
 from nsa_plugin import masked_attention, sparse_mla_attention, store_fp8_kv
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.reference import attention as reference
+from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.dsa.attention.gathered import INVARIANT_SPLITS
+from nsa_plugin.serving.dsa.attention.parts import attend_in_parts
+from nsa_plugin.serving.stock.flashmla import UnsplitAttention
 
 TOP_K, SCALE = 2048, 0.135
 DECODE = [(16, n) for n in (1, 4, 6, 16, 32, 48, 64, 80, 128, 160, 256, 512)]
@@ -44,6 +47,18 @@ def error(actual, expected):
     return round(float((actual.reshape(expected.shape) - expected).norm() / expected.norm()), 5)
 
 
+def invariant_forms(q_nope, q_rope, cache):
+    """Return the deterministic kernels for few heads and for many. They take the slots."""
+    inputs = (q_nope, q_rope, cache)
+    forms = {
+        "invariant": partial(sparse_mla_attention, *inputs, scale=SCALE, splits=INVARIANT_SPLITS)
+    }
+    if q_nope.shape[1] > 16:
+        flashmla = UnsplitAttention(cache.dtype != torch.bfloat16, Card.of(cache.device).processors)
+        forms["parts"] = partial(attend_in_parts, flashmla, *inputs, scale=SCALE)
+    return forms
+
+
 def decode(kind, cache, heads, rows, selected=TOP_K):
     q_nope = normal(heads, rows, 512, deviation=0.5).transpose(0, 1)
     q_rope = normal(rows, heads, 192, deviation=0.5)[..., 128:]
@@ -54,7 +69,7 @@ def decode(kind, cache, heads, rows, selected=TOP_K):
     lengths = torch.full((rows,), selected, device="cuda", dtype=torch.int32)
     kernels = stock_attention.rivals("decode", q_nope, q_rope, cache, lengths, SCALE)
     kernels["plugin"] = partial(sparse_mla_attention, q_nope, q_rope, cache, scale=SCALE)
-    kernels["invariant"] = partial(kernels["plugin"], splits=INVARIANT_SPLITS)
+    kernels |= invariant_forms(q_nope, q_rope, cache)
     expected = reference.sparse_mla_attention(q_nope[:4], q_rope[:4], cache, picks[0, :4], SCALE)
     return {
         "kv": kind,
@@ -145,16 +160,16 @@ def glm_flash():
 
 
 def invariant(pools):
-    """Deterministic inference's form, at the heads of data-parallel attention and at 16."""
+    """Deterministic inference's form, from 16 heads to the 64 of data-parallel attention."""
     prefill = []
     for heads in (16, 64):
         chunk = Chunk(heads, 8192, 32768)
         for kind, cache in chunk.caches.items():
-            inputs = (chunk.q_nope, chunk.q_rope, cache, chunk.ascending, SCALE)
-            ours = partial(sparse_mla_attention, *inputs, splits=INVARIANT_SPLITS)
             prefill.append(chunk.measure(kind))
-            prefill[-1]["us"]["invariant"] = cold_us([ours], 5)
-    rows = [decode(kind, pools[kind], 64, count) for kind in pools for count in (1, 16, 64, 256)]
+            for name, run in invariant_forms(chunk.q_nope, chunk.q_rope, cache).items():
+                prefill[-1]["us"][name] = cold_us([partial(run, chunk.ascending)], 5)
+    shapes = [(heads, count) for heads in (16, 32, 64) for count in (1, 4, 16, 32, 64, 256)]
+    rows = [decode(kind, pools[kind], *shape) for kind in pools for shape in shapes]
     return {"decode": rows, "prefill": prefill}
 
 

@@ -10,7 +10,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from safetensors.torch import load_file, save_file
 
 from integration.live.reproducible import DETERMINISTIC, VARIABLES
-from integration.live.traffic import FAST, PREFILL_GRAPHS, accepting, answers, prompt
+from integration.live.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
 from nsa_plugin.testing.server import BF16_DEFAULT, FP8, eagle
 
 pytestmark = pytest.mark.gpu
@@ -65,13 +65,13 @@ def differing(results, expected):
 def assert_our_attention(server):
     batches = server.state()["nsa_plugin"]["batches"]
     print(batches)
-    assert batches["attention gathered"] > 0
+    assert batches.keys() & {"attention gathered", "attention parts"}
 
 
 @pytest.mark.parametrize(
     ("model", "flags", "env"),
     [
-        pytest.param("v32", f"{DETERMINISTIC} {FP8}", VARIABLES, id="deterministic"),
+        pytest.param("v32", f"{DETERMINISTIC} {BF16_DEFAULT}", VARIABLES, id="deterministic"),
         pytest.param(
             "glm-shared:8",
             f"{BF16_DEFAULT} {eagle(3)} {PREFILL_GRAPHS}",
@@ -138,7 +138,7 @@ def after_a_prefix(server, prefix, more, evict):
 @pytest.mark.parametrize(
     ("model", "flags", "env"),
     [
-        pytest.param("v32", f"{DETERMINISTIC} {FP8}", VARIABLES, id="deterministic"),
+        pytest.param("v32", f"{DETERMINISTIC} {FP8}", VARIABLES | VERIFY, id="deterministic"),
         pytest.param("v32:16", f"{FP8} {PREFILL_GRAPHS}", FAST, id="fast"),
     ],
 )
@@ -152,5 +152,8 @@ def test_a_prefix_from_the_hierarchical_cache(model, flags, env, serve):
         expected = [after_a_prefix(server, prefix, more, evict=False)[0] for more in suffixes]
     returned = [after_a_prefix(server, prefix, more, evict=True)[0] for more in suffixes]
     assert not differing({"from the host": returned}, expected)
-    assert_our_attention(server)
-    assert DETERMINISTIC in flags or server.state()["nsa_plugin"]["batches"]["attention masked"]
+    status = server.state()["nsa_plugin"]
+    if DETERMINISTIC in flags:
+        assert status["verified_calls"]["parts attention"] > 0 == status["mismatches"]
+    else:
+        assert min(status["batches"][f"attention {form}"] for form in ("gathered", "masked")) > 0

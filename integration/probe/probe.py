@@ -69,6 +69,7 @@ def create(factory, runner):
         if os.environ.get("PROBE_STREAMS"):
             around(f"{DSA}.indexer.topk.select_topk", note_stream)
             around(f"{DSA}.attention.gathered.sparse_mla_attention", compare_stream)
+            around(f"{DSA}.attention.parts.attend_in_parts", compare_stream)
         if os.environ.get("PROBE_BESIDE_STOCK"):
             around(f"{V4_BACKEND}._forward_compress_all_in_one", beside_stock)
         if os.environ.get("PROBE_SWITCHES"):

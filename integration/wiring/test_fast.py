@@ -196,9 +196,19 @@ def test_a_collective_of_stocks_keeps_the_indexer_on_the_models_stream(start_fas
     assert "SGLANG_DSA_TOPK_BROADCAST" in features()[BESIDE]
 
 
-def test_deterministic_inference_takes_one_kernel_at_any_size(start_fast):
-    served = start_fast(fast=[], heads=128, enable_deterministic_inference=True, sizes=(8,))
-    expected = Route(Attention.GATHERED, exact_topk=True)
+@pytest.mark.parametrize(
+    ("heads", "fp8", "form"),
+    [
+        (16, False, Attention.GATHERED),
+        (32, True, Attention.GATHERED),
+        (32, False, Attention.PARTS),
+        (128, True, Attention.PARTS),
+    ],
+)
+def test_deterministic_inference_takes_one_kernel_at_any_size(heads, fp8, form, start_fast):
+    flags = {"heads": heads, "fp8": fp8, "enable_deterministic_inference": True}
+    served = start_fast(fast=[], sizes=(8,), **flags)
+    expected = Route(form, exact_topk=True)
     for length in (30, 2500):
         with prefilling(served, [length], [length]) as (backend, batch):
             assert backend.route_of(batch.forward_mode) == expected and not backend.use_mha

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import torch
 
@@ -50,10 +51,12 @@ def sparse_mla_attention(
     splits: int | None = None,
     out: torch.Tensor | None = None,
     key_dtype: torch.dtype = torch.float64,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor:
     """This does not wait for the device, so the verifier can run it between replays.
 
-    `key_dtype` is what an FP8 cache's rows are rounded to. FlashMLA reads them as bf16.
+    `key_dtype` is what an FP8 cache's rows are rounded to. FlashMLA reads them as bf16, and where
+    it widens them itself, it first rounds their scales to that `scale_dtype` too.
     """
     queries = torch.cat([q_nope, q_rope], -1).double()
     result = torch.zeros_like(queries[..., :512])
@@ -61,7 +64,7 @@ def sparse_mla_attention(
         rows = slice(first, first + _ROWS_AT_ONCE)
         own = slots[rows].long()
         skipped = (own < 0) | (own >= len(kv_cache))
-        keys = read_kv(kv_cache, own.masked_fill(skipped, 0).flatten())
+        keys = read_kv(kv_cache, own.masked_fill(skipped, 0).flatten(), scale_dtype)
         keys = keys.view(*own.shape, queries.shape[2])
         keys = keys.to(key_dtype).double().masked_fill_(skipped[..., None], 0)
         scores = (queries[rows] @ keys.mT * scale).masked_fill(skipped[:, None], -torch.inf)
@@ -98,13 +101,15 @@ def masked_attention(
     return result if out is None else out.copy_(result)
 
 
-def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+def read_kv(
+    kv_cache: torch.Tensor, slots: torch.Tensor, scale_dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
     """Return the [len(slots), channels] values that slots of a bf16 or FP8 cache stand for."""
     if kv_cache.dtype == torch.bfloat16:
         return kv_cache[slots].double()
     codes, scales, rotary = kv_cache.view(torch.uint8)[slots].split([512, 16, 128], 1)
     latent = codes.view(torch.float8_e4m3fn).double()
-    latent *= scales.view(torch.float32).repeat_interleave(128, 1)
+    latent *= scales.view(torch.float32).to(scale_dtype).repeat_interleave(128, 1)
     return torch.cat([latent, rotary.view(torch.bfloat16).double()], 1)
 
 
@@ -134,3 +139,29 @@ def pack_queries(q_nope: torch.Tensor, q_rope: torch.Tensor, ranks: int) -> torc
     q = torch.cat([q_nope, q_rope], 2)
     padded = torch.cat([q, q.new_zeros(-len(q) % ranks, *q.shape[1:])])
     return padded.view(ranks, len(padded) // ranks, *q.shape[1:]).transpose(1, 2)
+
+
+def cut_rows(
+    q_nope: torch.Tensor, q_rope: torch.Tensor, slots: torch.Tensor, least_rows: int = 0
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the queries, slots and lengths of four parts a row, padded as FlashMLA needs them."""
+    more_rows, pad = max(least_rows - len(slots), 0), torch.nn.functional.pad
+    queries = pad(torch.cat([q_nope, q_rope], 2), (0, 0, 0, -q_nope.shape[1] % 64, 0, more_rows))
+    padded = pad(slots, (0, -slots.shape[1] % 512, 0, more_rows), value=-1)
+    parts = padded.reshape(4 * len(padded), padded.shape[1] // 4)
+    ends = [
+        max((i for i, s in enumerate(part) if s >= 0), default=0) + 1 for part in parts.tolist()
+    ]
+    return queries.repeat_interleave(4, 0), parts, slots.new_tensor(ends)
+
+
+def merge_parts(
+    values: torch.Tensor, log_sums: torch.Tensor, base: float, out: torch.Tensor
+) -> torch.Tensor:
+    rows, heads, _ = out.shape
+    values, log_sums = (
+        each[: 4 * rows, :heads].double().unflatten(0, (rows, 4)) for each in (values, log_sums)
+    )
+    is_empty = log_sums.isinf()
+    weights = (log_sums * math.log(base)).masked_fill(is_empty, -torch.inf).softmax(1)
+    return out.copy_((weights[..., None] * values).masked_fill(is_empty[..., None], 0).sum(1))

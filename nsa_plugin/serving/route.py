@@ -17,6 +17,8 @@ class Attention(enum.Enum):
     """Keys and values are expanded by head, and the selection masks a dense product."""
     SPLIT = "split"
     """Gathered, but each rank attends with all ranks' heads on its share of the rows."""
+    PARTS = "parts"
+    """Gathered by FlashMLA, in fixed parts of each row's selection that we then merge."""
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,8 @@ _OPS = (
     ),
     Op("read_kv", "attention.read", "exchange", ("_read_kernel",), exported=False),
     Op("pack_queries", "attention.exchange", "exchange", ("_pack_kernel",), exported=False),
+    Op("cut_rows", "attention.parts", "parts", ("_cut_kernel",), exported=False),
+    Op("merge_parts", "attention.parts", "parts", ("_merge_parts_kernel",), exported=False),
     Op("softmax", "softmax", "softmax", _SOFTMAX_KERNELS),
     Op("log_softmax", "softmax", "softmax", _SOFTMAX_KERNELS),
     Op("softmax_and_logsoftmax", "softmax", "softmax", _SOFTMAX_KERNELS),

@@ -27,9 +27,10 @@ def compare_gathered(
     slots: torch.Tensor,
     out: torch.Tensor,
     key_dtype: torch.dtype = torch.float64,
+    scale_dtype: torch.dtype = torch.float32,
 ) -> list[Comparison]:
     inputs = (q_nope, q_rope, kv_cache, slots, scale)
-    expected = attention.sparse_mla_attention(*inputs, key_dtype=key_dtype)
+    expected = attention.sparse_mla_attention(*inputs, key_dtype=key_dtype, scale_dtype=scale_dtype)
     is_unknown = ((slots >= 0) & (slots < PADDING_SLOTS)).any(1)
     expected.masked_fill_(is_unknown[:, None, None], torch.nan)
     return [compare_heads(place, name, expected, out)]

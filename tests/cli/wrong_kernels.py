@@ -333,6 +333,17 @@ def deals_rows_to_the_ranks_in_turn(q_nope, q_rope, ranks):
     return whole.reshape(whole.shape[1], ranks, *whole.shape[2:]).permute(1, 2, 0, 3)
 
 
+@wrong("cut_rows", "lengths")
+def counts_slots_though_some_are_skipped(*args):
+    queries, slots, _ = attention.cut_rows(*args)
+    return queries, slots, (slots >= 0).sum(1).clamp(min=1).int()
+
+
+@wrong("merge_parts", "out")
+def takes_every_logarithm_for_natural(values, log_sums, base, out):
+    return attention.merge_parts(values, log_sums, torch.e, out)
+
+
 @wrong("build_window_metadata", "window_slots")
 def lists_the_window_oldest_first(out, batch):
     window_metadata.build_window_metadata(out, batch)

@@ -48,6 +48,8 @@ VARIANTS = {
     "select_topk": ("slots of named rows", "offsets"),
     "read_kv": ("13 tokens, bf16", "13 tokens, FP8", "13 tokens, no RoPE"),
     "pack_queries": ("19 rows for 2 ranks", "no RoPE"),
+    "cut_rows": ("3 rows of 64 heads", "a row filled up to 3"),
+    "merge_parts": ("base 2",),
     "index_queries": ("5 tokens of 64 heads",),
     "store_index_keys": ("slots outside the cache",),
 }
@@ -81,6 +83,7 @@ def main():
         indexer,
         masked,
         metadata,
+        parts,
         select,
         softmax,
         sparse_mla,
@@ -91,7 +94,7 @@ def main():
     from nsa_plugin.testing.registry import OPS
 
     modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
-    for module in (*modules, window, window_metadata):
+    for module in (*modules, parts, window, window_metadata):
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right

@@ -11,6 +11,7 @@ from nsa_plugin.testing.registry import OPS
 WRITTEN = {
     "sparse_mla_attention": ("out",),
     "masked_attention": ("out",),
+    "merge_parts": ("out",),
     "store_fp8_kv": ("kv_cache",),
     "store_index_keys": ("cache",),
     "compress_attention": ("state", "out"),

@@ -13,9 +13,10 @@ import torch
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 
 from nsa_plugin.serving.dsa import costs
-from nsa_plugin.serving.dsa.attention import gathered, split
+from nsa_plugin.serving.dsa.attention import gathered, parts, split
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill, Site
 from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
+from nsa_plugin.serving.dsa.attention.parts import AttentionInParts
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
 from nsa_plugin.serving.dsa.counted import CountedBackend
 from nsa_plugin.serving.dsa.indexer.overlap import Overlap
@@ -29,6 +30,12 @@ from nsa_plugin.serving.route import Attention, Route
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.batches import MODES
 from nsa_plugin.serving.stock.protocols import ForwardBatch, ForwardMode
+
+_ATTEND = {
+    Attention.GATHERED: gathered.attend,
+    Attention.SPLIT: split.attend,
+    Attention.PARTS: parts.attend,
+}
 
 
 class PluginAttentionBackend(CountedBackend):
@@ -48,6 +55,7 @@ class PluginAttentionBackend(CountedBackend):
         for feature in (fast.get(GatheredDecode), fast.get(GatheredPrefill)):
             if feature:
                 feature.redirect(self)
+        self._gathering = Attention.PARTS if fast.get(AttentionInParts) else Attention.GATHERED
         self._prefill_route = Route(Attention.STOCK, exact_topk=False)
         self._site: Site | None = None
         """The layer and the batch of the attention call in progress."""
@@ -57,7 +65,7 @@ class PluginAttentionBackend(CountedBackend):
         if mode not in MODES:
             return self._prefill_route
         rows, topk = len(self.forward_metadata.dsa_seqlens_expanded), self.fast.get(TopkDecode)
-        attention = Attention.GATHERED if self.fast.get(GatheredDecode) else Attention.STOCK
+        attention = self._gathering if self.fast.get(GatheredDecode) else Attention.STOCK
         return Route(attention, exact_topk=topk is not None and topk.serves(rows))
 
     def set_dsa_prefill_impl(self, forward_batch: ForwardBatch | None = None) -> None:
@@ -80,7 +88,7 @@ class PluginAttentionBackend(CountedBackend):
         if is_plain and fast.get(SplitAttention):
             others.append(Attention.SPLIT)
 
-        attention = Attention.GATHERED
+        attention = self._gathering
         if self.use_mha:  # stock's dense form, for requests within top-k
             attention = Attention.STOCK
         elif others:
@@ -130,8 +138,7 @@ class PluginAttentionBackend(CountedBackend):
         self._site = None
         q_nope, q_rope, scale = call["q_nope"], call["q_rope"], call["sm_scale"]
         cache, slots = call["kv_cache"].flatten(1), call["page_table"][: len(q_nope)]
-        attend = split.attend if site.route.attention is Attention.SPLIT else gathered.attend
-        out = attend(self, q_nope, q_rope, cache, slots, scale)
+        out = _ATTEND[site.route.attention](self, q_nope, q_rope, cache, slots, scale)
         if self.checks:
             gathered.check(self.checks, site, q_nope, q_rope, cache, slots, scale, out)
         return out

@@ -10,6 +10,7 @@ from nsa_plugin.serving import agreement, feature
 from nsa_plugin.serving.dsa import stock
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
 from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
+from nsa_plugin.serving.dsa.attention.parts import AttentionInParts
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
 from nsa_plugin.serving.dsa.attention.store import Fp8Store
 from nsa_plugin.serving.dsa.backend import PluginAttentionBackend
@@ -38,6 +39,7 @@ FEATURES: tuple[type[FastFeature[DsaModel]], ...] = (
     MaskedPrefill,
     GatheredPrefill,
     GatheredDecode,
+    AttentionInParts,
     Fp8Store,
     IndexerFront,
     GraphFront,

@@ -96,6 +96,10 @@ class DsaModel:
             return "the model caps its attention scores"
         return None
 
+    def first_cache(self) -> torch.Tensor:
+        """Return the first layer's KV cache, with a row for each slot."""
+        return self.backend.token_to_kv_pool.get_key_buffer(self.layers[0].layer_id).flatten(1)
+
     def ranks(self) -> Ranks:
         return Ranks.of(self.group, self.card)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 
 INVARIANT_SPLITS = 8
 """Deterministic inference needs one count for every batch. This one is never far from the best."""
+_FP8_ROUNDING: dict[Attention, dict[str, Any]] = {
+    Attention.SPLIT: {"key_dtype": torch.bfloat16},
+    Attention.PARTS: {"key_dtype": torch.bfloat16, "scale_dtype": torch.bfloat16},
+}
+"""How the routes through FlashMLA round an FP8 cache, which the verifier's reference must too."""
 
 _KERNEL = overrides(
     f"{BACKEND}._forward_fa3",
@@ -114,6 +119,6 @@ def check(
     """The sampled rows are spread over the batch, so after a split most are other ranks'."""
     if checks.covers(site.layer_id, len(out)):
         name, op = f"layer {site.layer_id} attention", f"{site.route.attention.value} attention"
-        keys = torch.bfloat16 if site.route.attention is Attention.SPLIT else torch.float64
-        compare = partial(compare_gathered, site.place, name, cache, scale, key_dtype=keys)
+        rounding = _FP8_ROUNDING.get(site.route.attention, {})
+        compare = partial(compare_gathered, site.place, name, cache, scale, **rounding)
         checks.add(op, site.place, site.layer_id, compare, q_nope, q_rope, slots, out)

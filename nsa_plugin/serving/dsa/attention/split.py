@@ -72,13 +72,11 @@ class SplitAttention(FastFeature[DsaModel]):
         pack_queries(q[..., : layout.LATENT], q[..., layout.LATENT :], 2)
         if self.model.shape.kv == "FP8":
             # Triton compiles apart for some sizes and strides, so these are the true ones.
-            cache = self.model.backend.token_to_kv_pool.get_key_buffer(
-                self.model.layers[0].layer_id
-            )
+            cache = self.model.first_cache()
             page_size = self.model.backend.token_to_kv_pool.page_size
             table = self.model.backend.req_to_token.new_zeros(1, 1)
             pages = _lay_out(table, [1], page_size, len(cache))
-            _widen(pages, cache.flatten(1), table.new_zeros(2, self.model.top_k), page_size)
+            _widen(pages, cache, table.new_zeros(2, self.model.top_k), page_size)
 
 
 def attend(

@@ -1,0 +1,77 @@
+"""Deterministic attention for a rank with many heads, as under data-parallel attention.
+
+Our kernel reads each token again for every 16 heads, and FlashMLA once for 64. But FlashMLA either
+gives a row one block, which leaves the GPU idle in a small batch, or splits rows by the batch. So
+we cut every row into the same parts, have FlashMLA attend to each, and merge the results.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+
+from nsa_plugin.kernels.attention import layout
+from nsa_plugin.kernels.attention.parts import cut_rows, merge_parts
+from nsa_plugin.serving.dsa import costs
+from nsa_plugin.serving.dsa.model import DsaModel
+from nsa_plugin.serving.feature import FastFeature
+from nsa_plugin.serving.stock.flashmla import UnsplitAttention
+
+if TYPE_CHECKING:
+    from nsa_plugin.serving.dsa.backend import PluginAttentionBackend
+
+_ROWS_AT_ONCE = 528
+"""Their parts fill whole waves of an H100 or H200. At 64 heads they take 0.3 GB, or 0.85 in FP8."""
+
+
+def attend_in_parts(
+    flashmla: UnsplitAttention,
+    q_nope: torch.Tensor,
+    q_rope: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    """Return `sparse_mla_attention`'s result, with bits that depend on no other row."""
+    out = q_nope.new_empty(q_nope.shape)
+    for first in range(0, len(out), _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        parts = cut_rows(q_nope[rows], q_rope[rows], slots[rows], flashmla.least_rows)
+        merge_parts(*flashmla(parts, cache, scale), out[rows])
+    return out
+
+
+class AttentionInParts(FastFeature[DsaModel]):
+    name, part, seams = "FlashMLA in fixed parts of each row", "deterministic", ()
+
+    def applies(self) -> bool:
+        heads, kv = self.model.shape.heads, self.model.shape.kv
+        has_many_heads = costs.MOST_GATHERED_HEADS[kv] < heads <= 2 * costs.FLASHMLA_HEADS
+        return self.model.deterministic and self.model.has_rope and has_many_heads
+
+    @cached_property
+    def flashmla(self) -> UnsplitAttention:
+        return UnsplitAttention(self.model.shape.kv == "FP8", self.model.card.processors)
+
+    def warm_up(self) -> None:
+        shape = (1, self.model.shape.heads, layout.LATENT + layout.ROPE)
+        q = torch.zeros(shape, dtype=torch.bfloat16, device=self.model.device)
+        slots = torch.full((1, self.model.top_k), -1, dtype=torch.int32, device=q.device)
+        q_nope, q_rope = q.split([layout.LATENT, layout.ROPE], 2)
+        attend_in_parts(self.flashmla, q_nope, q_rope, self.model.first_cache(), slots, 1.0)
+
+
+def attend(
+    backend: PluginAttentionBackend,
+    q_nope: torch.Tensor,
+    q_rope: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    feature = backend.fast.get(AttentionInParts)
+    assert feature is not None
+    backend.launched("attention", "parts")
+    return attend_in_parts(feature.flashmla, q_nope, q_rope, cache, slots, scale)
