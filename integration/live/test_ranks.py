@@ -23,13 +23,14 @@ TOP_K, REPLY = 2048, 48
 ONE_SIZE = "--cuda-graph-bs-decode 8"
 """Ranks that share a GPU take seconds to capture each graph."""
 MIXED = [prompt(length, length) for length in (301, 90, 130, 41, 2601, 2300, 2200, 2101)]
+MANY = [prompt(len(tokens), f"{len(tokens)} {turn}") for turn in range(3) for tokens in MIXED]
 MARGIN = 1.4
-"""The shortest stretch has 192 tokens, so chance moves a ratio of medians by up to 15%."""
+"""Of `MANY`, the shortest stretch has 576 tokens. Chance moves a ratio of medians by about 9%."""
 CLOSE = 0.3
 """This is above stock's median errors. Unrelated log-probabilities would differ by about 1."""
 
 
-def errors(server, checkpoint, prompts=MIXED):
+def errors(server, checkpoint, prompts=MANY):
     """Return the median error of log-probabilities against transformers, by stretch."""
     sequences, actual = served_logprobs(server, prompts, REPLY)
     stretches = {}
@@ -109,7 +110,8 @@ def assert_splits_change_nothing(server, switches):
     ("ranks", "model", "kv"), [(2, "glm-shared:16", FP8), (8, "v32:128", BF16_DEFAULT)]
 )
 def test_the_fast_path_is_as_right_as_stock(ranks, model, kv, serve, switches, tiny_model):
-    flags = f"{kv} {eagle(3)} {ONE_SIZE} --tp-size {ranks} --chunked-prefill-size 4096"
+    flags = f"{kv} {eagle(3)} --tp-size {ranks} --chunked-prefill-size 4096"
+    flags += " --max-running-requests 32 --cuda-graph-bs-decode 32"
     stock = serve("dsa", flags, model, **accepting(4))
     env = accepting(4) | FAST | VERIFY | switches.env
     ours = serve("nsa_plugin", f"{flags} {PREFILL_GRAPHS}", model, **env)

@@ -148,6 +148,7 @@ DEVICE int largest_exponent(const u8* tile, int token) {
 // Write the tile's sizes, and this warp's ratios. Each lane takes a token.
 DEVICE void measure(const u8* tile, bool skipped, Exchange& exchange) {
   int size = SCALED ? min(max(largest_exponent(tile, lane()) - 126, LEAST_SIZE), 126) : 0;
+  if (SCALED) __syncwarp();  // every lane has read the last tile's ratios
   if (SCALED) UNROLL for (int run = 0; run < RUNS; ++run)
     ((u16*)&exchange.ratios[warp()][run][lane() % 8 / 2])[lane() / 8 * 2 + lane() % 2] =
         pack_fp16(scale_of(tile, lane(), run) * power_of_two(-size), 0);

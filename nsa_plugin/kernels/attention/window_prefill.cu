@@ -493,6 +493,7 @@ DEVICE void sum(Shared& s, const Arguments& a) {
       if (__any_sync(ALL_LANES, factors.x != 1 || factors.y != 1))
         sums.multiply(factors.x, factors.y);
       sums.add(s.stages[stage], first_box);
+      __syncwarp();  // one lane arrives for the reads of all
       if (lane() == 0) s.summed[stage].arrive();
       ++turn;
     } while (--tiles_left > 0);
