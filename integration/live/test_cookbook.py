@@ -53,7 +53,7 @@ def test_a_line_serves(kind, serve, tiny_model):
         assert status["mismatches"] == status["broken_checks"] == 0
         assert sum(status["verified"].values()) > 0
         # Under data-parallel attention a rank has all 64 heads, where stock's kernel is faster.
-        assert ("gathered attention" in status["verified_calls"]) == ("attn-dp" not in flags)
+        assert ("attention gathered" in status["batches"]) == ("attn-dp" not in flags)
 
     served = torch.tensor([[logprob for logprob, _ in pairs] for pairs in replies])
     assert served.isfinite().all()

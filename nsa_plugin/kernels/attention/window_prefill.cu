@@ -493,8 +493,7 @@ DEVICE void sum(Shared& s, const Arguments& a) {
       if (__any_sync(ALL_LANES, factors.x != 1 || factors.y != 1))
         sums.multiply(factors.x, factors.y);
       sums.add(s.stages[stage], first_box);
-      __syncwarp();  // one lane arrives for the reads of all
-      if (lane() == 0) s.summed[stage].arrive();
+      s.summed[stage].arrive();
       ++turn;
     } while (--tiles_left > 0);
     sums.multiply(factors.z, factors.w);
@@ -510,7 +509,7 @@ band_kernel(const __grid_constant__ TileMap q, const __grid_constant__ Arguments
     s.queries_landed.init(1);
     UNROLL for (int stage = 0; stage < STAGES; ++stage) {
       UNROLL for (Barrier& part : s.widened[stage]) part.init(GROUP);
-      s.scored[stage].init(GROUP), s.summed[stage].init(8);
+      s.scored[stage].init(GROUP), s.summed[stage].init(2 * GROUP);
     }
     fence_async();
   }
