@@ -12,6 +12,7 @@ from benchmarks.timing import copy_bandwidth
 
 NAMES = (
     "attention",
+    "invariant",
     "window",
     "indexer",
     "topk",

@@ -159,25 +159,10 @@ def glm_flash():
     }
 
 
-def invariant(pools):
-    """Deterministic inference's form, from 16 heads to the 64 of data-parallel attention."""
-    prefill = []
-    for heads in (16, 64):
-        chunk = Chunk(heads, 8192, 32768)
-        for kind, cache in chunk.caches.items():
-            prefill.append(chunk.measure(kind))
-            for name, run in invariant_forms(chunk.q_nope, chunk.q_rope, cache).items():
-                prefill[-1]["us"][name] = cold_us([partial(run, chunk.ascending)], 5)
-    shapes = [(heads, count) for heads in (16, 32, 64) for count in (1, 4, 16, 32, 64, 256)]
-    rows = [decode(kind, pools[kind], *shape) for kind in pools for shape in shapes]
-    return {"decode": rows, "prefill": prefill}
-
-
 def run():
     flash = {"glm_flash": glm_flash()} if stock_attention.SERVES_GLM_FLASH else {}
     pools = caches(2**21)
     return flash | {
-        "invariant": invariant(pools),
         "decode": [decode(kind, pools[kind], *shape) for kind in pools for shape in DECODE],
         "prefill": [
             c.measure(kind) for c in (Chunk(*shape) for shape in PREFILL) for kind in pools

@@ -55,6 +55,17 @@ def prefill(results):
     return markdown(table, ["Prefill of 8K, ms", "Of 8K", "Of 128K", f"`{_ROUNDS_MORE}`, of 128K"])
 
 
+def invariant(results):
+    measured, table = results["invariant"], []
+    for kv, label in _KV.items():
+        for heads, ours in ((16, "invariant"), (64, "parts")):
+            rows = [_one(measured["decode"], kv=kv, heads=heads, rows=n) for n in (1, 32, 256)]
+            rows.append(_one(measured["prefill"], kv=kv, heads=heads))
+            cells = (_cell(r["us"][r["default"]], r["us"][ours], style=",.0f") for r in rows)
+            table.append([f"{heads} heads, {label}", *cells])
+    return markdown(table, ["µs", "1 row", "32 rows", "256 rows", "Prefill, 8K of 32K"])
+
+
 def window(results):
     rows, table = results["window"], []
     for layer in ("ratio 128, 8K", "ratio 4, k 512", "ratio 4, k 1024"):

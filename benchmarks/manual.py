@@ -10,8 +10,8 @@ from nsa_plugin.bench.loads import Load
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "docs/results"
 PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
-V32_AND_GLM = ("v32", "v32-fp8", "glm-5.3")
-V4 = ("v4-flash-tp4",)
+V32_AND_GLM = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash")
+V4 = ("v4-flash-tp4", "v4.1")
 HEADLINE = [Load.parse(length) for length in ("8K", "32K", "128K")]
 _BLOCK = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -32,6 +32,7 @@ def blocks():
         "rounds": tables.times([*dsa, *v4], "fast", is_rounds=True),
         "decode": kernel_tables.decode(kernels),
         "prefill": kernel_tables.prefill(kernels),
+        "invariant": kernel_tables.invariant(kernels),
         "window": kernel_tables.window(kernels),
         "others": kernel_tables.others(kernels),
     }
