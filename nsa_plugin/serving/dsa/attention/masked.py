@@ -53,7 +53,7 @@ _DEFERS = wraps(
 _CORE = wraps(
     f"{LAYER}.forward_absorb_core",
     "q_pe, k_pe, q_nope_out, k_nope, forward_batch, zero_allocator, positions, topk_indices, "
-    "llama_4_scaling, fusion_plan, attention_output_gate?",
+    "llama_4_scaling, fusion_plan, gate?, attention_output_gate?",
     "We attend and project the output of masked batches, and of all in large prefill graphs.",
     mirrored=True,
 )
