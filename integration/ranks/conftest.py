@@ -1,5 +1,5 @@
 from integration.wiring.scoring import scoring  # noqa: F401 (fixture)
-from integration.wiring.served import start, watcher  # noqa: F401 (fixtures)
+from integration.wiring.served import hopper, start, watcher  # noqa: F401 (fixtures)
 from integration.wiring.served_fast import route, start_fast  # noqa: F401 (fixtures)
 from integration.wiring.served_flash import start_flash  # noqa: F401 (fixture)
 from integration.wiring.served_v4 import start_v4  # noqa: F401 (fixture)

@@ -226,7 +226,7 @@ def start_flash_rank(start_flash, as_ranks):
     return lambda **flags: start_flash(edit=as_ranks, heads=HEADS, **flags)
 
 
-@pytest.mark.sglang("0.5.23")
+@pytest.mark.sglang("0.5.22")
 @pytest.mark.parametrize("form", ["gathered", "masked"])
 def test_the_split_pooled_selection_is_the_whole_one(form, start_flash_rank, route, arena):
     route(form, split_scores=True)
@@ -244,7 +244,7 @@ def test_the_split_pooled_selection_is_the_whole_one(form, start_flash_rank, rou
     assert served.verifier.verified_calls["other ranks' selection"] >= 1
 
 
-@pytest.mark.sglang("0.5.23")
+@pytest.mark.sglang("0.5.22")
 def test_the_verifier_finds_misplaced_pooled_rows(start_flash_rank, route, arena, monkeypatch):
     route("gathered", split_scores=True)
     misplace_rows(monkeypatch, "all_gather")
@@ -255,7 +255,7 @@ def test_the_verifier_finds_misplaced_pooled_rows(start_flash_rank, route, arena
         select_pooled(served, batch, arena)
 
 
-@pytest.mark.sglang("0.5.23")
+@pytest.mark.sglang("0.5.22")
 def test_split_attention_without_rope_is_the_whole_one(start_flash_rank, route, arena):
     def flashmla(q_all, kv_cache, v_head_dim, page_table_1, sm_scale, topk_length):
         assert q_all.shape[1:] == (SIZE * HEADS, 512) and topk_length is None

@@ -3,12 +3,11 @@ import json
 import os
 
 import pytest
-import torch
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
 from integration.wiring.scoring import scoring  # noqa: F401 (fixture)
-from integration.wiring.served import start, watcher  # noqa: F401 (fixtures)
+from integration.wiring.served import hopper, start, watcher  # noqa: F401 (fixtures)
 from integration.wiring.served_fast import route, start_fast  # noqa: F401 (fixtures)
 from integration.wiring.served_flash import start_flash  # noqa: F401 (fixture)
 from integration.wiring.served_v4 import start_v4  # noqa: F401 (fixture)
@@ -17,11 +16,9 @@ from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 
 @pytest.fixture
-def resolve(tmp_path, monkeypatch):
+def resolve(hopper, tmp_path, monkeypatch):  # noqa: F811 (fixture)
     """Return a function from command-line flags to the resolved arguments."""
     load_plugins()
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(os, "environ", os.environ.copy())  # resolving sets variables
 
     def resolve(flags, config=CONFIGS["v32"]):

@@ -25,6 +25,13 @@ from nsa_plugin.testing.standin import capture, create_backends, model_runner
 from nsa_plugin.verify.replays import ReplayVerifier
 
 
+@pytest.fixture
+def hopper(monkeypatch):
+    """Answer stock's questions about the GPU's generation, on a machine without one too."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+
+
 @pytest.fixture(scope="session")
 def watcher():
     return GraphWatcher(ReplayVerifier(1, None))

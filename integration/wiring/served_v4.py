@@ -63,7 +63,7 @@ def kv_pool(device):
 
 
 @pytest.fixture
-def start_v4(arena, watcher, monkeypatch, tmp_path):
+def start_v4(hopper, arena, watcher, monkeypatch, tmp_path):
     """Return a function that gives the adapter and its backend. The layers have `RATIOS`."""
     monkeypatch.setattr(model, "is_hopper", lambda device: True)
     monkeypatch.setattr(counters.BATCHES, "_events", {})

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from packaging.version import Version
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -29,6 +30,7 @@ from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.attention import gathered
 from nsa_plugin.serving.dsa.backend import PluginAttentionBackend
 from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.serving.stock import release
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.testing.arena import expect_close
 from nsa_plugin.testing.tiny_architectures import CONFIGS
@@ -37,7 +39,7 @@ from nsa_plugin.verify.comparison import confirm
 from nsa_plugin.verify.copies import Copier
 from nsa_plugin.verify.report import Place
 
-pytestmark = pytest.mark.sglang("0.5.23")
+pytestmark = pytest.mark.sglang("0.5.22")
 HEADS, PADDING = 2, 3
 TILELANG = {"dsa_prefill_backend": "tilelang", "dsa_decode_backend": "tilelang"}
 """SGLang's cookbook names these kernels."""
@@ -173,6 +175,13 @@ def test_without_the_fast_path_the_backends_stay_stocks(start_flash):
     steps = [step for owner in served.backends.values() for step in steps_of(owner)]
     assert {type(step) for step in steps} == {stock.DeepseekSparseAttnBackend}
     assert features()["attention and the indexer"] == "NSA_PLUGIN_FAST is off"
+
+
+def test_an_earlier_release_keeps_its_attention(start_flash, monkeypatch):
+    monkeypatch.setattr(release, "SGLANG", Version("0.5.21"))
+    served = start_flash()
+    assert "before SGLang 0.5.22" in features()["decode attention"]
+    assert served.target.dsa_decode_impl == "flashmla_sparse"
 
 
 def test_an_fp8_cache_is_left_to_stock(start_flash):

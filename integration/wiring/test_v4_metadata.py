@@ -29,13 +29,13 @@ from nsa_plugin.testing.standin_v4 import GraphRunner, create_backends, v4_runne
 from nsa_plugin.verify.dump import load_dump
 from nsa_plugin.verify.replays import ReplayVerifier
 
-NEWER = pytest.mark.sglang("0.5.23")
+NEWER = pytest.mark.sglang("0.5.21")
 METADATA, CLEARING = "fused replay metadata", "clearing rejected drafts"
 REQUESTS, PAGES = 5, 36
 
 
 @pytest.fixture
-def serve(arena, watcher, monkeypatch, tmp_path):
+def serve(hopper, arena, watcher, monkeypatch, tmp_path):
     """Return a function that creates a server's backends and captures their graphs."""
     monkeypatch.setattr(model, "is_hopper", lambda device: True)
     monkeypatch.setattr(counters.BATCHES, "_events", {})
@@ -259,4 +259,4 @@ def test_what_is_left_to_stock_is_named(flags, left, cause, serve):
 
 def test_only_a_release_with_another_layout_is_told_to_upgrade(serve):
     is_older = "present_ratios" not in stock.DSV4AttnMetadata.__dataclass_fields__
-    assert ("use 0.5.23 or later" in reasons(serve(sizes=()))[METADATA]) == is_older
+    assert ("use 0.5.21 or later" in reasons(serve(sizes=()))[METADATA]) == is_older

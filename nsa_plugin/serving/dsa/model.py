@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
+from packaging.version import Version
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.layers.attention.dsa.utils import is_dsa_enable_prefill_cp
 
@@ -14,7 +15,7 @@ from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.dsa import costs, stock
 from nsa_plugin.serving.ranks import Group
 from nsa_plugin.serving.split_costs import Ranks
-from nsa_plugin.serving.stock import flags
+from nsa_plugin.serving.stock import flags, release
 from nsa_plugin.serving.stock.protocols import ModelRunner
 from nsa_plugin.serving.verifier.spot_checks import SpotChecks
 
@@ -32,6 +33,7 @@ _KNOWN_ARCHITECTURES = (
     "HYV4ForCausalLM",
 )
 """SGLang 1.0.1 serves more on this backend, with layers that share KV, or gate their indexers."""
+_OLDEST_FOR_POOLED_KEYS = Version("0.5.22")
 
 
 class DsaModel:
@@ -70,6 +72,8 @@ class DsaModel:
             return "the kernels are for Hopper GPUs"
         if not architecture.startswith(_KNOWN_ARCHITECTURES):
             return f"the fast path has not been tried with {architecture}"
+        if self.pools_keys and release.SGLANG < _OLDEST_FOR_POOLED_KEYS:
+            return f"pooled index keys lie in other pages before SGLang {_OLDEST_FOR_POOLED_KEYS}"
         if self.runner.model_config.dtype != torch.bfloat16:
             return f"the model runs in {self.runner.model_config.dtype}"
         if is_dsa_enable_prefill_cp():

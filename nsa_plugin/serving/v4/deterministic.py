@@ -6,11 +6,12 @@ the residual streams, whose kernels it chooses and splits by the size of the bat
 
 from __future__ import annotations
 
+from packaging.version import Version
 from sglang.srt.environ import envs
 
 from nsa_plugin.serving.feature import FastFeature
 from nsa_plugin.serving.log import warn_once
-from nsa_plugin.serving.stock import changes, flags
+from nsa_plugin.serving.stock import changes, flags, release
 from nsa_plugin.serving.stock.protocols import HfConfig
 from nsa_plugin.serving.stock.seam import wraps
 from nsa_plugin.serving.v4.attention import WindowDecode, WindowPrefill
@@ -48,8 +49,8 @@ def prepare(config: HfConfig) -> str | None:
     """Choose the invariant mHC before the workers start, or say why the flag cannot be honoured."""
     if Topk.mismatch(config):
         return "V4.1's top-k among candidate blocks is stock's, and its order varies by run"
-    if not _MHC_SPLITS.exists():
-        return "DeepSeek-V4's mHC follows the size of the batch before SGLang 0.5.23"
+    if Version("0.5.23") > release.SGLANG or not _MHC_SPLITS.exists():
+        return "DeepSeek-V4's mHC is not known to be invariant before SGLang 0.5.23"
     for name, is_on in _MHC_SWITCHES.items():
         if changes.default_variable(name, f"{is_on:d}"):
             warn_once(f"deterministic inference sets {name}={is_on:d}, so that mHC is invariant")

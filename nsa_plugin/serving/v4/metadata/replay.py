@@ -76,7 +76,7 @@ class ReplayMetadata(FastFeature[V4Model]):
 
     def obstacle(self) -> str | None:
         if not _RATIOS.exists():
-            return f"SGLang {release.SGLANG} lays it out differently: use 0.5.23 or later"
+            return f"SGLang {release.SGLANG} lays it out differently: use 0.5.21 or later"
         backend: Any = self.model.backend
         resolved: Any = self.model.flags
         pool, graphs = backend.token_to_kv_pool, resolved.cuda_graph_config
