@@ -10,7 +10,7 @@ IMPORTED_BY_1_0 := sgl-flash-mla==1.0.0 transformers==5.19.0 tokenizers==0.23.2 
 # The tests import torch and SGLang many times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint integration benchmarks
+.PHONY: demo test test-slow lint integration seams benchmarks
 
 demo: $(DEMO)/installed
 	. $(DEMO)/bin/activate && nsa-plugin demo
@@ -30,6 +30,13 @@ lint: $(CORE)/installed
 # Real SGLang: the wiring tests anywhere, and with a GPU the live servers too.
 integration: $(SERVING)/installed
 	. $(SERVING)/bin/activate && pytest -q -n 2 integration
+
+# Whether our seams fit each of RELEASES, laid over SGLANG's libraries.
+seams: $(SERVING)/installed
+	. $(SERVING)/bin/activate && for release in $(RELEASES); do \
+	    uv pip install -q --no-deps --target $(SERVING)/$$release sglang==$$release && \
+	    PYTHONPATH=$(SERVING)/$$release pytest -q integration/wiring/test_seams.py || exit; \
+	done
 
 benchmarks: $(SERVING)/installed
 	. $(SERVING)/bin/activate && python -m benchmarks
