@@ -62,10 +62,10 @@ def differing(results, expected):
     }
 
 
-def assert_our_attention(server):
+def assert_our_attention(server, form="gathered"):
     batches = server.state()["nsa_plugin"]["batches"]
     print(batches)
-    assert batches.keys() & {"attention gathered", "attention parts"}
+    assert batches[f"attention {form}"] > 0
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_new_weights_and_released_memory(model, flags, env, serve, tiny_model):
     results["released and resumed"] = rollouts(server)
     assert not differing(results, expected)
     assert resumed != loaded, "the release must have lost the weights"
-    assert_our_attention(server)
+    assert_our_attention(server, "parts" if DETERMINISTIC in flags else "gathered")
 
 
 def test_two_ranks_of_v4_replay_with_new_sinks(serve, tiny_model, tmp_path):
