@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from integration.live.oracle import exact_logprobs, served_logprobs
+from integration.live.test_deterministic import active
 from integration.live.traffic import FAST, VERIFY, accepting, answers, prompt
 from nsa_plugin.testing.server import eagle
 
@@ -93,11 +94,12 @@ def after_bounded_replay(server):
 
 
 @pytest.mark.sglang("0.5.23")
-def test_v41_tracks_stock_with_dspark(serve):
+@pytest.mark.parametrize("graphs", ["", GRAPHS], ids=["eager", "graphs"])
+def test_v41_tracks_stock_with_dspark(graphs, serve):
     """transformers has no V4.1. So stock scores the tokens that we gave."""
     flags = f"{FLAGS} --speculative-algorithm DSPARK --speculative-dspark-block-size 5"
     stock = serve("dsv4", flags, "v4.1:16")
-    ours = serve("nsa_plugin", flags, "v4.1:16", **FAST, **VERIFY)
+    ours = serve("nsa_plugin", f"{flags} {graphs}", "v4.1:16", **FAST, **VERIFY)
     sequences, actual = served_logprobs(ours, PROMPTS, 12)
     answers(ours, PROMPTS[1:2], [1])
     assert_ours_and_verified(ours, {"target_verify"})
@@ -109,3 +111,5 @@ def test_v41_tracks_stock_with_dspark(serve):
     bounded = (after_bounded_replay(ours) - after_bounded_replay(stock)).abs().median()
     print(f"and by {bounded:.4f} under bounded replay")
     assert bounded < 0.1 and ours.request("/server_info")["enable_decoder_swa_bounded_replay"]
+    assert ("prefill graphs" in active(ours)) == bool(graphs)
+    assert bool(re.search(r"Prefill batch.*graph: True", ours.output())) == bool(graphs)

@@ -10,12 +10,13 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
     enable_breakable_cuda_graph,
 )
+from sglang.srt.models import deepseek_v4 as stock_model
 
 from integration.wiring.served_v4 import RATIOS, SCALE, reasons
 from nsa_plugin import VerificationError, counters
 from nsa_plugin.reference import window as reference
 from nsa_plugin.serving.route import WORK, Work
-from nsa_plugin.serving.v4 import attention, costs, route
+from nsa_plugin.serving.v4 import attention, costs, graphs, route
 from nsa_plugin.settings import FAST_PARTS
 from nsa_plugin.testing.arena import expect_close
 
@@ -28,8 +29,8 @@ TABLES = {
 PAGE_SIZES = {0: 256, 4: 64, 128: 2}
 
 
-def attend(served, ratio, arena, mode=ForwardMode.DECODE):
-    """Return the backend's result for a batch with a row of padding, and what it should be."""
+def attend(served, ratio, arena, mode=ForwardMode.DECODE, forward=None):
+    """Return the result for a batch with a row of padding, and what it should be."""
     layer, pool = served.layers[RATIOS.index(ratio)], served.runner.token_to_kv_pool
     tables, selected = object.__new__(DSV4AttnMetadata), [[] for _ in range(ROWS)]
     for own in {0, ratio}:
@@ -54,7 +55,7 @@ def attend(served, ratio, arena, mode=ForwardMode.DECODE):
     if fast := route.FAST.of(served.runner):
         route.ROUTE.put(served.backend, route.make_route(batch, fast))
     named = {"layer": layer, "forward_batch": batch, "compress_ratio": ratio, "attn_sink": sinks}
-    out = served.backend.forward(q=q, k=q, v=q, **named, save_kv_cache=False)
+    out = (forward or served.backend.forward)(q=q, k=q, v=q, **named, save_kv_cache=False)
     expected = torch.zeros(ROWS + 1, HEADS, 512, dtype=torch.float64, device=arena.device)
     for row, tokens in enumerate(map(torch.cat, selected)):
         weights = (q[row, :HEADS].double() @ tokens.T * SCALE).exp()
@@ -83,6 +84,24 @@ def test_in_a_graphs_pause_the_result_has_the_padded_heads(start_v4, arena):
         out, expected = attend(served, 4, arena, ForwardMode.EXTEND)
     assert out.shape[1] == PADDED_HEADS
     expect_close("out", out[:ROWS, :HEADS], expected[:ROWS], 7e-3)
+
+
+@pytest.mark.sglang("0.5.23")
+def test_v41s_pause_writes_only_its_own_heads(start_v4, arena, monkeypatch):
+    served = start_v4(FAST_PARTS, ratios=(0, 2, 1))
+    assert "--cuda-graph-backend-prefill" in reasons(served)["prefill graphs"]
+
+    def pause(q, forward_batch, attn_sink, **_):
+        context, out = SimpleNamespace(forward_batch=forward_batch), torch.full_like(q, torch.nan)
+        monkeypatch.setattr(graphs, "get_attn_backend", lambda: served.backend)
+        monkeypatch.setattr(graphs, "get_tc_piecewise_forward_context", lambda: context)
+        with enable_breakable_cuda_graph():
+            stock_model.bcg_deepseek_v4_attention_with_output(q, q, out, 0, 0, attn_sink, False)
+        return out
+
+    out, expected = attend(served, 0, arena, ForwardMode.EXTEND, pause)
+    expect_close("out", out[:, :HEADS], expected, 7e-3)
+    assert out[:, HEADS:].isnan().all() and not reasons(served)["prefill graphs"]
 
 
 @pytest.mark.parametrize("fault", ["slot", "sink"])

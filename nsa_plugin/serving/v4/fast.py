@@ -12,6 +12,7 @@ from nsa_plugin.serving.stock.parallel import attention_group
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner
 from nsa_plugin.serving.v4.attention import WindowDecode, WindowPrefill
 from nsa_plugin.serving.v4.deterministic import Deterministic
+from nsa_plugin.serving.v4.graphs import AttentionInGraphs
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection, SplitIndexer
 from nsa_plugin.serving.v4.indexer.topk import TopkDecode
 from nsa_plugin.serving.v4.metadata.rejected import RejectedDrafts
@@ -27,6 +28,7 @@ FEATURES: tuple[type[FastFeature[V4Model]], ...] = (
     WindowPrefill,
     WindowDecode,
     PrefillSelection,
+    AttentionInGraphs,
     TopkDecode,
     SplitIndexer,
     ReplayMetadata,

@@ -2,6 +2,7 @@
 
 In stock's, the indexer's scores and the tables of slots are as wide as the context limit. Ours
 select in the pause that attention makes anyway, so nothing that is captured follows a length.
+V4.1 keeps stock's indexer, whose graphs are small already. There the pause only attends.
 """
 
 from __future__ import annotations
@@ -16,12 +17,14 @@ from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph impo
     get_tc_piecewise_forward_context,
 )
 
-from nsa_plugin.serving.feature import Report
-from nsa_plugin.serving.stock import changes
+from nsa_plugin.serving.feature import FastFeature, Report
+from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.batches import MODES
 from nsa_plugin.serving.stock.protocols import ForwardBatch, ModelRunner
 from nsa_plugin.serving.stock.seam import reads, wraps, writes
-from nsa_plugin.serving.v4.attention import attend_into
+from nsa_plugin.serving.v4.attention import WindowPrefill, attend_into
+from nsa_plugin.serving.v4.indexer.topk import Topk
+from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.route import FAST, ROUTE, ROUTING
 from nsa_plugin.serving.v4.stock import MODEL_MODULE, MODULE
 
@@ -29,6 +32,11 @@ _PAUSE = wraps(
     f"{MODEL_MODULE}.bcg_deepseek_v4_attention_with_output",
     "...",
     "In a prefill graph's pause we select too, and attention writes straight into its result.",
+)
+_STOCKS_PAUSE = reads(
+    f"{MODEL_MODULE}.deepseek_v4_attention_with_output",
+    "It is the body of stock's pause, whose steps we follow.",
+    mirrored=True,
 )
 _INDEXER_PLANS = writes(
     f"{MODULE}.DSV4Metadata.indexer_metadata", "Our prefill reads none of its plans."
@@ -40,23 +48,12 @@ _WIDE_TABLES = tuple(
     writes(f"{MODULE}.DSV4AttnMetadata.{name}", "A prefill graph lets go of it after its replay.")
     for name in ("page_table", "c128_page_indices")
 )
-SEAMS = (
-    ROUTING,
-    _PAUSE,
-    _INDEXER_PLANS,
-    _POSITIONS,
-    *_WIDE_TABLES,
-    reads(
-        f"{MODEL_MODULE}.deepseek_v4_attention_with_output",
-        "It is the body of stock's pause, whose steps we follow.",
-        mirrored=True,
-    ),
-)
+SEAMS = (ROUTING, _PAUSE, _STOCKS_PAUSE, _INDEXER_PLANS, _POSITIONS, *_WIDE_TABLES)
 _GRAPHS: changes.Mark[PrefillGraphs] = changes.Mark("nsa_plugin_prefill_graphs")
 
 
 class PrefillGraphs:
-    def __init__(self, runner: ModelRunner, select: Callable[..., None]) -> None:
+    def __init__(self, runner: ModelRunner, select: Callable[..., None] | None = None) -> None:
         """`select` takes the backend, a layer's indexer, its queries' latent and its gates."""
         self.select = select
         self.waiting: tuple[object, ...] = ()
@@ -64,8 +61,9 @@ class PrefillGraphs:
         self.replayed: object = None
         """The tables of the graph that ran last."""
         _GRAPHS.put(runner, self)
-        changes.wrap(ROUTING, _build_live_tables)
         changes.wrap(_PAUSE, _pause)
+        if select:
+            changes.wrap(ROUTING, _build_live_tables)
 
     def report(self) -> Report:
         absent = (
@@ -74,11 +72,39 @@ class PrefillGraphs:
         return Report.unless("prefill graphs", None if self.replayed else absent)
 
 
+def pause_obstacle(model: V4Model) -> str | None:
+    """Say why a graph's pause could not follow the batch's route."""
+    if flags.has_dp_attention(model.flags) or model.flags.enable_two_batch_overlap:
+        return "data-parallel attention and two-batch overlap rewrite their batches"
+    if model.flags.cuda_graph_config.prefill.backend not in ("disabled", "breakable"):
+        return "this kind of prefill graph has no pause"
+    return None
+
+
+class AttentionInGraphs(FastFeature[V4Model]):
+    """For V4.1. Stock's pause would copy our result, with its padded heads."""
+
+    name, part, seams = "prefill graphs", "prefill", (_PAUSE, _STOCKS_PAUSE)
+
+    def applies(self) -> bool:
+        return Topk.mismatch(self.model.config) is not None and not self.model.is_draft
+
+    def obstacle(self) -> str | None:
+        is_ours = self.fast.get(WindowPrefill)
+        return pause_obstacle(self.model) if is_ours else "prefill attention is stock's"
+
+    def install(self) -> None:
+        self.graphs = PrefillGraphs(self.model.runner)
+
+    def reports(self) -> list[Report]:
+        return [self.graphs.report()]
+
+
 def _build_live_tables(
     build: Callable[..., Any], backend: Any, forward_batch: ForwardBatch, **options: Any
 ) -> object:
     graphs = _GRAPHS.of(backend.model_runner)
-    if graphs is None or forward_batch.forward_mode in MODES:
+    if not (graphs and graphs.select) or forward_batch.forward_mode in MODES:
         return build(backend, forward_batch, **options)
     if options.get("use_prefill_cuda_graph"):
         options["max_seq_len_override"] = int(forward_batch.seq_lens_cpu.max())
@@ -126,6 +152,6 @@ def _select_and_attend(
     fast, route = FAST.of(backend.model_runner), ROUTE.of(backend)
     assert fast and route
     graphs.replayed = backend.forward_metadata.core_attn_metadata
-    if front:
+    if front and graphs.select:
         graphs.select(backend, *front)
     attend_into(out, fast.model, backend, route.place, layer_id, ratio, q[: sum(route.new)], sinks)

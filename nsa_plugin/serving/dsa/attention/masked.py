@@ -140,8 +140,8 @@ class MaskedPrefill(FastFeature[DsaModel]):
     def warm_up(self) -> None:
         shape, device = self.model.shape, self.model.device
         masked.load(shape.key_width, shape.value_width, device)
-        cache = self.model.backend.token_to_kv_pool.get_key_buffer(self.model.layers[0].layer_id)
-        read_kv(cache.flatten(1), cache.new_zeros(1, dtype=torch.int32))
+        cache = self.model.first_cache()
+        read_kv(cache, cache.new_zeros(1, dtype=torch.int32))
 
     def reports(self) -> list[Report]:
         return [Report.running(self.name), Report.unless(IN_GRAPHS, self._graph_obstacle())]

@@ -17,7 +17,7 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
 
 from nsa_plugin.serving.feature import FastFeature, Report
 from nsa_plugin.serving.shares import Stripes
-from nsa_plugin.serving.stock import changes, flags
+from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.batches import MODES
 from nsa_plugin.serving.stock.seam import calls
 from nsa_plugin.serving.v4 import costs, graphs
@@ -55,14 +55,9 @@ class PrefillSelection(Topk):
     _plan: _Plan | None = None
 
     def obstacle(self) -> str | None:
-        server = self.model.flags
         if not self.fast.get(WindowPrefill):
             return "stock's prefill attention needs positions as well as slots"
-        if flags.has_dp_attention(server) or server.enable_two_batch_overlap:
-            return "data-parallel attention and two-batch overlap rewrite their batches"
-        if server.cuda_graph_config.prefill.backend not in ("disabled", "breakable"):
-            return "this kind of prefill graph has no pause"
-        return super().obstacle()
+        return graphs.pause_obstacle(self.model) or super().obstacle()
 
     def install(self) -> None:
         changes.wrap(INDEXING, _index)
