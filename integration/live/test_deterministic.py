@@ -9,7 +9,7 @@ from integration.live.reproducible import DETERMINISTIC, VARIABLES
 from integration.live.traffic import FAST, NO_GRAPHS, PREFILL_GRAPHS, VERIFY, answers, prompt
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.measure import LAUNCHER
-from nsa_plugin.testing.server import BF16_DEFAULT, FP8, Server, eagle
+from nsa_plugin.testing.server import BF16_DEFAULT, FP8, Server, dp_attention, eagle
 
 pytestmark = pytest.mark.gpu
 ROOM = "--max-running-requests 33 --cuda-graph-bs-decode 1 8 33"
@@ -108,3 +108,15 @@ def test_the_same_bits_on_several_ranks_with_the_verifier_split_or_not(
     assert status["batches"]["scores split"] >= 2 and status["verified"]["decode"] >= 10
     assert status["verified_calls"]["other ranks' selection"] > 0
     assert status["mismatches"] == status["broken_checks"] == 0
+
+
+def test_the_same_bits_under_data_parallel_attention(serve):
+    """A rank has all 64 heads, as in RL recipes. A lone request leaves the other rank idle."""
+    flags = f"{DETERMINISTIC} {FP8} --tp-size 2 {dp_attention(2)} --cuda-graph-bs-decode 2 4"
+    server = serve("nsa_plugin", flags, "glm-shared", **VARIABLES, **VERIFY)
+    results = {f"among {n}": among(server, PROMPTS[1], n, reply=6) for n in (0, 3)}
+    assert not varying(results)
+    assert prefill_minus_decode(server, PROMPTS[1], results["among 0"]) == 0
+    for status in (state["nsa_plugin"] for state in server.states()):
+        assert status["verified_calls"]["parts attention"] > 0
+        assert status["mismatches"] == status["broken_checks"] == 0
