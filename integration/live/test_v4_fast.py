@@ -1,5 +1,6 @@
 """The fast path for DeepSeek-V4 and V4.1 on two ranks, where stock pads their heads."""
 
+import json
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from integration.live.oracle import exact_logprobs, served_logprobs
 from integration.live.test_deterministic import active
+from integration.live.test_v4_metadata import DSPARK_CONFIG
 from integration.live.traffic import FAST, VERIFY, accepting, answers, prompt
 from nsa_plugin.testing.server import eagle
 
@@ -93,8 +95,8 @@ def after_bounded_replay(server):
     return torch.tensor([[entry[0] for entry in own] for own in entries])
 
 
-@pytest.mark.sglang("0.5.23")
-@pytest.mark.parametrize("graphs", ["", GRAPHS], ids=["eager", "graphs"])
+@pytest.mark.sglang("1.0.1")
+@pytest.mark.parametrize("graphs", ["", f"{GRAPHS} 2048"], ids=["eager", "graphs"])
 def test_v41_tracks_stock_with_dspark(graphs, serve):
     """transformers has no V4.1. So stock scores the tokens that we gave."""
     flags = f"{FLAGS} --speculative-algorithm DSPARK --speculative-dspark-block-size 5"
@@ -111,5 +113,18 @@ def test_v41_tracks_stock_with_dspark(graphs, serve):
     bounded = (after_bounded_replay(ours) - after_bounded_replay(stock)).abs().median()
     print(f"and by {bounded:.4f} under bounded replay")
     assert bounded < 0.1 and ours.request("/server_info")["enable_decoder_swa_bounded_replay"]
-    assert ("prefill graphs" in active(ours)) == bool(graphs)
-    assert bool(re.search(r"Prefill batch.*graph: True", ours.output())) == bool(graphs)
+    was_replayed = bool(re.search(r"Prefill batch.*graph: True", ours.output()))
+    assert was_replayed == ("prefill graphs" in active(ours)) == bool(graphs)
+
+
+@pytest.mark.sglang("1.0.1")
+def test_v4_with_dspark_prefills_in_graphs(serve):
+    flags = "--chunked-prefill-size 512 --max-total-tokens 262144 --skip-tokenizer-init "
+    flags += "--cuda-graph-bs-decode 8 --speculative-algorithm DSPARK --load-format dummy "
+    flags += "--cuda-graph-backend-prefill breakable --cuda-graph-bs-prefill 256 512 "
+    flags += f"--json-model-override-args '{json.dumps(DSPARK_CONFIG)}'"
+    ours = serve("nsa_plugin", flags, "v4:16", **FAST, **VERIFY)
+    answers(ours, PROMPTS, [12] * len(PROMPTS))
+    answers(ours, PROMPTS[1:2], [1])
+    assert_ours_and_verified(ours, {"target_verify"}, {"top-k"})
+    assert set(re.findall(r"Prefill batch.*graph: (\w+)", ours.output())) == {"True"}

@@ -92,6 +92,7 @@ def test_v41s_pause_writes_only_its_own_heads(start_v4, arena, monkeypatch):
     assert "--cuda-graph-backend-prefill" in reasons(served)["prefill graphs"]
 
     def pause(q, forward_batch, attn_sink, **_):
+        forward_batch.global_num_token_non_padded_cpu = ROWS - 1
         context, out = SimpleNamespace(forward_batch=forward_batch), torch.full_like(q, torch.nan)
         monkeypatch.setattr(graphs, "get_attn_backend", lambda: served.backend)
         monkeypatch.setattr(graphs, "get_tc_piecewise_forward_context", lambda: context)
@@ -100,6 +101,7 @@ def test_v41s_pause_writes_only_its_own_heads(start_v4, arena, monkeypatch):
         return out
 
     out, expected = attend(served, 0, arena, ForwardMode.EXTEND, pause)
+    expected[ROWS - 1] = 0  # it has tables, but stock counts it as padding
     expect_close("out", out[:, :HEADS], expected, 7e-3)
     assert out[:, HEADS:].isnan().all() and not reasons(served)["prefill graphs"]
 

@@ -1,6 +1,7 @@
 """V4's selection in prefill, eagerly and through the pauses of a graph, and its top-k in decode."""
 
 import os
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -200,3 +201,14 @@ def test_prefill_graphs_are_on_where_our_indexer_keeps_them_small(
     found = flags.resolved(server_args).cuda_graph_config.prefill
     assert found.backend == kind
     assert kind == "disabled" or found.max_bs == max(found.bs) <= 8192
+
+
+@pytest.mark.sglang("0.5.23")
+@pytest.mark.parametrize("line", ["", "--speculative-algorithm DSPARK"])
+def test_v41_and_dspark_get_graphs_on_the_release_where_they_ran(line, resolve, monkeypatch):
+    monkeypatch.setattr("nsa_plugin.serving.stock.graphs.is_hopper", lambda device: True)
+    os.environ["NSA_PLUGIN_FAST"] = "1"
+    line = f"--attention-backend nsa_plugin --chunked-prefill-size 8192 --tp-size 8 {line}"
+    server_args = resolve(line, CONFIGS["v4.1"] | {"num_attention_heads": 64})
+    kind = flags.resolved(server_args).cuda_graph_config.prefill.backend
+    assert kind == ("disabled" if version("sglang") == "0.5.23" else "breakable")

@@ -1,8 +1,10 @@
-"""Where the fast path gives DeepSeek-V4 prefill graphs unasked. This is decided from the flags."""
+"""Where the fast path gives V4 and V4.1 prefill graphs unasked. This is decided from the flags."""
 
 from __future__ import annotations
 
-from nsa_plugin.serving.stock import flags
+from packaging.version import Version
+
+from nsa_plugin.serving.stock import flags, release
 from nsa_plugin.serving.stock.graphs import enable_graphs
 from nsa_plugin.serving.stock.protocols import HfConfig, ResolvedFlags
 from nsa_plugin.serving.v4 import costs
@@ -10,19 +12,20 @@ from nsa_plugin.serving.v4.indexer.topk import Topk
 
 
 def turn_graphs_on(resolved: ResolvedFlags, config: HfConfig) -> None:
-    """Only our indexer keeps the graphs small, so nothing may leave it to stock."""
+    """Only our indexer keeps V4's graphs small, so nothing may leave it to stock."""
     leaves_indexer_to_stock = (
-        Topk.mismatch(config)
-        or config.num_attention_heads > costs.MOST_HEADS * resolved.tp_size
+        config.num_attention_heads > costs.MOST_HEADS * resolved.tp_size
         or resolved.enable_two_batch_overlap
         or resolved.enable_hisparse
         or resolved.enable_deepseek_v4_fp4_indexer
         or resolved.enable_return_indexer_topk
         or resolved.dsa_topk_backend != "sgl-kernel"
     )
+    is_v41_or_dspark = Topk.mismatch(config) or resolved.speculative_algorithm == "DSPARK"
     is_untried = (
-        resolved.enable_memory_saver
-        or resolved.speculative_algorithm == "DSPARK"
+        (is_v41_or_dspark and Version("1.0.1") > release.SGLANG)
+        or getattr(resolved, "enable_encoder_swa_bounded_replay", False)
+        or resolved.enable_memory_saver
         or flags.has_lora(resolved)
         or resolved.disaggregation_mode != "null"
         or getattr(config, "vision_n_layers", False)

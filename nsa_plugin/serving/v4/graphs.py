@@ -82,7 +82,10 @@ def pause_obstacle(model: V4Model) -> str | None:
 
 
 class AttentionInGraphs(FastFeature[V4Model]):
-    """For V4.1. Stock's pause would copy our result, with its padded heads."""
+    """For V4.1. Stock's pause would copy our result, with its padded heads.
+
+    Under bounded replay, the later layers run from graphs even in an eager prefill.
+    """
 
     name, part, seams = "prefill graphs", "prefill", (_PAUSE, _STOCKS_PAUSE)
 
@@ -152,6 +155,10 @@ def _select_and_attend(
     fast, route = FAST.of(backend.model_runner), ROUTE.of(backend)
     assert fast and route
     graphs.replayed = backend.forward_metadata.core_attn_metadata
-    if front and graphs.select:
-        graphs.select(backend, *front)
-    attend_into(out, fast.model, backend, route.place, layer_id, ratio, q[: sum(route.new)], sinks)
+    if graphs.select:
+        rows = sum(route.new)
+        if front:
+            graphs.select(backend, *front)
+    else:  # under V4.1's bounded replay, a layer's rows are not the batch's new tokens
+        rows = get_tc_piecewise_forward_context().forward_batch.global_num_token_non_padded_cpu
+    attend_into(out, fast.model, backend, route.place, layer_id, ratio, q[:rows], sinks)
