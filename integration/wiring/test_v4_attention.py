@@ -2,10 +2,11 @@
 
 import contextlib
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
-from sglang.srt.layers.attention.deepseek_v4_backend import DSV4AttnMetadata
+from sglang.srt.layers.attention.deepseek_v4_backend import DSV4AttnMetadata, DSV4Metadata
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
     enable_breakable_cuda_graph,
@@ -104,6 +105,20 @@ def test_v41s_pause_writes_only_its_own_heads(start_v4, arena, monkeypatch):
     expected[ROWS - 1] = 0  # it has tables, but stock counts it as padding
     expect_close("out", out[:, :HEADS], expected, 7e-3)
     assert out[:, HEADS:].isnan().all() and not reasons(served)["prefill graphs"]
+
+
+@pytest.mark.sglang("1.0.1")
+def test_v41s_compressor_gets_a_slot_for_each_live_row(start_v4, monkeypatch):
+    backend, given = start_v4(FAST_PARTS, ratios=(0, 2, 1)).backend, []
+    kernel = "sglang.kernels.ops.attention.dsv4.low_ratio_compress.c1_decode_norm_rope_store"
+    monkeypatch.setattr(kernel, lambda proj, norm, pos, slots, *_, **__: given.append(slots))
+    tables, padded = object.__new__(DSV4AttnMetadata), torch.tensor([7, 8, 9, 0, 0])
+    tables.raw_out_loc = tables.c1_out_loc = padded
+    backend.forward_metadata = DSV4Metadata(tables, None)
+    layer = MagicMock(layer_id=1, compress_ratio=1, indexer=None, freqs_cis=torch.zeros(1, 1) * 1j)
+    rows = torch.zeros(3)
+    backend._low_ratio_compress_fused(layer, rows, rows, rows)
+    assert [slots.tolist() for slots in given] == [[7, 8, 9]] and tables.raw_out_loc is padded
 
 
 @pytest.mark.parametrize("fault", ["slot", "sink"])

@@ -116,8 +116,8 @@ def overrides(path: str, parameters: str, reason: str, *, mirrored: bool = False
     return Seam(Use.OVERRIDE, path, reason, parameters, mirrored)
 
 
-def writes(path: str, reason: str) -> Seam:
-    return Seam(Use.WRITE, path, reason)
+def writes(path: str, reason: str, *, optional: bool = False) -> Seam:
+    return Seam(Use.WRITE, path, reason, optional=optional)
 
 
 def calls(path: str, parameters: str, reason: str) -> Seam:

@@ -12,13 +12,13 @@ from nsa_plugin.serving.stock.parallel import attention_group
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner
 from nsa_plugin.serving.v4.attention import WindowDecode, WindowPrefill
 from nsa_plugin.serving.v4.deterministic import Deterministic
-from nsa_plugin.serving.v4.graphs import AttentionInGraphs
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection, SplitIndexer
 from nsa_plugin.serving.v4.indexer.topk import TopkDecode
 from nsa_plugin.serving.v4.metadata.rejected import RejectedDrafts
 from nsa_plugin.serving.v4.metadata.replay import ReplayMetadata
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.route import FAST
+from nsa_plugin.serving.v4.v41_graphs import AttentionInGraphs
 from nsa_plugin.settings import Settings
 
 if TYPE_CHECKING:

@@ -17,13 +17,12 @@ from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph impo
     get_tc_piecewise_forward_context,
 )
 
-from nsa_plugin.serving.feature import FastFeature, Report
+from nsa_plugin.serving.feature import Report
 from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.batches import MODES
 from nsa_plugin.serving.stock.protocols import ForwardBatch, ModelRunner
 from nsa_plugin.serving.stock.seam import reads, wraps, writes
-from nsa_plugin.serving.v4.attention import WindowPrefill, attend_into
-from nsa_plugin.serving.v4.indexer.topk import Topk
+from nsa_plugin.serving.v4.attention import attend_into
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.route import FAST, ROUTE, ROUTING
 from nsa_plugin.serving.v4.stock import MODEL_MODULE, MODULE
@@ -48,7 +47,11 @@ _WIDE_TABLES = tuple(
     writes(f"{MODULE}.DSV4AttnMetadata.{name}", "A prefill graph lets go of it after its replay.")
     for name in ("page_table", "c128_page_indices")
 )
-SEAMS = (ROUTING, _PAUSE, _STOCKS_PAUSE, _INDEXER_PLANS, _POSITIONS, *_WIDE_TABLES)
+PAUSE_SEAMS = (_PAUSE, _STOCKS_PAUSE)
+SEAMS = (ROUTING, *PAUSE_SEAMS, _INDEXER_PLANS, _POSITIONS, *_WIDE_TABLES)
+NONE_CAPTURED = (
+    "none was captured. With 4 GiB to spare, pass --cuda-graph-backend-prefill breakable"
+)
 _GRAPHS: changes.Mark[PrefillGraphs] = changes.Mark("nsa_plugin_prefill_graphs")
 
 
@@ -66,10 +69,7 @@ class PrefillGraphs:
             changes.wrap(ROUTING, _build_live_tables)
 
     def report(self) -> Report:
-        absent = (
-            "none was captured. With 4 GiB to spare, pass --cuda-graph-backend-prefill breakable"
-        )
-        return Report.unless("prefill graphs", None if self.replayed else absent)
+        return Report.unless("prefill graphs", None if self.replayed else NONE_CAPTURED)
 
 
 def pause_obstacle(model: V4Model) -> str | None:
@@ -79,28 +79,6 @@ def pause_obstacle(model: V4Model) -> str | None:
     if model.flags.cuda_graph_config.prefill.backend not in ("disabled", "breakable"):
         return "this kind of prefill graph has no pause"
     return None
-
-
-class AttentionInGraphs(FastFeature[V4Model]):
-    """For V4.1. Stock's pause would copy our result, with its padded heads.
-
-    Under bounded replay, the later layers run from graphs even in an eager prefill.
-    """
-
-    name, part, seams = "prefill graphs", "prefill", (_PAUSE, _STOCKS_PAUSE)
-
-    def applies(self) -> bool:
-        return Topk.mismatch(self.model.config) is not None and not self.model.is_draft
-
-    def obstacle(self) -> str | None:
-        is_ours = self.fast.get(WindowPrefill)
-        return pause_obstacle(self.model) if is_ours else "prefill attention is stock's"
-
-    def install(self) -> None:
-        self.graphs = PrefillGraphs(self.model.runner)
-
-    def reports(self) -> list[Report]:
-        return [self.graphs.report()]
 
 
 def _build_live_tables(

@@ -1,0 +1,74 @@
+"""Prefill graphs for DeepSeek-V4.1, whose indexer and compressor stay stock's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nsa_plugin.serving.feature import FastFeature, Report
+from nsa_plugin.serving.stock import changes
+from nsa_plugin.serving.stock.seam import wraps, writes
+from nsa_plugin.serving.v4.attention import WindowPrefill
+from nsa_plugin.serving.v4.graphs import NONE_CAPTURED, PAUSE_SEAMS, PrefillGraphs, pause_obstacle
+from nsa_plugin.serving.v4.indexer.topk import Topk
+from nsa_plugin.serving.v4.model import V4Model
+from nsa_plugin.serving.v4.stock import BACKEND, MODULE
+
+_COMPRESSING = wraps(
+    f"{BACKEND}._low_ratio_compress_fused",
+    "layer, x, req, pos, ...",
+    "On Hopper it would fail in a padded prefill graph, with more slots than rows.",
+    optional=True,
+)
+_SLOTS = tuple(
+    writes(f"{MODULE}.DSV4AttnMetadata.{name}", "V4.1's compressor sees no padding.", optional=True)
+    for name in ("raw_out_loc", "c1_out_loc", "c2_out_loc")
+)
+
+
+class AttentionInGraphs(FastFeature[V4Model]):
+    """Stock's pause would copy our result, with its padded heads.
+
+    Under bounded replay, the later layers run from graphs even in an eager prefill.
+    """
+
+    name, part, seams = "prefill graphs", "prefill", (*PAUSE_SEAMS, _COMPRESSING, *_SLOTS)
+
+    def applies(self) -> bool:
+        return Topk.mismatch(self.model.config) is not None and not self.model.is_draft
+
+    def obstacle(self) -> str | None:
+        is_ours = self.fast.get(WindowPrefill)
+        return pause_obstacle(self.model) if is_ours else "prefill attention is stock's"
+
+    def install(self) -> None:
+        self.graphs = PrefillGraphs(self.model.runner)
+        if _COMPRESSING.exists():
+            changes.wrap(_COMPRESSING, _compress_live_rows)
+
+    def reports(self) -> list[Report]:
+        if self.model.flags.cuda_graph_config.prefill.backend == "disabled":
+            return [Report.left(self.name, NONE_CAPTURED)]
+        return [self.graphs.report()]
+
+
+def _compress_live_rows(
+    compress: Callable[..., None],
+    backend: Any,
+    layer: object,
+    x: torch.Tensor,
+    req: torch.Tensor,
+    pos: torch.Tensor,
+    **options: object,
+) -> None:
+    """Stock's pause cuts the rows to the live ones, and leaves their slots at the graph's size."""
+    tables = backend.forward_metadata.core_attn_metadata
+    with contextlib.ExitStack() as stack:
+        for seam in _SLOTS:
+            slots = getattr(tables, seam.name)
+            if slots is not None and len(slots) > len(pos):
+                stack.enter_context(changes.written(tables, seam, slots[: len(pos)]))
+        compress(backend, layer, x, req, pos, **options)
