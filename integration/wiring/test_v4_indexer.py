@@ -210,5 +210,8 @@ def test_v41_and_dspark_get_graphs_on_the_release_where_they_ran(line, resolve, 
     os.environ["NSA_PLUGIN_FAST"] = "1"
     line = f"--attention-backend nsa_plugin --chunked-prefill-size 8192 --tp-size 8 {line}"
     server_args = resolve(line, CONFIGS["v4.1"] | {"num_attention_heads": 64})
-    kind = flags.resolved(server_args).cuda_graph_config.prefill.backend
-    assert kind == ("disabled" if version("sglang") == "0.5.23" else "breakable")
+    found = flags.resolved(server_args).cuda_graph_config.prefill
+    if version("sglang") == "0.5.23":
+        assert found.backend == "disabled"
+    else:
+        assert (found.backend, found.bs) == ("breakable", list(costs.V41_GRAPH_SIZES))

@@ -5,6 +5,8 @@ Without a graph, the host can take longer to launch a layer than the GPU takes t
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import torch
 
 from nsa_plugin.kernels.common.cuda import is_hopper
@@ -42,13 +44,16 @@ def add_large_graphs(resolved: ResolvedFlags) -> None:
         changes.write(graphs, _LARGEST, added[-1])
 
 
-def enable_graphs(resolved: ResolvedFlags) -> None:
-    """Turn on the prefill graphs that SGLang has turned off for the model's sake alone."""
+def enable_graphs(resolved: ResolvedFlags, only: Container[int] = range(MOST_TOKENS + 1)) -> None:
+    """Turn on the prefill graphs that SGLang has turned off for the model's sake alone.
+
+    Of SGLang's sizes, those in `only` are kept.
+    """
     graphs = resolved.cuda_graph_config.prefill
     is_chosen = any(getattr(resolved, flag) for flag in _SWITCHES)
     if graphs.backend != "disabled" or is_chosen or not _is_plain(resolved):
         return
-    sizes = [size for size in graphs.bs or () if size <= MOST_TOKENS]
+    sizes = [size for size in graphs.bs or () if size in only]
     if sizes and is_hopper(torch.device(resolved.device)):
         Feature("prefill graphs", (*LARGE_GRAPHS.seams, _KIND)).require("NSA_PLUGIN_FAST")
         warn_once(

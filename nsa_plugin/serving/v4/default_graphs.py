@@ -30,5 +30,9 @@ def turn_graphs_on(resolved: ResolvedFlags, config: HfConfig) -> None:
         or resolved.disaggregation_mode != "null"
         or getattr(config, "vision_n_layers", False)
     )
-    if not (leaves_indexer_to_stock or is_untried):
+    if leaves_indexer_to_stock or is_untried:
+        return
+    if Topk.mismatch(config):
+        enable_graphs(resolved, only=costs.V41_GRAPH_SIZES)
+    else:
         enable_graphs(resolved)

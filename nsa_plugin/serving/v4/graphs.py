@@ -2,7 +2,7 @@
 
 In stock's, the indexer's scores and the tables of slots are as wide as the context limit. Ours
 select in the pause that attention makes anyway, so nothing that is captured follows a length.
-V4.1 keeps stock's indexer, whose graphs are small already. There the pause only attends.
+V4.1 keeps stock's indexer, which has a pause of its own. There ours only attends.
 """
 
 from __future__ import annotations
@@ -49,9 +49,6 @@ _WIDE_TABLES = tuple(
 )
 PAUSE_SEAMS = (_PAUSE, _STOCKS_PAUSE)
 SEAMS = (ROUTING, *PAUSE_SEAMS, _INDEXER_PLANS, _POSITIONS, *_WIDE_TABLES)
-NONE_CAPTURED = (
-    "none was captured. With 4 GiB to spare, pass --cuda-graph-backend-prefill breakable"
-)
 _GRAPHS: changes.Mark[PrefillGraphs] = changes.Mark("nsa_plugin_prefill_graphs")
 
 
@@ -69,7 +66,10 @@ class PrefillGraphs:
             changes.wrap(ROUTING, _build_live_tables)
 
     def report(self) -> Report:
-        return Report.unless("prefill graphs", None if self.replayed else NONE_CAPTURED)
+        absent = (
+            "none was captured. With 4 GiB to spare, pass --cuda-graph-backend-prefill breakable"
+        )
+        return Report.unless("prefill graphs", None if self.replayed else absent)
 
 
 def pause_obstacle(model: V4Model) -> str | None:

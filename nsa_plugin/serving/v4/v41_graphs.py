@@ -12,7 +12,8 @@ from nsa_plugin.serving.feature import FastFeature, Report
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.seam import wraps, writes
 from nsa_plugin.serving.v4.attention import WindowPrefill
-from nsa_plugin.serving.v4.graphs import NONE_CAPTURED, PAUSE_SEAMS, PrefillGraphs, pause_obstacle
+from nsa_plugin.serving.v4.costs import V41_GRAPH_SIZES
+from nsa_plugin.serving.v4.graphs import PAUSE_SEAMS, PrefillGraphs, pause_obstacle
 from nsa_plugin.serving.v4.indexer.topk import Topk
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.stock import BACKEND, MODULE
@@ -50,9 +51,13 @@ class AttentionInGraphs(FastFeature[V4Model]):
             changes.wrap(_COMPRESSING, _compress_live_rows)
 
     def reports(self) -> list[Report]:
-        if self.model.flags.cuda_graph_config.prefill.backend == "disabled":
-            return [Report.left(self.name, NONE_CAPTURED)]
-        return [self.graphs.report()]
+        if self.model.flags.cuda_graph_config.prefill.backend != "disabled":
+            return [self.graphs.report()]
+        advice = (
+            "they are off, so short prompts wait for the host. With 6 GiB to spare, pass "
+            "--cuda-graph-backend-prefill breakable --cuda-graph-bs-prefill "
+        )
+        return [Report.left(self.name, advice + " ".join(map(str, V41_GRAPH_SIZES)))]
 
 
 def _compress_live_rows(
