@@ -107,31 +107,31 @@ def others(results):
             (f"V4's top-k, {rows:,} rows of {_length(n)} keys", _one(topk["v4"], rows=rows, keys=n))
             for rows, n in ((4, 2048), (2048, 8192), (2048, 32768))
         ),
-        ("V3.2's indexer front, 4 rows†", _one(indexer["front"], rows=4)),
+        ("V3.2's indexer front, 4 rows", _one(indexer["front"], rows=4)),
         *(
             (
-                f"Scores in pairs, {n}{TIMES}{_length(t)}†",
+                f"Scores in pairs, {n}{TIMES}{_length(t)}",
                 _one(indexer["scores"], heads=64, requests=n, length=t),
             )
             for n, t in ((1, 8192), (8, 131072))
         ),
         *(
-            (f"Compressor, ratio {r}, {shape}†", _one(compress, ratio=r, head=512, shape=shape))
+            (f"Compressor, ratio {r}, {shape}", _one(compress, ratio=r, head=512, shape=shape))
             for r, shape in ((4, "decode, batch 64"), (128, "prefill, 65,536 tokens"))
         ),
     ]
     cells = [[label, _pair(row)] for label, row in table]
-    for label, name in (("V3.2's metadata†", "metadata"), ("V4's metadata", "v4_metadata")):
+    for label, name in (("V3.2's metadata", "metadata"), ("V4's metadata", "v4_metadata")):
         row = _one(results[name]["round"], batch=1, steps=3)
         cells.append([f"{label} for a round, host", _pair(row, "host_us")])
         cells.append(["The same, GPU", _pair(row, "gpu_us")])
     for batch, chosen in ((64, 64), (1, 16384)):
         row = _one(gather["gathering"], batch=batch, chosen=chosen)
-        label = f"Gathering {chosen:,} pages, batch {batch}, beside torch†"
+        label = f"Gathering {chosen:,} pages, batch {batch}, beside torch"
         cells.append([label, _pair(row, stock="torch")])
     sparse = _pair(_one(gather["decoding"], batch=8), stock="dense_tensor_cores")
-    cells.append([f"Decode of one page in 16, 8{TIMES}64K, beside FlashInfer's dense†", sparse])
+    cells.append([f"Decode of one page in 16, 8{TIMES}64K, beside FlashInfer's dense", sparse])
     for count in (1, 512):
         row = _pair(_one(softmax, rows=count), stock="flashinfer")
-        cells.append([f"Softmax, {count}{TIMES}129,280, beside FlashInfer†", row])
+        cells.append([f"Softmax, {count}{TIMES}129,280, beside FlashInfer", row])
     return markdown(cells, ["Work", "µs"])

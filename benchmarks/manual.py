@@ -4,32 +4,50 @@ import json
 import re
 from pathlib import Path
 
-from benchmarks import kernel_tables, tables
+from benchmarks import kernel_tables, served_tables, tables
 from nsa_plugin.bench.loads import Load
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "docs/results"
 PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
 V32_AND_GLM = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash")
-V4 = ("v4-flash-tp4", "v4.1")
+V4 = ("v4-flash", "v4-flash-tp4", "v4.1")
+"""For each of these, stock also ran with prefill graphs."""
 HEADLINE = [Load.parse(length) for length in ("8K", "32K", "128K")]
 _BLOCK = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def deployments(names):
-    return tables.read([str(RESULTS / f"{name}.json") for name in names], "fast")
+def deployment(name, label="", column="fast"):
+    (found,) = tables.read([f"{label}={RESULTS / name}.json"], column)
+    return found
+
+
+def v4_pairs():
+    return [(deployment(name), deployment(f"{name}-stock-graphs")) for name in V4]
+
+
+def over_best_stock():
+    v4 = [served_tables.over_faster_stock(*pair) for pair in v4_pairs()]
+    return [*map(deployment, V32_AND_GLM), *v4]
 
 
 def blocks():
     """Return each table, by the name that marks its place."""
     measured = json.loads((RESULTS / "results.json").read_bytes())
     kernels = {name: each["results"] for name, each in measured.items()}
-    dsa, v4 = deployments(V32_AND_GLM), deployments(V4)
+    dsa, pro = list(map(deployment, V32_AND_GLM)), deployment("v4-pro")
+    eager = deployment("v4.1-eager", "V4.1, no graphs")
+    others = [(served_tables.beside_stock(eager, deployment("v4.1")), None), (pro, None)]
+    deterministic = [
+        deployment(f"deterministic-{heads}", f"{model}, {heads} heads", "deterministic")
+        for model, heads in (("V3.2", 16), ("GLM-5.3", 64))
+    ]
     return {
-        "gains": tables.gains([*dsa, *v4], "fast", HEADLINE),
+        "gains": tables.gains(over_best_stock(), "fast", HEADLINE),
         "first_token": tables.times(dsa, "fast", is_rounds=False),
-        "v4_first_token": tables.times(v4, "fast", is_rounds=False),
-        "rounds": tables.times([*dsa, *v4], "fast", is_rounds=True),
+        "v4_first_token": served_tables.v4_first_tokens([*v4_pairs(), *others]),
+        "rounds": tables.times([*dsa, *map(deployment, V4), pro], "fast", is_rounds=True),
+        "deterministic": served_tables.deterministic(deterministic),
         "decode": kernel_tables.decode(kernels),
         "prefill": kernel_tables.prefill(kernels),
         "invariant": kernel_tables.invariant(kernels),
@@ -48,4 +66,4 @@ if __name__ == "__main__":
 
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
-    draw_gains(deployments((*V32_AND_GLM, *V4)), RESULTS / "gains.png")
+    draw_gains(over_best_stock(), RESULTS / "gains.png")

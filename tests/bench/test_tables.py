@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from benchmarks.tables import main
+from benchmarks import served_tables
+from benchmarks.tables import gains, main, read
 
 RUN = {"tp": 8, "layers": 4, "model_layers": 4, "gpu": "H200", "sglang": "1.0.1", "flags": ""}
 
@@ -89,3 +90,29 @@ def test_reports_that_cannot_be_joined_are_refused(results, changes, message, sa
     with pytest.raises(SystemExit, match="2"):
         main([save("v32", {"stock": result({"8K": 1})}), save("v32", results, **changes)])
     assert message in capsys.readouterr().err
+
+
+def test_each_load_meets_the_faster_of_two_runs_of_stock(save):
+    both = {
+        "stock": result({"2K": 160, "8K": 180, "32K": 900}, gpu_first_token_ms={"2K": 30}),
+        "fast": result({"2K": 40, "8K": 120, "32K": 450}, gpu_first_token_ms={"2K": 25}),
+    }
+    (own,) = read([save("v4.1", both)], "fast")
+    (graphed,) = read([save("v4.1", {"stock": result({"512": 9, "2K": 50, "8K": 200})})], "fast")
+    best = served_tables.over_faster_stock(own, graphed)
+    assert rows(gains([best], "fast"))[1:] == ["V4.1|1.25x|1.50x|2.00x"]
+    assert rows(served_tables.v4_first_tokens([(own, graphed)]))[1:] == [
+        "V4.1|2K|160|50|40|4.00x|1.25x|1.20x",
+        "|8K|180|200|120|1.50x|1.50x|",
+        "|32K|900||450|2.00x||",
+    ]
+
+
+def test_deterministic_inference_is_shown_as_a_cost(save):
+    times = {"stock": (500, 10), "deterministic": (600, 25)}
+    columns = {name: result({"8K": first}, {"1x8K": each}) for name, (first, each) in times.items()}
+    table = served_tables.deterministic(read([save("v32", columns)], "deterministic"))
+    assert rows(table)[1:] == [
+        "V3.2|First token, 8K|500.0|600.0|1.20x",
+        "|Round, 1 x 8K|10.0|25.0|2.50x",
+    ]

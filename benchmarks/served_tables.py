@@ -1,0 +1,64 @@
+"""The manual's tables of servers that have more than two columns, or more than one report."""
+
+import dataclasses
+
+from benchmarks.tables import GPU, MODELLED, ROUND, TIMES, WALL, gain, markdown, ratio
+
+
+def over_faster_stock(deployment, other):
+    """Give each load the faster first token of this deployment's stock and the other's."""
+    figures = dict(deployment.figures)
+    for key, figure in other.figures.items():
+        measure, column, _ = key
+        if column == "stock" and measure in (WALL, MODELLED) and key in figures:
+            figures[key] = min(figures[key], figure)
+    return dataclasses.replace(deployment, figures=figures)
+
+
+def beside_stock(deployment, other):
+    """Set a run of the fast path alone beside the other's stock."""
+    stock = {key: figure for key, figure in other.figures.items() if key[:2] == (WALL, "stock")}
+    return dataclasses.replace(deployment, figures=deployment.figures | stock)
+
+
+def _milliseconds(figure, style=",.0f"):
+    return format(figure.milliseconds, style) if figure else ""
+
+
+def v4_first_tokens(pairs):
+    """Each pair is a deployment, and stock's run of it with prefill graphs or else None."""
+    rows = []
+    for deployment, graphed in pairs:
+        for index, load in enumerate(deployment.loads(WALL)):
+            stock, ours = deployment.pair(WALL, "fast", load)
+            rival = graphed and graphed.figures.get((WALL, "stock", load))
+            rows.append(
+                [
+                    "" if index else deployment.label,
+                    load.name(),
+                    *map(_milliseconds, (stock, rival, ours)),
+                    gain(stock, ours),
+                    gain(rival and min(stock, rival), ours),
+                    gain(*deployment.pair(GPU, "fast", load)),
+                ]
+            )
+    times = ["Stock", "Stock with graphs", "Fast"]
+    return markdown(rows, ["Model", "Prompt", *times, "Gain", "Over the faster", "In GPU time"])
+
+
+def deterministic(deployments):
+    rows = []
+    for deployment in deployments:
+        loads = [(measure, load) for measure in (WALL, ROUND) for load in deployment.loads(measure)]
+        for index, (measure, load) in enumerate(loads):
+            stock, ours = deployment.pair(measure, "deterministic", load)
+            work = f"Round, {load.round_name().replace('x', f' {TIMES} ')}"
+            rows.append(
+                [
+                    "" if index else deployment.label,
+                    f"First token, {load.name()}" if measure == WALL else work,
+                    *(_milliseconds(each, ",.1f") for each in (stock, ours)),
+                    ratio(ours.milliseconds, stock.milliseconds),
+                ]
+            )
+    return markdown(rows, ["Model", "ms", "Stock", "Deterministic", "Time over stock's"])
