@@ -69,7 +69,7 @@ class _WindowAttention(FastFeature[V4Model]):
 
     def reports(self) -> list[Report]:
         reports = super().reports()
-        if self.model.checks and _has_rings(self.model.backend.token_to_kv_pool):
+        if self.model.checks and has_rings(self.model.backend.token_to_kv_pool):
             reason = "a layer overwrites its requests' windows before a check could read them"
             reports.append(Report.left(f"checking {self.name}", reason))
         return reports
@@ -162,7 +162,7 @@ def attend_into(
     launched(backend, "attention", kernel)
 
     checks = model.checks
-    if checks and checks.covers(layer_id, rows) and not _has_rings(backend.token_to_kv_pool):
+    if checks and checks.covers(layer_id, rows) and not has_rings(backend.token_to_kv_pool):
         caches = [recent, *filter(None, [compressed])]
         name, pages = f"layer {layer_id} attention", [cache[:2] for cache in caches]
         compare = partial(compare_window, place, name, pages, sinks, scale)
@@ -176,7 +176,7 @@ def _caches(
 ) -> tuple[CacheRows, CacheRows | None]:
     """Return both caches, with tables for at most `rows` rows. Rows without one are padding."""
     pool, tables = backend.token_to_kv_pool, backend.forward_metadata.core_attn_metadata
-    page_size = (pool.request_window if _has_rings(pool) else pool.swa_kv_pool).page_size
+    page_size = (pool.request_window if has_rings(pool) else pool.swa_kv_pool).page_size
     slots, lengths = tables.swa_page_indices[:rows], tables.swa_topk_lengths[:rows]
     recent = CacheRows(pool.get_swa_key_buffer_radix(layer_id), page_size, slots, lengths)
     if not ratio:
@@ -191,6 +191,6 @@ def _caches(
     return recent, CacheRows(cache, page_size, slots[:rows], lengths[:rows])
 
 
-def _has_rings(pool: object) -> bool:
-    """Whether each request keeps its window apart, as under V4.1's bounded replay."""
+def has_rings(pool: object) -> bool:
+    """Whether each request keeps its window apart, as under V4.1's encoder replay."""
     return getattr(pool, "request_window", None) is not None

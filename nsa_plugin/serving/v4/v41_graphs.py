@@ -11,7 +11,7 @@ import torch
 from nsa_plugin.serving.feature import FastFeature, Report
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.seam import wraps, writes
-from nsa_plugin.serving.v4.attention import WindowPrefill
+from nsa_plugin.serving.v4.attention import WindowPrefill, has_rings
 from nsa_plugin.serving.v4.costs import V41_GRAPH_SIZES
 from nsa_plugin.serving.v4.graphs import PAUSE_SEAMS, PrefillGraphs, pause_obstacle
 from nsa_plugin.serving.v4.indexer.topk import Topk
@@ -42,6 +42,8 @@ class AttentionInGraphs(FastFeature[V4Model]):
         return Topk.mismatch(self.model.config) is not None and not self.model.is_draft
 
     def obstacle(self) -> str | None:
+        if has_rings(self.model.backend.token_to_kv_pool):
+            return "under encoder replay, stock's pause also saves each request's window"
         is_ours = self.fast.get(WindowPrefill)
         return pause_obstacle(self.model) if is_ours else "prefill attention is stock's"
 
