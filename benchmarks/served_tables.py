@@ -2,7 +2,17 @@
 
 import dataclasses
 
-from benchmarks.tables import GPU, MODELLED, ROUND, TIMES, WALL, gain, markdown, ratio
+from benchmarks.tables import (
+    GPU,
+    MODELLED,
+    ROUND,
+    WALL,
+    gain,
+    markdown,
+    milliseconds,
+    ratio,
+    spaced,
+)
 
 
 def over_faster_stock(deployment, other):
@@ -21,10 +31,6 @@ def beside_stock(deployment, other):
     return dataclasses.replace(deployment, figures=deployment.figures | stock)
 
 
-def _milliseconds(figure, style=",.0f"):
-    return format(figure.milliseconds, style) if figure else ""
-
-
 def v4_first_tokens(pairs):
     """Each pair is a deployment, and stock's run of it with prefill graphs or else None."""
     rows = []
@@ -36,7 +42,7 @@ def v4_first_tokens(pairs):
                 [
                     "" if index else deployment.label,
                     load.name(),
-                    *map(_milliseconds, (stock, rival, ours)),
+                    *map(milliseconds, (stock, rival, ours)),
                     gain(stock, ours),
                     gain(rival and min(stock, rival), ours),
                     gain(*deployment.pair(GPU, "fast", load)),
@@ -52,12 +58,12 @@ def deterministic(deployments):
         loads = [(measure, load) for measure in (WALL, ROUND) for load in deployment.loads(measure)]
         for index, (measure, load) in enumerate(loads):
             stock, ours = deployment.pair(measure, "deterministic", load)
-            work = f"Round, {load.round_name().replace('x', f' {TIMES} ')}"
+            work = f"Round, {spaced(load.round_name())}"
             rows.append(
                 [
                     "" if index else deployment.label,
                     f"First token, {load.name()}" if measure == WALL else work,
-                    *(_milliseconds(each, ",.1f") for each in (stock, ours)),
+                    *(milliseconds(each, ",.1f") for each in (stock, ours)),
                     ratio(ours.milliseconds, stock.milliseconds),
                 ]
             )

@@ -132,6 +132,10 @@ def read(sources: Sequence[str], column: str) -> list[Deployment]:
     return list(deployments.values())
 
 
+def milliseconds(figure: Figure | None, style: str = ",.0f") -> str:
+    return format(figure.milliseconds, style) if figure else ""
+
+
 def gain(stock: Figure | None, ours: Figure | None) -> str:
     return ratio(stock.milliseconds, ours.milliseconds) if stock and ours else ""
 
@@ -154,10 +158,10 @@ def times(deployments: Sequence[Deployment], column: str, is_rounds: bool) -> st
     for deployment in deployments:
         for index, load in enumerate(deployment.loads(wall)):
             name = load.round_name() if is_rounds else load.name()
-            row = ["" if index else deployment.label, _spaced(name)]
+            row = ["" if index else deployment.label, spaced(name)]
             for measure in measures:
                 pair = deployment.pair(measure, column, load)
-                row += [format(each.milliseconds, style) if each else "" for each in pair]
+                row += [milliseconds(each, style) for each in pair]
                 row.append(gain(*pair))
             rows.append(row)
     return markdown(rows, headings)
@@ -173,7 +177,7 @@ def gains(deployments: Sequence[Deployment], column: str, loads: Sequence[Load] 
             measured, modelled = (gain(*deployment.pair(m, column, load)) for m in (WALL, MODELLED))
             row.append(f"{measured} ({modelled})" if modelled else measured)
         rows.append(row)
-    return markdown(rows, ["Model", *(_spaced(load.name()) for load in loads)])
+    return markdown(rows, ["Model", *(spaced(load.name()) for load in loads)])
 
 
 def provenance(deployments: Sequence[Deployment], column: str) -> str:
@@ -189,7 +193,7 @@ def provenance(deployments: Sequence[Deployment], column: str) -> str:
     return "\n".join(lines)
 
 
-def _spaced(load_name: str) -> str:
+def spaced(load_name: str) -> str:
     return load_name.replace("x", f" {TIMES} ")
 
 
