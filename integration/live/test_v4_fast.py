@@ -95,8 +95,13 @@ def after_bounded_replay(server):
     return torch.tensor([[entry[0] for entry in own] for own in entries])
 
 
-@pytest.mark.sglang("1.0.1")
-@pytest.mark.parametrize("graphs", ["", f"{GRAPHS} 2048"], ids=["eager", "graphs"])
+@pytest.mark.parametrize(
+    "graphs",
+    [
+        pytest.param("", id="eager", marks=pytest.mark.sglang("0.5.23")),
+        pytest.param(f"{GRAPHS} 2048", id="graphs", marks=pytest.mark.sglang("1.0.1")),
+    ],
+)
 def test_v41_tracks_stock_with_dspark(graphs, serve):
     """transformers has no V4.1. So stock scores the tokens that we gave."""
     flags = f"{FLAGS} --speculative-algorithm DSPARK --speculative-dspark-block-size 5"
