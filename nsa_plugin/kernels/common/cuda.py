@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from cuda.bindings import driver, nvrtc
 
 from nsa_plugin.kernels.common.arguments import assertions
@@ -139,7 +140,7 @@ class CudaKernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = shared_bytes
-        config.hStream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
+        config.hStream = driver.CUstream(_current_stream(self._device))
         config.attrs = attributes = _launch_attributes(cluster)
         config.numAttrs = len(attributes)
         addresses = (ctypes.c_void_p * len(arguments))(*map(_address_of, arguments))
@@ -174,6 +175,12 @@ def tile_map(tensor: torch.Tensor, tokens: int, heads: int = 1) -> driver.CUtens
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
+
+
+def _current_stream(device: torch.device) -> int:
+    """Triton's way to its handle builds no `torch.cuda.Stream`, which costs as much as a launch."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return triton.runtime.driver.active.get_current_stream(index)
 
 
 def _bind_context(device: torch.device) -> None:

@@ -149,7 +149,7 @@ def attend_into(
     rows, heads, scale = len(recent.slots), model.heads, backend.softmax_scale
     if rows < len(result):
         result[rows:, :heads].zero_()
-    q, out = q[:rows, :heads], result[:rows, :heads]
+    q, out = _corner(q, rows, heads), _corner(result, rows, heads)
     sinks = model.sinks[layer_id] if layer_id in model.sinks else sinks[:heads]
     batch = ROUTE.of(backend) if place.mode == "prefill" else None
     # Under V4.1's bounded replay, the later layers have fewer rows than the batch.
@@ -177,7 +177,7 @@ def _caches(
     """Return both caches, with tables for at most `rows` rows. Rows without one are padding."""
     pool, tables = backend.token_to_kv_pool, backend.forward_metadata.core_attn_metadata
     page_size = (pool.request_window if has_rings(pool) else pool.swa_kv_pool).page_size
-    slots, lengths = tables.swa_page_indices[:rows], tables.swa_topk_lengths[:rows]
+    slots, lengths = _first(tables.swa_page_indices, rows), _first(tables.swa_topk_lengths, rows)
     recent = CacheRows(pool.get_swa_key_buffer_radix(layer_id), page_size, slots, lengths)
     if not ratio:
         return recent, None
@@ -188,7 +188,17 @@ def _caches(
         lengths = getattr(tables, f"c{ratio}_sparse_topk_lengths")
     cache, page_size = pool.get_extra_key_buffer(layer_id), pool.get_extra_key_page_size(layer_id)
     rows = len(recent.slots)
-    return recent, CacheRows(cache, page_size, slots[:rows], lengths[:rows])
+    return recent, CacheRows(cache, page_size, _first(slots, rows), _first(lengths, rows))
+
+
+def _first(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    """An eager prefill waits for the host, which pays even for a view of the whole."""
+    return tensor if tensor.shape[0] <= rows else tensor[:rows]
+
+
+def _corner(tensor: torch.Tensor, rows: int, heads: int) -> torch.Tensor:
+    tensor = _first(tensor, rows)
+    return tensor if tensor.shape[1] == heads else tensor[:, :heads]
 
 
 def has_rings(pool: object) -> bool:
