@@ -9,7 +9,7 @@ from benchmarks import stock_attention, topk
 from benchmarks.tune import CHUNK, CONTEXT, RANKS, SCALE, TOP_K, integers, nanoseconds, normal
 from nsa_plugin.kernels.attention.exchange import pack_queries
 from nsa_plugin.kernels.attention.layout import LATENT, ROPE
-from nsa_plugin.serving.dsa.costs import FLASHMLA_HEADS
+from nsa_plugin.kernels.attention.parts import FLASHMLA_HEADS
 
 GROUP = 8
 SHARE = CHUNK // GROUP

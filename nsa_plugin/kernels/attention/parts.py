@@ -19,7 +19,7 @@ from nsa_plugin.kernels.common.launch import launch
 from nsa_plugin.kernels.common.rounding import narrow
 
 PARTS = 4
-COLUMN_MULTIPLE, HEAD_MULTIPLE = 128, 64
+FLASHMLA_COLUMNS, FLASHMLA_HEADS = 128, 64
 """FlashMLA takes selections and heads that come in these multiples."""
 _HEADS = 4
 """One program takes so many heads."""
@@ -130,8 +130,8 @@ def cut_rows(
     check_tensor("q_rope", q_rope, (rows, heads, layout.ROPE), BF16, device, strided=True)
     check_tensor("slots", slots, (rows, None), INT32, device, strided=True)
     check_int("least_rows", least_rows, 0)
-    padded_rows, padded_heads = max(rows, least_rows), _round_up(heads, HEAD_MULTIPLE)
-    width = _round_up(triton.cdiv(slots.shape[1], PARTS), COLUMN_MULTIPLE)
+    padded_rows, padded_heads = max(rows, least_rows), _round_up(heads, FLASHMLA_HEADS)
+    width = _round_up(triton.cdiv(slots.shape[1], PARTS), FLASHMLA_COLUMNS)
     out = Parts(
         q_nope.new_empty(padded_rows * PARTS, padded_heads, layout.LATENT + layout.ROPE),
         slots.new_empty(padded_rows * PARTS, width),

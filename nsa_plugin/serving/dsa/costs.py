@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nsa_plugin.kernels.attention.parts import FLASHMLA_HEADS
 from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.links import NVLINK
 from nsa_plugin.serving.route import Attention
@@ -34,8 +35,6 @@ MOST_TOPK_DECODE_ROWS = 16
 """Up to here a layer is faster with our top-k, which the attention kernel can start behind."""
 LONGEST_TOPK_ROW = 8192
 """Past this many keys, the prefill top-k of SGLang 1.0.1 is faster than ours, its copy included."""
-FLASHMLA_HEADS = 64
-"""FlashMLA's prefill kernel takes this many heads at a time."""
 
 _GATHERED_ROW_NS = {("bf16", 8): 320, ("bf16", 16): 355, ("FP8", 8): 265, ("FP8", 16): 360}
 _OTHER_ROW_NS = {"bf16": 480, "FP8": 750}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from nsa_plugin.kernels.attention import layout
-from nsa_plugin.kernels.attention.parts import cut_rows, merge_parts
+from nsa_plugin.kernels.attention.parts import FLASHMLA_HEADS, cut_rows, merge_parts
 from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.feature import FastFeature
@@ -48,7 +48,7 @@ class AttentionInParts(FastFeature[DsaModel]):
 
     def applies(self) -> bool:
         heads, kv = self.model.shape.heads, self.model.shape.kv
-        has_many_heads = costs.MOST_GATHERED_HEADS[kv] < heads <= 2 * costs.FLASHMLA_HEADS
+        has_many_heads = costs.MOST_GATHERED_HEADS[kv] < heads <= 2 * FLASHMLA_HEADS
         return self.model.deterministic and self.model.has_rope and has_many_heads
 
     @cached_property

@@ -12,9 +12,9 @@ import torch
 
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.attention.exchange import pack_queries
+from nsa_plugin.kernels.attention.parts import FLASHMLA_COLUMNS, FLASHMLA_HEADS
 from nsa_plugin.kernels.attention.read import read_kv
 from nsa_plugin.kernels.select.slots import gather_kv_slots
-from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.attention.gathered import GatheredPrefill
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.dsa.protocols import StockMetadata
@@ -38,8 +38,6 @@ class _Pages(NamedTuple):
 
 
 _PAGES: Mark[_Pages] = Mark("nsa_plugin_pages")
-_FLASHMLA_COLUMNS = 128
-"""FlashMLA takes a selection whose width is a multiple of this."""
 
 
 class SplitAttention(FastFeature[DsaModel]):
@@ -62,7 +60,7 @@ class SplitAttention(FastFeature[DsaModel]):
             return "deterministic inference takes one kernel for every batch"
         if not self.fast.get(GatheredPrefill):
             return "prefill attention is stock's"
-        if heads % costs.FLASHMLA_HEADS and costs.FLASHMLA_HEADS % heads:
+        if heads % FLASHMLA_HEADS and FLASHMLA_HEADS % heads:
             return f"FlashMLA does not take {heads} heads"
         return "two-batch overlap" if self.model.flags.enable_two_batch_overlap else None
 
@@ -95,7 +93,7 @@ def attend(
         lengths: torch.Tensor | None = metadata.dsa_cache_seqlens_int32[rows]
         if backend.fast.model.pools_keys:
             # The open group adds columns. Without lengths, its tokens may stand anywhere.
-            padding = (0, -own_slots.shape[1] % _FLASHMLA_COLUMNS)
+            padding = (0, -own_slots.shape[1] % FLASHMLA_COLUMNS)
             own_slots, lengths = torch.nn.functional.pad(own_slots, padding, value=-1), None
         if cache.dtype != torch.bfloat16:
             pages = _pages_of(metadata, len(cache))
