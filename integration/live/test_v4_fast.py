@@ -86,13 +86,27 @@ def test_long_rows_select_alike_by_stocks_top_k_and_by_ours(serve):
     assert "top-k stock" not in exact.state()["nsa_plugin"]["batches"]
 
 
-def after_bounded_replay(server):
+def after_bounded_replay(server, flush=True):
     """Unless a prompt's own log-probabilities are wanted, the later layers see only its end."""
-    server.flush_cache()
+    if flush:
+        server.flush_cache()
     wanted = {"return_logprob": True, "token_ids_logprob": list(range(2, 66))}
     replies = server.generate(PROMPTS[3:], [1] * len(PROMPTS[3:]), **wanted)
     entries = [reply["meta_info"]["output_token_ids_logprobs"][0] for reply in replies]
     return torch.tensor([[entry[0] for entry in own] for own in entries])
+
+
+def assert_tracks_stock(ours, stock):
+    """transformers has no V4.1. So stock scores the tokens that we gave."""
+    sequences, actual = served_logprobs(ours, PROMPTS, 12)
+    _, expected = served_logprobs(stock, sequences, 1)
+    apart = [(own - theirs[:-1]).abs() for own, theirs in zip(actual, expected, strict=True)]
+    prefill, decode = torch.cat([a[:-12] for a in apart]), torch.cat([a[-12:] for a in apart])
+    print(f"apart by {prefill.median():.4f} in prefill, and {decode.median():.4f} in decode")
+    assert max(prefill.median(), decode.median()) < 0.1
+    bounded = (after_bounded_replay(ours) - after_bounded_replay(stock)).abs().median()
+    print(f"and by {bounded:.4f} under bounded replay")
+    assert bounded < 0.1
 
 
 @pytest.mark.parametrize(
@@ -103,23 +117,29 @@ def after_bounded_replay(server):
     ],
 )
 def test_v41_tracks_stock_with_dspark(graphs, serve):
-    """transformers has no V4.1. So stock scores the tokens that we gave."""
     flags = f"{FLAGS} --speculative-algorithm DSPARK --speculative-dspark-block-size 5"
     stock = serve("dsv4", flags, "v4.1:16")
     ours = serve("nsa_plugin", f"{flags} {graphs}", "v4.1:16", **FAST, **VERIFY)
-    sequences, actual = served_logprobs(ours, PROMPTS, 12)
+    assert_tracks_stock(ours, stock)
     answers(ours, PROMPTS[1:2], [1])
     assert_ours_and_verified(ours, {"target_verify"})
-    _, expected = served_logprobs(stock, sequences, 1)
-    apart = [(own - theirs[:-1]).abs() for own, theirs in zip(actual, expected, strict=True)]
-    prefill, decode = torch.cat([a[:-12] for a in apart]), torch.cat([a[-12:] for a in apart])
-    print(f"apart by {prefill.median():.4f} in prefill, and {decode.median():.4f} in decode")
-    assert max(prefill.median(), decode.median()) < 0.1
-    bounded = (after_bounded_replay(ours) - after_bounded_replay(stock)).abs().median()
-    print(f"and by {bounded:.4f} under bounded replay")
-    assert bounded < 0.1 and ours.request("/server_info")["enable_decoder_swa_bounded_replay"]
+    assert ours.request("/server_info")["enable_decoder_swa_bounded_replay"]
     was_replayed = bool(re.search(r"Prefill batch.*graph: True", ours.output()))
     assert was_replayed == ("prefill graphs" in active(ours)) == bool(graphs)
+
+
+@pytest.mark.sglang("1.0.1")
+def test_v41_tracks_stock_under_encoder_replay(serve):
+    """Each request keeps its window in a ring, and a cached prefix rebuilds it."""
+    flags = f"{FLAGS} --enable-encoder-swa-bounded-replay --max-running-requests 8"
+    stock = serve("dsv4", flags, "v4.1:16")
+    ours = serve("nsa_plugin", flags, "v4.1:16", **FAST)
+    assert_tracks_stock(ours, stock)
+    hits = [after_bounded_replay(server, flush=False) for server in (ours, stock)]
+    assert (hits[0] - hits[1]).abs().median() < 0.1
+    assert re.search(r"#cached-token: [1-9]", ours.output())
+    batches = ours.state()["nsa_plugin"]["batches"]
+    assert batches["attention banded"] and "attention stock" not in batches
 
 
 @pytest.mark.sglang("1.0.1")
