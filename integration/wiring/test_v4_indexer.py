@@ -105,6 +105,7 @@ def test_a_graph_selects_and_attends_in_one_pause_on_tables_of_live_width(
         backend.prepare_forward_metadata_for_breakable_cuda_graph_replay(captured[size], batch)
         q = arena.normal(size, 64, 512).bfloat16().to(arena.device)
         out, sinks, real = torch.full_like(q, torch.nan), q.new_zeros(64).float(), sum(lengths[0])
+        batch.global_num_token_non_padded_cpu = batch.num_token_non_padded_cpu = real
         with enable_breakable_cuda_graph():
             prefill.slices.clear()
             prefill.index(batch)

@@ -37,6 +37,11 @@ _STOCKS_PAUSE = reads(
     "It is the body of stock's pause, whose steps we follow.",
     mirrored=True,
 )
+_LIVE_ROWS = reads(
+    "sglang.srt.model_executor.forward_batch_info.ForwardBatch."
+    "global_num_token_non_padded_cpu|num_token_non_padded_cpu",
+    "It counts a layer's rows, which under V4.1's bounded replay are not the batch's new tokens.",
+)
 _INDEXER_PLANS = writes(
     f"{MODULE}.DSV4Metadata.indexer_metadata", "Our prefill reads none of its plans."
 )
@@ -47,7 +52,7 @@ _WIDE_TABLES = tuple(
     writes(f"{MODULE}.DSV4AttnMetadata.{name}", "A prefill graph lets go of it after its replay.")
     for name in ("page_table", "c128_page_indices")
 )
-PAUSE_SEAMS = (_PAUSE, _STOCKS_PAUSE)
+PAUSE_SEAMS = (_PAUSE, _STOCKS_PAUSE, _LIVE_ROWS)
 SEAMS = (ROUTING, *PAUSE_SEAMS, _INDEXER_PLANS, _POSITIONS, *_WIDE_TABLES)
 _GRAPHS: changes.Mark[PrefillGraphs] = changes.Mark("nsa_plugin_prefill_graphs")
 
@@ -133,10 +138,7 @@ def _select_and_attend(
     fast, route = FAST.of(backend.model_runner), ROUTE.of(backend)
     assert fast and route
     graphs.replayed = backend.forward_metadata.core_attn_metadata
-    if graphs.select:
-        rows = sum(route.new)
-        if front:
-            graphs.select(backend, *front)
-    else:  # under V4.1's bounded replay, a layer's rows are not the batch's new tokens
-        rows = get_tc_piecewise_forward_context().forward_batch.global_num_token_non_padded_cpu
+    if graphs.select and front:
+        graphs.select(backend, *front)
+    rows = getattr(get_tc_piecewise_forward_context().forward_batch, _LIVE_ROWS.name)
     attend_into(out, fast.model, backend, route.place, layer_id, ratio, q[:rows], sinks)
