@@ -32,7 +32,7 @@ WORKSPACE_BYTES = 2**29
 MOST_STOCK_GRAPH_TOKENS = 2048
 """Up to here a prefill graph keeps stock's pause for attention, which has fewer launches."""
 MOST_TOPK_DECODE_ROWS = 16
-"""Up to here a layer is faster with our top-k, which the attention kernel can start behind."""
+"""Up to here our top-k costs a layer little or nothing, and gives a rerun the same bits."""
 LONGEST_TOPK_ROW = 8192
 """Past this many keys, the prefill top-k of SGLang 1.0.1 is faster than ours, its copy included."""
 
