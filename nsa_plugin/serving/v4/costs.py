@@ -15,7 +15,7 @@ INDEXED_RATIO = 4
 LONGEST_TOPK_REQUEST = 32768
 """Up to so many tokens, stock's top-k saves less than its plan and page tables would cost."""
 V41_GRAPH_SIZES = (16, 32, 64, 128, 256, 512, 1024, 2048, 3072, 4096, 6144, 8192)
-"""V4.1's prefill graphs took 4.5 GiB for three sizes, and 10.6 for all of SGLang's. Few will do,
+"""V4.1's prefill graphs took 5.5 GiB for these sizes, and 10.6 for all of SGLang's. Few will do,
 since launching the shortest batch eagerly took as long as replaying the largest graph."""
 _MOST_CANDIDATES = {8: 8, 16: 12}
 """By heads: a row may choose among this many tokens for each that it selects. With more, its
