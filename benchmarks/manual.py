@@ -36,8 +36,7 @@ def blocks():
     measured = json.loads((RESULTS / "results.json").read_bytes())
     kernels = {name: each["results"] for name, each in measured.items()}
     dsa, pro = list(map(deployment, V32_AND_GLM)), deployment("v4-pro")
-    eager = deployment("v4.1-eager", "V4.1, no graphs")
-    others = [(served_tables.beside_stock(eager, deployment("v4.1")), None), (pro, None)]
+    others = [(deployment("v4.1-eager", "V4.1, no graphs"), None), (pro, None)]
     deterministic = [
         deployment(f"deterministic-{heads}", f"{model}, {heads} heads", "deterministic")
         for model, heads in (("V3.2", 16), ("GLM-5.3", 64))

@@ -25,12 +25,6 @@ def over_faster_stock(deployment, other):
     return dataclasses.replace(deployment, figures=figures)
 
 
-def beside_stock(deployment, other):
-    """Set a run of the fast path alone beside the other's stock."""
-    stock = {key: figure for key, figure in other.figures.items() if key[:2] == (WALL, "stock")}
-    return dataclasses.replace(deployment, figures=deployment.figures | stock)
-
-
 def v4_first_tokens(pairs):
     """Each pair is a deployment, and stock's run of it with prefill graphs or else None."""
     rows = []
