@@ -129,15 +129,17 @@ def test_v41_tracks_stock_with_dspark(graphs, serve):
 
 
 @pytest.mark.sglang("1.0.1")
-def test_v41_tracks_stock_under_encoder_replay(serve):
+@pytest.mark.parametrize("graphs", ["", f"{GRAPHS} 2048"], ids=["eager", "graphs"])
+def test_v41_tracks_stock_under_encoder_replay(graphs, serve):
     """Each request keeps its window in a ring, and a cached prefix rebuilds it."""
     flags = f"{FLAGS} --enable-encoder-swa-bounded-replay --max-running-requests 8"
     stock = serve("dsv4", flags, "v4.1:16")
-    ours = serve("nsa_plugin", flags, "v4.1:16", **FAST)
+    ours = serve("nsa_plugin", f"{flags} {graphs}", "v4.1:16", **FAST)
     assert_tracks_stock(ours, stock)
     hits = [after_bounded_replay(server, flush=False) for server in (ours, stock)]
     assert (hits[0] - hits[1]).abs().median() < 0.1
     assert re.search(r"#cached-token: [1-9]", ours.output())
+    assert bool(re.search(r"Prefill batch.*graph: True", ours.output())) == bool(graphs)
     batches = ours.state()["nsa_plugin"]["batches"]
     assert batches["attention banded"] and "attention stock" not in batches
 

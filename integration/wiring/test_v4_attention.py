@@ -107,19 +107,23 @@ def test_v41s_pause_writes_only_its_own_heads(start_v4, arena, monkeypatch):
     assert out[:, HEADS:].isnan().all() and not reasons(served)["prefill graphs"]
 
 
+def add_rings(runner):
+    runner.token_to_kv_pool.request_window = MagicMock()
+
+
 @pytest.mark.sglang("0.5.23")
 def test_encoder_replay_keeps_stocks_pause_which_saves_the_windows(start_v4):
-    def add_rings(runner):
-        runner.token_to_kv_pool.request_window = MagicMock()
-
     served = start_v4(FAST_PARTS, ratios=(0, 2, 1), edit=add_rings)
     assert "encoder replay" in reasons(served)["prefill graphs"]
     assert graphs._GRAPHS.of(served.runner) is None and not reasons(served)["prefill attention"]
 
 
 @pytest.mark.sglang("1.0.1")
-def test_v41s_compressor_gets_a_slot_for_each_live_row(start_v4, monkeypatch):
-    backend, given = start_v4(FAST_PARTS, ratios=(0, 2, 1)).backend, []
+@pytest.mark.parametrize("edit", [None, add_rings], ids=["our pause", "stock's pause"])
+def test_v41s_compressor_gets_a_slot_for_each_live_row(edit, start_v4, monkeypatch):
+    served, given = start_v4(FAST_PARTS, ratios=(0, 2, 1), edit=edit), []
+    backend = served.backend
+    assert not reasons(served)["padding in prefill graphs"]
     kernel = "sglang.kernels.ops.attention.dsv4.low_ratio_compress.c1_decode_norm_rope_store"
     monkeypatch.setattr(kernel, lambda proj, norm, pos, slots, *_, **__: given.append(slots))
     tables, padded = object.__new__(DSV4AttnMetadata), torch.tensor([7, 8, 9, 0, 0])

@@ -8,7 +8,7 @@ from nsa_plugin.serving.stock import flags, release
 from nsa_plugin.serving.stock.graphs import enable_graphs
 from nsa_plugin.serving.stock.protocols import HfConfig, ResolvedFlags
 from nsa_plugin.serving.v4 import costs
-from nsa_plugin.serving.v4.indexer.topk import Topk
+from nsa_plugin.serving.v4.model import is_v41
 
 
 def turn_graphs_on(resolved: ResolvedFlags, config: HfConfig) -> None:
@@ -21,7 +21,7 @@ def turn_graphs_on(resolved: ResolvedFlags, config: HfConfig) -> None:
         or resolved.enable_return_indexer_topk
         or resolved.dsa_topk_backend != "sgl-kernel"
     )
-    is_v41_or_dspark = Topk.mismatch(config) or resolved.speculative_algorithm == "DSPARK"
+    is_v41_or_dspark = is_v41(config) or resolved.speculative_algorithm == "DSPARK"
     is_untried = (
         (is_v41_or_dspark and Version("1.0.1") > release.SGLANG)
         or getattr(resolved, "enable_encoder_swa_bounded_replay", False)
@@ -32,7 +32,7 @@ def turn_graphs_on(resolved: ResolvedFlags, config: HfConfig) -> None:
     )
     if leaves_indexer_to_stock or is_untried:
         return
-    if Topk.mismatch(config):
+    if is_v41(config):
         enable_graphs(resolved, only=costs.V41_GRAPH_SIZES)
     else:
         enable_graphs(resolved)

@@ -16,8 +16,8 @@ from nsa_plugin.serving.stock.protocols import HfConfig
 from nsa_plugin.serving.stock.seam import wraps
 from nsa_plugin.serving.v4.attention import WindowDecode, WindowPrefill
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
-from nsa_plugin.serving.v4.indexer.topk import Topk, TopkDecode
-from nsa_plugin.serving.v4.model import V4Model
+from nsa_plugin.serving.v4.indexer.topk import TopkDecode
+from nsa_plugin.serving.v4.model import V4Model, is_v41
 from nsa_plugin.serving.v4.stock import MODEL_MODULE
 
 _MHC_SPLITS = wraps(
@@ -47,7 +47,7 @@ class Deterministic(FastFeature[V4Model]):
 
 def prepare(config: HfConfig) -> str | None:
     """Choose the invariant mHC before the workers start, or say why the flag cannot be honoured."""
-    if Topk.mismatch(config):
+    if is_v41(config):
         return "V4.1's top-k among candidate blocks is stock's, and its order varies by run"
     if Version("0.5.23") > release.SGLANG or not _MHC_SPLITS.exists():
         return "DeepSeek-V4's mHC is not known to be invariant before SGLang 0.5.23"

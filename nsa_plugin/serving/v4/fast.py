@@ -18,7 +18,7 @@ from nsa_plugin.serving.v4.metadata.rejected import RejectedDrafts
 from nsa_plugin.serving.v4.metadata.replay import ReplayMetadata
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.route import FAST
-from nsa_plugin.serving.v4.v41_graphs import AttentionInGraphs
+from nsa_plugin.serving.v4.v41_graphs import AttentionInGraphs, PaddingInGraphs
 from nsa_plugin.settings import Settings
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ FEATURES: tuple[type[FastFeature[V4Model]], ...] = (
     WindowDecode,
     PrefillSelection,
     AttentionInGraphs,
+    PaddingInGraphs,
     TopkDecode,
     SplitIndexer,
     ReplayMetadata,

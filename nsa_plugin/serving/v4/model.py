@@ -14,11 +14,17 @@ from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.ranks import Group
 from nsa_plugin.serving.split_costs import Ranks
 from nsa_plugin.serving.stock import flags
-from nsa_plugin.serving.stock.protocols import ModelRunner
+from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner
+from nsa_plugin.serving.v4.costs import INDEXED_RATIO
 from nsa_plugin.serving.verifier.spot_checks import SpotChecks
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.verifier.graphs import GraphWatcher
+
+
+def is_v41(config: HfConfig) -> bool:
+    """V4.1 has no layer of the ratio at which V4's indexer selects."""
+    return INDEXED_RATIO not in getattr(config, "compress_ratios", ())
 
 
 class V4Model:

@@ -14,8 +14,7 @@ from nsa_plugin.serving.stock.seam import wraps, writes
 from nsa_plugin.serving.v4.attention import WindowPrefill, has_rings
 from nsa_plugin.serving.v4.costs import V41_GRAPH_SIZES
 from nsa_plugin.serving.v4.graphs import PAUSE_SEAMS, PrefillGraphs, pause_obstacle
-from nsa_plugin.serving.v4.indexer.topk import Topk
-from nsa_plugin.serving.v4.model import V4Model
+from nsa_plugin.serving.v4.model import V4Model, is_v41
 from nsa_plugin.serving.v4.stock import BACKEND, MODULE
 
 _COMPRESSING = wraps(
@@ -36,10 +35,10 @@ class AttentionInGraphs(FastFeature[V4Model]):
     Under bounded replay, the later layers run from graphs even in an eager prefill.
     """
 
-    name, part, seams = "prefill graphs", "prefill", (*PAUSE_SEAMS, _COMPRESSING, *_SLOTS)
+    name, part, seams = "prefill graphs", "prefill", PAUSE_SEAMS
 
     def applies(self) -> bool:
-        return Topk.mismatch(self.model.config) is not None and not self.model.is_draft
+        return is_v41(self.model.config) and not self.model.is_draft
 
     def obstacle(self) -> str | None:
         if has_rings(self.model.backend.token_to_kv_pool):
@@ -49,17 +48,33 @@ class AttentionInGraphs(FastFeature[V4Model]):
 
     def install(self) -> None:
         self.graphs = PrefillGraphs(self.model.runner)
-        if _COMPRESSING.exists():
-            changes.wrap(_COMPRESSING, _compress_live_rows)
 
     def reports(self) -> list[Report]:
-        if self.model.flags.cuda_graph_config.prefill.backend != "disabled":
+        if _has_graphs(self.model):
             return [self.graphs.report()]
         advice = (
             "they are off, so short prompts wait for the host. With 6 GiB to spare, pass "
             "--cuda-graph-backend-prefill breakable --cuda-graph-bs-prefill "
         )
         return [Report.left(self.name, advice + " ".join(map(str, V41_GRAPH_SIZES)))]
+
+
+class PaddingInGraphs(FastFeature[V4Model]):
+    """Stock's compressor crashes on a batch that is smaller than its graph, whoever attends."""
+
+    name, part, seams = "padding in prefill graphs", "prefill", (_COMPRESSING, *_SLOTS)
+
+    def applies(self) -> bool:
+        model = self.model
+        is_graphed = is_v41(model.config) and not model.is_draft and _has_graphs(model)
+        return is_graphed and _COMPRESSING.exists()
+
+    def install(self) -> None:
+        changes.wrap(_COMPRESSING, _compress_live_rows)
+
+
+def _has_graphs(model: V4Model) -> bool:
+    return model.flags.cuda_graph_config.prefill.backend != "disabled"
 
 
 def _compress_live_rows(

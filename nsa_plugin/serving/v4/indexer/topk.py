@@ -15,8 +15,7 @@ from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.batches import MODES, place_of
 from nsa_plugin.serving.stock.protocols import HfConfig
 from nsa_plugin.serving.stock.seam import wraps
-from nsa_plugin.serving.v4.costs import INDEXED_RATIO
-from nsa_plugin.serving.v4.model import V4Model
+from nsa_plugin.serving.v4.model import V4Model, is_v41
 from nsa_plugin.serving.v4.route import FAST, launched
 from nsa_plugin.serving.v4.stock import INDEXER_MODULE
 from nsa_plugin.serving.verifier.spot_checks import SpotChecks
@@ -47,9 +46,7 @@ class Topk(FastFeature[V4Model]):
 
     @staticmethod
     def mismatch(config: HfConfig) -> str | None:
-        if INDEXED_RATIO in getattr(config, "compress_ratios", ()):
-            return None
-        return "V4.1 selects among blocks of FP4 keys"
+        return "V4.1 selects among blocks of FP4 keys" if is_v41(config) else None
 
     def applies(self) -> bool:
         return not self.model.is_draft
