@@ -1,4 +1,4 @@
-"""Measure the columns one after another, and keep what is finished whatever happens next."""
+"""Measure the columns, and keep what is finished whatever happens next."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,13 @@ def measure_in_turn(
     save: Callable[[], None],
     logs: Path | None = None,
     preload: bool = False,
+    alternate: bool = False,
 ) -> None:
     """Fill in the report's "results" and "failures", and call `save` after every change.
 
     A column is among the failures until it is finished, and among the results from its first
     figure on. With `preload` all servers start at once, and each waits for its turn on the GPU.
+    With `alternate` they all stay there, so that a host whose speed drifts slows them alike.
     """
     report["failures"] = dict.fromkeys(columns, UNFINISHED)
     save()
@@ -48,17 +50,17 @@ def measure_in_turn(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nsa-plugin-bench-")))
         (scratch / "config.json").write_text(json.dumps(plan.rank))
         logs = logs or scratch
-        gates = {column: scratch / f"{column}.gate" for column in columns if preload}
+        gates = {column: scratch / f"{column}.gate" for column in columns if preload or alternate}
         waiting = {
             column: stack.enter_context(measure.start(column, plan, scratch, logs, gate))
             for column, gate in gates.items()
         }
+        if alternate:
+            _measure(report, plan, waiting, gates, save, stock_scores)
+            return
         for column in columns:
-            say(column, "starting SGLang. A first start compiles its kernels for some minutes")
-            if preload:
-                gates[column].touch()
             with waiting.get(column) or measure.start(column, plan, scratch, logs) as server:
-                _measure(report, column, plan, server, save, stock_scores)
+                _measure(report, plan, {column: server}, gates, save, stock_scores)
             if preload and column != columns[-1]:
                 _wait_for_the_memory_of(server)
 
@@ -85,26 +87,35 @@ def _has_threads(process_group: int) -> bool:
 
 def _measure(
     report: Report,
-    column: str,
     plan: Plan,
-    server: Server,
+    servers: Mapping[str, Server],
+    gates: Mapping[str, Path],
     save: Callable[[], None],
     stock_scores: dict[str, Scores],
 ) -> None:
-    result, began = measure.empty_result(), time.monotonic()
+    """These servers are measured together, and fail together."""
 
-    def publish(news: str) -> None:
-        if result["first_token_ms"] or result["round_ms"]:
-            report["results"][column] = result
-            save()
-        say(column, f"{news} (after {time.monotonic() - began:.0f} s)")
+    def connect(column: str) -> measure.Column:
+        result, began = measure.empty_result(), time.monotonic()
+
+        def publish(news: str) -> None:
+            if result["first_token_ms"] or result["round_ms"]:
+                report["results"][column] = result
+                save()
+            say(column, f"{news} (after {time.monotonic() - began:.0f} s)")
+
+        say(column, "starting SGLang. A first start compiles its kernels for some minutes")
+        if column in gates:
+            gates[column].touch()
+        return measure.connect(column, plan, servers[column], result, publish)
 
     try:
-        measure.fill_in(result, column, plan, server, publish, stock_scores)
+        measure.fill_in(list(map(connect, servers)), plan, stock_scores)
     except Exception as error:  # the next column may still work
         is_expected = isinstance(error, OSError | ValueError)
-        report["failures"][column] = str(error) if is_expected else repr(error)
-        say(column, f"failed: {error if is_expected else traceback.format_exc()}")
+        report["failures"] |= dict.fromkeys(servers, str(error) if is_expected else repr(error))
+        say(" and ".join(servers), f"failed: {error if is_expected else traceback.format_exc()}")
     else:
-        del report["failures"][column]
+        for column in servers:
+            del report["failures"][column]
     save()

@@ -1,4 +1,4 @@
-"""Start one column's server, confirm what serves, and time every load on it."""
+"""Start a column's server, confirm what serves, and time every load on it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from nsa_plugin.bench import agreement, collectives, gpu_time, handshake, launcher, trace
 from nsa_plugin.bench.loads import Load
@@ -50,6 +50,16 @@ class Result(TypedDict):
     """From stock's first run, by load and phase. For stock, it is that of its second run."""
 
 
+class Column(NamedTuple):
+    """A server that is being measured."""
+
+    name: str
+    client: Client
+    result: Result
+    say: Callable[[str], None]
+    """It is called after each new figure is in `result`."""
+
+
 def empty_result() -> Result:
     return Result(
         first_token_ms={},
@@ -88,22 +98,14 @@ def measure(column: str, plan: Plan, model: Path, say: Callable[[str], None]) ->
     """Measure one column alone. `model` holds the config, and gets the log and temporary files."""
     result = empty_result()
     with start(column, plan, model, model) as server:
-        fill_in(result, column, plan, server, say, stock_scores={})
+        fill_in([connect(column, plan, server, result, say)], plan, stock_scores={})
     return result
 
 
-def fill_in(
-    result: Result,
-    column: str,
-    plan: Plan,
-    server: Server,
-    say: Callable[[str], None],
-    stock_scores: dict[str, agreement.Scores],
-) -> None:
-    """Put each figure in `result` and then say it, so that a failure leaves the earlier ones.
-
-    Stock's column fills `stock_scores`, and the others are compared with it.
-    """
+def connect(
+    name: str, plan: Plan, server: Server, result: Result, say: Callable[[str], None]
+) -> Column:
+    """Wait for a server, and confirm that it is what its column stands for."""
     state = server.state()
     memory = state["memory_usage"]
     if not plan.checkpoint and handshake.FILLED not in server.output():
@@ -115,18 +117,29 @@ def fill_in(
             f"the KV cache holds {memory['token_capacity']:,} tokens, and the largest load "
             f"needs {plan.kv_tokens():,}: use fewer --layers or smaller loads"
         )
-    result["active"] = _confirm(column, state)
+    result["active"] = _confirm(name, state)
     result["kv_gib"] = round(memory["kvcache"] + memory["startup_available"], 2)
     say("the server is up")
-    client = Client(server, plan.rank["vocab_size"], plan.prompt_tokens)
-    _time_first_tokens(result, client, plan, say)
-    _time_rounds(result, client, plan, say)
-    if plan.real and (column == "stock" or stock_scores):
-        _compare_logprobs(result, column, client, plan, say, stock_scores)
-    if plan.gpu_time:  # after the wall times, since launches may stay slower once profiled
-        _trace_gpu_times(result, client, plan, say)
-    if plan.kernels:
-        result["kernels"] = _trace_kernels(client, plan)
+    return Column(name, Client(server, plan.rank["vocab_size"], plan.prompt_tokens), result, say)
+
+
+def fill_in(
+    columns: Sequence[Column], plan: Plan, stock_scores: dict[str, agreement.Scores]
+) -> None:
+    """Put each figure in its result and then say it, so that a failure leaves the earlier ones.
+
+    Several columns take turns, run by run. Stock's fills `stock_scores`, and the others are
+    compared with it.
+    """
+    _time_first_tokens(columns, plan)
+    _time_rounds(columns, plan)
+    for column in columns:
+        if plan.real and (column.name == "stock" or stock_scores):
+            _compare_logprobs(column, plan, stock_scores)
+        if plan.gpu_time:  # after the wall times, since launches may stay slower once profiled
+            _trace_gpu_times(column, plan)
+        if plan.kernels:
+            column.result["kernels"] = _trace_kernels(column.client, plan)
 
 
 def _variables(column: str, plan: Plan) -> dict[str, str]:
@@ -156,39 +169,52 @@ def _confirm(column: str, state: dict[str, Any]) -> list[str]:
     return active
 
 
-def _time_first_tokens(
-    result: Result, client: Client, plan: Plan, say: Callable[[str], None]
-) -> None:
+def _time_first_tokens(columns: Sequence[Column], plan: Plan) -> None:
+    clients = [column.client for column in columns]
     for load in dict.fromkeys(Load(n, min(t, _WARM_UP_TOKENS)) for n, t in plan.first_tokens):
-        client.first_token_ms(load)
+        for client in clients:
+            client.first_token_ms(load)
     for load in plan.first_tokens:
-        name, before = load.name(), _exchanged(client.server.state())
-        times = _repeat(partial(client.first_token_ms, load), plan)
-        figure = result["first_token_ms"][name] = _figure(times)
-        news, state = f"first token at {name}: {figure['median']:,.0f} ms", client.server.state()
-        each = {key: (total - before[key]) / len(times) for key, total in _exchanged(state).items()}
-        if any(each.values()):
-            result["collectives"][name] = each
-        if link := plan.link():
-            chunk_tokens = state["chunked_prefill_size"] or 0
-            modelled = result["modelled_first_token_ms"][name] = collectives.modelled(
-                figure["median"],
-                collectives.tensor_parallel_seconds(
-                    link, plan.rank, load, chunk_tokens, has_draft=plan.draft() == "EAGLE"
-                ),
-                collectives.split_seconds(link, each),
-            )
-            news += f", or {modelled['total']:,.0f} with links modelled"
-        say(news)
+        totals = [_exchanged(client.server.state()) for client in clients]
+        series = _repeat([partial(client.first_token_ms, load) for client in clients], plan)
+        for column, times, before in zip(columns, series, totals, strict=True):
+            _record_first_token(column, plan, load, times, before)
 
 
-def _repeat(run: Callable[[], float], plan: Plan) -> list[float]:
-    """The host's jitter shows most in short loads, and those are cheap to repeat."""
-    times: list[float] = []
-    enough = time.monotonic() + plan.min_seconds
-    while len(times) < plan.runs or time.monotonic() < enough:
-        times.append(run())
-    return times
+def _record_first_token(
+    column: Column, plan: Plan, load: Load, times: Sequence[float], before: dict[str, int]
+) -> None:
+    """`before` is what the split had exchanged before these runs."""
+    name, result, state = load.name(), column.result, column.client.server.state()
+    figure = result["first_token_ms"][name] = _figure(times)
+    news = f"first token at {name}: {figure['median']:,.0f} ms"
+    each = {key: (total - before[key]) / len(times) for key, total in _exchanged(state).items()}
+    if any(each.values()):
+        result["collectives"][name] = each
+    if link := plan.link():
+        chunk_tokens = state["chunked_prefill_size"] or 0
+        modelled = result["modelled_first_token_ms"][name] = collectives.modelled(
+            figure["median"],
+            collectives.tensor_parallel_seconds(
+                link, plan.rank, load, chunk_tokens, has_draft=plan.draft() == "EAGLE"
+            ),
+            collectives.split_seconds(link, each),
+        )
+        news += f", or {modelled['total']:,.0f} with links modelled"
+    column.say(news)
+
+
+def _repeat(runs: Sequence[Callable[[], float]], plan: Plan) -> list[list[float]]:
+    """Call `runs` in turn, and return the times of each.
+
+    The host's jitter shows most in short loads, and those are cheap to repeat.
+    """
+    series: list[list[float]] = [[] for _ in runs]
+    enough = time.monotonic() + plan.min_seconds * len(runs)
+    while len(series[0]) < plan.runs or time.monotonic() < enough:
+        for run, times in zip(runs, series, strict=True):
+            times.append(run())
+    return series
 
 
 def _exchanged(state: dict[str, Any]) -> dict[str, int]:
@@ -197,26 +223,23 @@ def _exchanged(state: dict[str, Any]) -> dict[str, int]:
     return {key: totals.get(key, 0) for key in collectives.COUNTERS}
 
 
-def _time_rounds(result: Result, client: Client, plan: Plan, say: Callable[[str], None]) -> None:
+def _time_rounds(columns: Sequence[Column], plan: Plan) -> None:
+    clients = [column.client for column in columns]
     for load in plan.rounds:
-        name, prompts = load.round_name(), client.cached_prompts(load)
-        figure = _figure(_repeat(partial(client.round_ms, prompts), plan))
-        result["round_ms"][name] = figure
-        say(f"round at {name}: {figure['median']:.2f} ms")
+        runs = [partial(client.round_ms, client.cached_prompts(load)) for client in clients]
+        for column, times in zip(columns, _repeat(runs, plan), strict=True):
+            figure = column.result["round_ms"][load.round_name()] = _figure(times)
+            column.say(f"round at {load.round_name()}: {figure['median']:.2f} ms")
 
 
 def _compare_logprobs(
-    result: Result,
-    column: str,
-    client: Client,
-    plan: Plan,
-    say: Callable[[str], None],
-    stock_scores: dict[str, agreement.Scores],
+    column: Column, plan: Plan, stock_scores: dict[str, agreement.Scores]
 ) -> None:
     """Score one prompt of each length among the loads."""
+    _, client, result, say = column
     for tokens in dict.fromkeys(load.tokens for load in plan.loads()):
         name, prompt = Load(1, tokens).name(), client.prompt_to_score(tokens)
-        if column == "stock":
+        if column.name == "stock":
             stock_scores[name] = agreement.score(client.server, prompt)
         if name in stock_scores:
             scores = agreement.score(client.server, prompt)
@@ -227,9 +250,9 @@ def _compare_logprobs(
             say(f"log-probabilities at {name} differ from stock's by {means}")
 
 
-def _trace_gpu_times(
-    result: Result, client: Client, plan: Plan, say: Callable[[str], None]
-) -> None:
+def _trace_gpu_times(column: Column, plan: Plan) -> None:
+    _, client, result, say = column
+
     def traced(prompts: list[list[int]]) -> gpu_time.GpuTime:
         return gpu_time.from_trace(trace.record(client.server, prompts, gpu_time.REPLY_TOKENS))
 

@@ -94,6 +94,11 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         action="store_true",
         help="save time: let every server import SGLang while the first one starts",
     )
+    bench.add_argument(
+        "--alternate",
+        action="store_true",
+        help="for a host whose speed drifts: keep all servers on the GPU, and time them in turn",
+    )
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -63,6 +63,7 @@ def run(
     preload: bool = False,
     gpu_time: bool | None = None,
     min_seconds: int = 0,
+    alternate: bool = False,
 ) -> int:
     plan = Plan(
         rank={},
@@ -102,7 +103,9 @@ def run(
         plan = _cut_to_fit(plan, notes)
     if not plan.checkpoint:
         notes += plan.family().differences(whole, plan.rank, 1 if real else tp)
-    notes += _caveats(plan, columns, preload)
+    if alternate:
+        _check_room_for_all(plan, columns)
+    notes += _caveats(plan, columns, preload, alternate)
     report = _blank_report(model, whole, plan, notes)
     for note in notes:
         say("bench", note)
@@ -110,8 +113,9 @@ def run(
     _clean_up_on_termination()
     if logs:
         logs.mkdir(parents=True, exist_ok=True)
+    save = partial(_save, report, output)
     try:
-        measure_in_turn(report, columns, plan, partial(_save, report, output), logs, preload)
+        measure_in_turn(report, columns, plan, save, logs, preload, alternate)
     finally:
         if report["results"]:
             print(json_format.dumps(report, indent=2) if json else render(report), flush=True)
@@ -230,7 +234,20 @@ def _cut_to_fit(plan: Plan, notes: list[str]) -> Plan:
     return dataclasses.replace(plan, rank=rank.with_layers(plan.rank, fitting))
 
 
-def _caveats(plan: Plan, columns: Sequence[str], preload: bool) -> list[str]:
+def _check_room_for_all(plan: Plan, columns: Sequence[str]) -> None:
+    if "--max-total-tokens" not in plan.flags():
+        raise ValueError(
+            "with --alternate, the first server's cache would fill the GPU: pass "
+            "--max-total-tokens after --"
+        )
+    if not plan.real:
+        share = torch.cuda.get_device_properties(0).total_memory // len(columns)
+        fitting = rank.layers_that_fit(plan.rank, plan.kv_tokens(), share)
+        if fitting < plan.rank["num_hidden_layers"]:
+            raise ValueError(f"{len(columns)} servers fit this GPU with --layers {fitting} at most")
+
+
+def _caveats(plan: Plan, columns: Sequence[str], preload: bool, alternate: bool) -> list[str]:
     notes = []
     if plan.parallelism().must_share_a_gpu():
         notes.append(
@@ -246,7 +263,9 @@ def _caveats(plan: Plan, columns: Sequence[str], preload: bool) -> list[str]:
         if not plan.family().models_links:
             cause = "this model's later layers may see only the end of a prompt"
         notes.append(f"No links are modelled, since {cause}.")
-    if preload:
+    if alternate:
+        notes.append("The servers took turns, run by run. They shared the GPU's memory.")
+    elif preload:
         notes.append("Servers that waited for their turn may have held some of the GPU's memory.")
     return notes
 

@@ -114,6 +114,11 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v32 --prompts text", "--prompts needs --real"),
         ("v32 --real --prompts /nonexistent.json", "No such file"),
         ("v32 --output /nonexistent/report.json", "a directory that exists"),
+        ("v32 --alternate", "pass --max-total-tokens"),
+        (
+            "v4-flash --alternate --rounds --columns stock fast",
+            "2 servers fit this GPU with --layers",
+        ),
         ("v32 -- --host 0.0.0.0", "bench chooses it"),
     ],
 )
@@ -165,6 +170,26 @@ def test_a_short_load_is_repeated_and_its_collectives_are_those_of_one_run(
     report = run("v32 --first-token 300 --rounds --columns fast --min-seconds 1", capsys)
     assert len((tmp_path / "prompts").read_text().splitlines()) > 3  # a warm-up and two runs
     assert report["results"]["fast"]["collectives"]["300"]["all_gathers"] == 10
+
+
+ALTERNATE = "--layers 4 --alternate -- --max-total-tokens 65536"
+
+
+def test_alternating_servers_get_each_prompt_in_turn(started, capsys, tmp_path):
+    report = run(f"v32 --first-token 300 --rounds 2x1K {ALTERNATE}", capsys)
+    prompts = [json.loads(line) for line in (tmp_path / "prompts").read_text().splitlines()]
+    short = [tuple(prompt) for prompt in prompts if len(prompt) == 300]
+    assert short[::2] == short[1::2] and len({*short}) == 3  # a warm-up and two runs
+    stock, fast = report["results"].values()
+    assert (stock["collectives"], fast["collectives"]["300"]["all_gathers"]) == ({}, 10)
+    assert list(stock["round_ms"]) == list(fast["round_ms"]) == ["2x1K"]
+
+
+def test_alternating_servers_fail_together_and_keep_their_figures(started, capsys, monkeypatch):
+    monkeypatch.setenv("FAKE_CRASH", "40000")
+    report = run(f"v32 --first-token 300 40000 --rounds {ALTERNATE}", capsys, 2)
+    assert list(report["failures"]) == ["stock", "fast"]
+    assert [list(r["first_token_ms"]) for r in report["results"].values()] == [["300"], ["300"]]
 
 
 def test_a_failed_column_keeps_its_figures_and_the_next_one_runs(
