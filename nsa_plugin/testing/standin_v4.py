@@ -59,6 +59,8 @@ def v4_runner(base: SimpleNamespace, ratios: Sequence[int], full_to_window: torc
     vars(runner.model_config.hf_config).update(
         architectures=["DeepseekV4ForCausalLM"], index_topk=512, index_n_heads=64
     )
+    if not runner.is_draft_worker:  # the draft shares the target's config
+        runner.model_config.hf_config.compress_ratios = list(ratios)
     return runner
 
 
