@@ -36,7 +36,8 @@ def blocks():
     measured = json.loads((RESULTS / "results.json").read_bytes())
     kernels = {name: each["results"] for name, each in measured.items()}
     dsa, pro = list(map(deployment, V32_AND_GLM)), deployment("v4-pro")
-    others = [(deployment("v4.1-eager", "V4.1, no graphs"), None), (pro, None)]
+    eager = deployment("v4.1-eager", "V4.1, 32 of 40 layers, no graphs")
+    others = [(eager, None), (pro, deployment("v4-pro-stock-graphs"))]
     deterministic = [
         deployment(f"deterministic-{heads}", f"{model}, {heads} heads", "deterministic")
         for model, heads in (("V3.2", 16), ("GLM-5.3", 64))
