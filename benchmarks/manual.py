@@ -36,7 +36,8 @@ def blocks():
     measured = json.loads((RESULTS / "results.json").read_bytes())
     kernels = {name: each["results"] for name, each in measured.items()}
     dsa, pro = list(map(deployment, V32_AND_GLM)), deployment("v4-pro")
-    eager = deployment("v4.1-eager", "V4.1, 32 of 40 layers, no graphs")
+    eager = deployment("v4.1-eager")
+    eager.label += ", no graphs"
     others = [(eager, None), (pro, deployment("v4-pro-stock-graphs"))]
     deterministic = [
         deployment(f"deterministic-{heads}", f"{model}, {heads} heads", "deterministic")
