@@ -45,7 +45,7 @@ def device():
 
 @pytest.fixture
 def arena(device):
-    from nsa_plugin.testing.arena import Arena
+    from nsa_plugin.check.arena import Arena
 
     arena = Arena(device)
     yield arena

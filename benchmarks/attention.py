@@ -13,9 +13,9 @@ from benchmarks.timing import cold_us
 from nsa_plugin import masked_attention, sparse_mla_attention, store_fp8_kv
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.reference import attention as reference
-from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.dsa.attention.gathered import INVARIANT_SPLITS
 from nsa_plugin.serving.dsa.attention.parts import attend_in_parts
+from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.stock.flashmla import UnsplitAttention
 
 TOP_K, SCALE = 2048, 0.135
@@ -54,7 +54,7 @@ def invariant_forms(q_nope, q_rope, cache):
         "invariant": partial(sparse_mla_attention, *inputs, scale=SCALE, splits=INVARIANT_SPLITS)
     }
     if q_nope.shape[1] > 16:
-        flashmla = UnsplitAttention(cache.dtype != torch.bfloat16, Card.of(cache.device).processors)
+        flashmla = UnsplitAttention(cache.dtype != torch.bfloat16, Gpu.of(cache.device).sms)
         forms["parts"] = partial(attend_in_parts, flashmla, *inputs, scale=SCALE)
     return forms
 

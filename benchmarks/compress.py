@@ -6,10 +6,10 @@ import torch
 
 from benchmarks.timing import gpu_us, share_of_copy
 from nsa_plugin import plan_compress
+from nsa_plugin.check.arena import Arena
+from nsa_plugin.check.cases.compress import cache_shape, paged_plan, random_weights
+from nsa_plugin.check.standin import stock_compress_into_cache
 from nsa_plugin.kernels.compress import TOKEN_BYTES, compress_into_cache
-from nsa_plugin.testing.arena import Arena
-from nsa_plugin.testing.cases.compress import cache_shape, paged_plan, random_weights
-from nsa_plugin.testing.standin import stock_compress_into_cache
 
 MIXED = list(range(3009, 3073))
 """A quarter of these lengths close a 4-token group, and one a 128-token group."""

@@ -15,8 +15,8 @@ from sglang.srt.runtime_context import get_parallel
 
 from benchmarks.timing import cold_us
 from nsa_plugin.bench.launcher import fill_weights
+from nsa_plugin.check.standin import model_runner
 from nsa_plugin.serving.dsa.indexer.front import FusedIndexer
-from nsa_plugin.testing.standin import model_runner
 
 HIDDEN, RANK, CONTEXT, LAYERS, DRAFT_TOKENS = 7168, 1536, 163_840, 8, 4
 FRONT_ROWS = (4, 32, 128)

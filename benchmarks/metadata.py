@@ -6,10 +6,10 @@ from functools import partial
 import torch
 
 from benchmarks.timing import gpu_us, host_us
+from nsa_plugin.check.standin import capture, create_backends, model_runner
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.serving.stock.batches import graph_batch
 from nsa_plugin.serving.stock.drafts import steps_of
-from nsa_plugin.testing.standin import capture, create_backends, model_runner
 
 LIVE = 3000
 

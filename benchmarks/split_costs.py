@@ -44,7 +44,7 @@ def print_split_costs():
     for measure in (flashmla_row_ns, copied_byte_ns):
         print(measure.__name__.upper(), "=", {name: measure(r[0]) for name, r in RANKS.items()})
     print("SCORE_HEAD_NS =", {name: score_head_ns(n) for name, n in INDEX_HEADS.items()})
-    print("# Top-k's nanoseconds for a score, which give TOPK_SCORE_NS and LONGEST_TOPK_ROW:")
+    print("# Top-k's nanoseconds for a score, which give TOPK_SCORE_NS and MAX_TOPK_ROW:")
     for length in (4096, 8192, 16384, 24576, 32768, 65536, 131072):
         times = topk.prefill(SHARE, length)
         each = {who: 1000 * times[f"{who}_us"] / (SHARE * length) for who in ("plugin", "stock")}

@@ -7,8 +7,8 @@ import torch
 from sglang.srt.layers.attention import dsa_backend
 
 from nsa_plugin import Mode
+from nsa_plugin.check.standin import model_runner
 from nsa_plugin.serving.stock.batches import graph_batch
-from nsa_plugin.testing.standin import model_runner
 
 Backend = dsa_backend.DeepseekSparseAttnBackend
 dequantise = (

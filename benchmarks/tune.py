@@ -18,7 +18,7 @@ import torch
 from tabulate import tabulate
 
 from benchmarks.timing import cold_us
-from nsa_plugin.kernels.attention import masked, sparse_mla
+from nsa_plugin.kernels.attention import gathered, masked, sparse_mla
 from nsa_plugin.kernels.attention.layout import LATENT, ROPE
 from nsa_plugin.kernels.common.cuda import is_hopper
 from nsa_plugin.kernels.select import topk
@@ -31,7 +31,7 @@ CACHE_SLOTS = 2**20
 DECODE_ROWS = sorted(
     {1, 4, 7, 8, *range(11, 133, 11), 62, 70, 92, *range(154, 397, 22), 440, 528, 616}
 )
-"""Most are multiples of 11, since a wave of blocks on 132 multiprocessors ends at those."""
+"""Most are multiples of 11, since a wave of blocks on 132 SMs ends at those."""
 CALLS, REPEATS = 6, 5
 MARGIN = 1.02
 """A table keeps its previous entry until another is faster by this factor."""
@@ -70,7 +70,7 @@ def split_times(kv, heads):
         run = partial(sparse_mla.run_plan, plan, q_nope[:rows], q_rope[:rows], cache)
         return cold_us([partial(run, own[:rows], SCALE, out[:rows]) for own in picks], REPEATS)
 
-    return {rows: {n: time(rows, n) for n in sparse_mla.SPLITS} for rows in DECODE_ROWS}
+    return {rows: {n: time(rows, n) for n in gathered.SPLITS} for rows in DECODE_ROWS}
 
 
 def split_table(times):

@@ -10,10 +10,10 @@ from functools import partial
 import torch
 
 from benchmarks.timing import gpu_us, host_us
+from nsa_plugin.check.standin import model_runner
 from nsa_plugin.serving.v4.adapter import V4Adapter
 from nsa_plugin.settings import Settings
-from nsa_plugin.testing.standin import model_runner
-from nsa_plugin.testing.standin_v4 import GraphRunner, create_backends, v4_runner
+from tests.support.standin_v4 import GraphRunner, create_backends, v4_runner
 
 RATIOS = (4, *[128] * 20)
 """Layers at ratio 4 share all of their metadata, so one stands for Flash's 21."""

@@ -9,8 +9,8 @@ import filelock
 import pytest
 from packaging.version import Version
 
-from nsa_plugin.testing.server import Server
-from nsa_plugin.testing.tiny_model import write_tiny_model
+from nsa_plugin.local_server.server import Server
+from nsa_plugin.local_server.tiny_model import write_tiny_model
 
 
 def pytest_collection_modifyitems(config, items):

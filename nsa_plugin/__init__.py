@@ -6,19 +6,17 @@ Names load on first use: SGLang imports this package in every process, selected 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nsa_plugin.testing.registry import OPS
-
 if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__all__`
     from nsa_plugin.kernels.attention.cache_rows import CacheRows as CacheRows
     from nsa_plugin.kernels.attention.masked import masked_attention as masked_attention
     from nsa_plugin.kernels.attention.paged_decode import SparsePagedDecode as SparsePagedDecode
     from nsa_plugin.kernels.attention.sparse_mla import sparse_mla_attention as sparse_mla_attention
     from nsa_plugin.kernels.attention.store import store_fp8_kv as store_fp8_kv
+    from nsa_plugin.kernels.attention.v4_prefill import (
+        window_prefill_attention as window_prefill_attention,
+    )
     from nsa_plugin.kernels.attention.window import (
         window_sparse_attention as window_sparse_attention,
-    )
-    from nsa_plugin.kernels.attention.window_prefill import (
-        window_prefill_attention as window_prefill_attention,
     )
     from nsa_plugin.kernels.compress import compress_attention as compress_attention
     from nsa_plugin.kernels.compress.plan import CompressPlan as CompressPlan
@@ -36,12 +34,27 @@ if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__al
     from nsa_plugin.verify.metadata import verify_metadata as verify_metadata
     from nsa_plugin.verify.report import VerificationError as VerificationError
 
-_MODULES = {op.name: f"kernels.{op.module}" for op in OPS.values() if op.exported} | {
-    "Metadata": "metadata",
-    "Mode": "metadata",
+_MODULES = {
     "CacheRows": "kernels.attention.cache_rows",
+    "masked_attention": "kernels.attention.masked",
+    "SparsePagedDecode": "kernels.attention.paged_decode",
+    "sparse_mla_attention": "kernels.attention.sparse_mla",
+    "store_fp8_kv": "kernels.attention.store",
+    "window_sparse_attention": "kernels.attention.window",
+    "window_prefill_attention": "kernels.attention.v4_prefill",
+    "compress_attention": "kernels.compress",
     "CompressPlan": "kernels.compress.plan",
     "plan_compress": "kernels.compress.plan",
+    "build_metadata": "kernels.metadata.build",
+    "copy_metadata": "kernels.metadata.copy",
+    "gather_kv_pages": "kernels.select.pages",
+    "gather_kv_slots": "kernels.select.slots",
+    "select_topk": "kernels.select.topk",
+    "log_softmax": "kernels.softmax",
+    "softmax": "kernels.softmax",
+    "softmax_and_logsoftmax": "kernels.softmax",
+    "Metadata": "metadata",
+    "Mode": "metadata",
     "verify_metadata": "verify.metadata",
     "VerificationError": "verify.report",
 }

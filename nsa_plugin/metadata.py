@@ -65,7 +65,7 @@ class Metadata:
     """[rows, tokens]: the KV slot of each token."""
 
     indexer_schedule: torch.Tensor | None = None
-    """[multiprocessors + 1, 2]: where DeepGEMM's indexer kernel starts on each multiprocessor."""
+    """[SMs + 1, 2]: where DeepGEMM's indexer kernel starts on each SM."""
     topk_plan: torch.Tensor | None = None
     """[rows + 1, 2]: (threshold, count), then (row, length) of each row above the threshold."""
     flashmla_metadata: torch.Tensor | None = None

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import attention
-from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.dsa.attention.parts import attend_in_parts
+from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.stock.flashmla import UnsplitAttention
-from nsa_plugin.testing.arena import expect_close
 
 pytestmark = pytest.mark.gpu
 ROWS, SLOTS, TOP_K = 600, 4096, 2048
@@ -25,7 +25,7 @@ def test_right_and_the_same_bits_in_any_batch(heads, fp8, scale, arena, device):
     slots = torch.stack([arena.permutation(SLOTS)[:TOP_K] for _ in range(ROWS)]).to(device)
     for row, length in enumerate(LENGTHS):
         slots[row, length:] = -1
-    flashmla = UnsplitAttention(fp8, Card.of(device).processors)
+    flashmla = UnsplitAttention(fp8, Gpu.of(device).sms)
 
     def attend(rows):
         return attend_in_parts(flashmla, q_nope[rows], q_rope[rows], cache, slots[rows], scale)

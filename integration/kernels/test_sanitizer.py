@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from nsa_plugin.testing.registry import OPS, device_kernels
+from nsa_plugin.kernels.registry import OPS, device_kernels
 
 pytestmark = pytest.mark.gpu
 EVERY_CASE = """
-from nsa_plugin.testing.registry import OPS
+from nsa_plugin.kernels.registry import OPS
 op = OPS["{op}"]
 for case in op.cases():
     case.run(op.kernel(), "cuda")

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from nsa_plugin import SparsePagedDecode
+from nsa_plugin.check.arena import expect_close
+from nsa_plugin.check.cases.paged_decode import CASES, attention_inputs
+from nsa_plugin.check.cases.select import Selection
 from nsa_plugin.reference.attention import sparse_attention
-from nsa_plugin.testing.arena import expect_close
-from nsa_plugin.testing.cases.paged_decode import CASES, attention_inputs
-from nsa_plugin.testing.cases.select import Selection
 
 pytestmark = pytest.mark.gpu
 

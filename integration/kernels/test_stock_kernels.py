@@ -4,14 +4,14 @@ import pytest
 import torch
 from sglang.kernels.ops.attention import dsv4
 
+from nsa_plugin.check.arena import expect_equal, expect_within
+from nsa_plugin.check.cases.compress import cache_shape, random_weights
+from nsa_plugin.check.cases.metadata import shuffled_pool
+from nsa_plugin.check.standin import stock_compress_into_cache
 from nsa_plugin.kernels.compress import compress_into_cache
+from nsa_plugin.kernels.registry import OPS, all_cases
 from nsa_plugin.reference.compress import read_cache
 from nsa_plugin.serving.v4.stock import draft_limit
-from nsa_plugin.testing.arena import expect_equal, expect_within
-from nsa_plugin.testing.cases.compress import cache_shape, random_weights
-from nsa_plugin.testing.cases.metadata import shuffled_pool
-from nsa_plugin.testing.registry import OPS, all_cases
-from nsa_plugin.testing.standin import stock_compress_into_cache
 
 pytestmark = pytest.mark.gpu
 

@@ -5,8 +5,8 @@ import inspect
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-from nsa_plugin.testing.tiny_architectures import EXPERT_WIDTH, EXPERTS
-from nsa_plugin.testing.tiny_model import read_weights
+from nsa_plugin.local_server.tiny_architectures import EXPERT_WIDTH, EXPERTS
+from nsa_plugin.local_server.tiny_model import read_weights
 
 V4_NAMES = {
     "hc_head_": "hc_head.hc_",

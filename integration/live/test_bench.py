@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from nsa_plugin.bench.handshake import PADDED
-from nsa_plugin.testing.server import TINY
-from nsa_plugin.testing.tiny_model import write_tiny_model
+from nsa_plugin.local_server.server import TINY
+from nsa_plugin.local_server.tiny_model import write_tiny_model
 
 pytestmark = pytest.mark.gpu
 

@@ -9,7 +9,7 @@ from integration.live.reproducible import DETERMINISTIC, VARIABLES
 from integration.live.traffic import FAST, NO_GRAPHS, PREFILL_GRAPHS, VERIFY, answers, prompt
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.measure import LAUNCHER
-from nsa_plugin.testing.server import BF16_DEFAULT, FP8, Server, dp_attention, eagle
+from nsa_plugin.local_server.server import BF16_DEFAULT, FP8, Server, dp_attention, eagle
 
 pytestmark = pytest.mark.gpu
 ROOM = "--max-running-requests 33 --cuda-graph-bs-decode 1 8 33"

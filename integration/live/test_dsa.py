@@ -17,7 +17,7 @@ from integration.live.traffic import (
     tokens,
     under_topk,
 )
-from nsa_plugin.testing.server import BF16, BF16_DEFAULT, FP8, eagle
+from nsa_plugin.local_server.server import BF16, BF16_DEFAULT, FP8, eagle
 
 pytestmark = pytest.mark.gpu
 EAGLE_KINDS = ("draft", "target_verify", "draft_extend")

@@ -9,8 +9,8 @@ import torch
 
 from integration.live.oracle import exact_logprobs, served_logprobs
 from integration.live.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
-from nsa_plugin.testing.server import BF16_DEFAULT, FP8, eagle
-from nsa_plugin.verify.replays import MOST_REPORTS
+from nsa_plugin.local_server.server import BF16_DEFAULT, FP8, eagle
+from nsa_plugin.verify.replays import MAX_REPORTS
 
 pytestmark = pytest.mark.gpu
 TOP_K, EARLY, REPLY = 2048, 256, 160
@@ -154,7 +154,7 @@ def test_one_wrong_slot_or_mask_bit_fails_and_is_reported(serve, tiny_model, tmp
             rf"mode {mode}, .* layer \d attention\[row \d+, column (\d+)\].*head \1,", log
         )
     assert re.search(r"Found on rank 0, device 0, GPU NVIDIA .*, sglang \d", log)
-    assert log.count("keeps serving") == len(list(tmp_path.glob("*.safetensors"))) == MOST_REPORTS
+    assert log.count("keeps serving") == len(list(tmp_path.glob("*.safetensors"))) == MAX_REPORTS
 
     status, metrics = wrong.state()["nsa_plugin"], wrong.request("/metrics")
 
@@ -164,7 +164,7 @@ def test_one_wrong_slot_or_mask_bit_fails_and_is_reported(serve, tiny_model, tmp
         return float(line.split()[-1])
 
     assert metric("replays") == wrong.state()["probe"]["replays"]
-    assert metric("checks") > metric("mismatches") == status["mismatches"] > MOST_REPORTS
+    assert metric("checks") > metric("mismatches") == status["mismatches"] > MAX_REPORTS
     assert metric("batches", 'kernel="masked"') == 3
     assert metric("batches", 'kernel="gathered"') >= 3 * (REPLY - 1)
 

@@ -12,7 +12,7 @@ import torch
 
 from integration.live.oracle import served_logprobs
 from integration.live.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
-from nsa_plugin.testing.server import BF16_DEFAULT, eagle
+from nsa_plugin.local_server.server import BF16_DEFAULT, eagle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang("0.5.23")]
 FLAGS = f"{BF16_DEFAULT} {eagle(3)} --max-mamba-cache-size 128 --chunked-prefill-size 4096"

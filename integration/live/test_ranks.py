@@ -16,7 +16,7 @@ from integration.live.traffic import (
     assert_served_by_plugin,
     prompt,
 )
-from nsa_plugin.testing.server import BF16_DEFAULT, FP8, dp_attention, eagle
+from nsa_plugin.local_server.server import BF16_DEFAULT, FP8, dp_attention, eagle
 
 pytestmark = pytest.mark.gpu
 TOP_K, REPLY = 2048, 48

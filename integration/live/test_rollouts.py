@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from integration.live.reproducible import DETERMINISTIC, VARIABLES
 from integration.live.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
-from nsa_plugin.testing.server import BF16_DEFAULT, FP8, eagle
+from nsa_plugin.local_server.server import BF16_DEFAULT, FP8, eagle
 
 pytestmark = pytest.mark.gpu
 FRAMEWORK = (

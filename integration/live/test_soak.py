@@ -17,7 +17,7 @@ from integration.live.traffic import (
     assert_served_by_plugin,
     prompt,
 )
-from nsa_plugin.testing.server import FP8, eagle
+from nsa_plugin.local_server.server import FP8, eagle
 
 pytestmark = pytest.mark.gpu
 REPLAYS, LIMIT = 20_000, 4096
@@ -87,7 +87,7 @@ def test_soak(model, env, ranks, serve, switches):
     else:
         status = server.state()["nsa_plugin"]
         assert sum(status["verified"].values()) >= replays // 20
-        forms = ("banded" if is_v4 else "masked", "gathered")
+        forms = ("union" if is_v4 else "masked", "gathered")
         assert min(status["batches"][f"attention {name}"] for name in forms) > 0
         assert ({"scores split", "attention split"} <= status["batches"].keys()) == (ranks > 1)
     assert min(events[name] for name in ("aborted", "at_limit", "retractions")) > 0

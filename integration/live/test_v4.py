@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from integration.live.traffic import VERIFY, accepting, answers, prompt
-from nsa_plugin.testing.server import eagle
+from nsa_plugin.local_server.server import eagle
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = 0.02

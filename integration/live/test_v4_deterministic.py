@@ -5,7 +5,7 @@ import pytest
 from integration.live.reproducible import DETERMINISTIC, VARIABLES
 from integration.live.test_deterministic import ROOM, among, prefill_minus_decode, varying, ways
 from integration.live.traffic import FAST, NO_GRAPHS, PREFILL_GRAPHS, VERIFY, prompt
-from nsa_plugin.testing.server import eagle
+from nsa_plugin.local_server.server import eagle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang("0.5.23")]
 FLAGS = "--max-total-tokens 524288 --skip-tokenizer-init"

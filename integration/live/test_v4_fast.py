@@ -10,7 +10,7 @@ from integration.live.oracle import exact_logprobs, served_logprobs
 from integration.live.test_deterministic import active
 from integration.live.test_v4_metadata import DSPARK_CONFIG
 from integration.live.traffic import FAST, VERIFY, accepting, answers, prompt
-from nsa_plugin.testing.server import eagle
+from nsa_plugin.local_server.server import eagle
 
 pytestmark = pytest.mark.gpu
 FLAGS = (
@@ -44,7 +44,7 @@ def worse(actual, expected):
 def assert_ours_and_verified(server, kinds, calls=()):
     status = server.state()["nsa_plugin"]
     print(status["batches"], status["verified"], status["verified_calls"])
-    assert status["verified_calls"].keys() >= {"banded attention", "gathered attention", *calls}
+    assert status["verified_calls"].keys() >= {"union attention", "gathered attention", *calls}
     assert status["verified"].keys() >= kinds
     assert status["mismatches"] == status["broken_checks"] == 0
     assert "attention stock" not in status["batches"]
@@ -141,7 +141,7 @@ def test_v41_tracks_stock_under_encoder_replay(graphs, serve):
     assert re.search(r"#cached-token: [1-9]", ours.output())
     assert bool(re.search(r"Prefill batch.*graph: True", ours.output())) == bool(graphs)
     batches = ours.state()["nsa_plugin"]["batches"]
-    assert batches["attention banded"] and "attention stock" not in batches
+    assert batches["attention union"] and "attention stock" not in batches
 
 
 @pytest.mark.sglang("1.0.1")

@@ -14,7 +14,7 @@ from integration.live.traffic import (
     assert_every_replay_verified,
     prompt,
 )
-from nsa_plugin.testing.server import eagle
+from nsa_plugin.local_server.server import eagle
 from tests.processes import python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang("0.5.23")]

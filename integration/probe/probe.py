@@ -22,7 +22,7 @@ import triton
 ATTENTION = "sglang.srt.layers.attention"
 V4_BACKEND = "nsa_plugin.serving.v4.backend.PluginV4Backend"
 DSA = "nsa_plugin.serving.dsa"
-GROUP = "nsa_plugin.serving.ranks.Group"
+GROUP = "nsa_plugin.serving.ranks.group.Group"
 FAULT = os.environ.get("PROBE_FAULT")
 COUNTS = {"replays": 0, "compiles": [], "forked": 0, "in line": 0}
 CACHE_BYTES = {}

@@ -15,12 +15,12 @@ from sglang.srt import runtime_context
 from integration.wiring.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
 from integration.wiring.served_flash import prefilling_flash, select_pooled, slots_of
 from nsa_plugin import VerificationError, counters
+from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import attention
 from nsa_plugin.serving import ranks
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.serving.v4 import costs as v4_costs
 from nsa_plugin.settings import FAST_PARTS
-from nsa_plugin.testing.arena import expect_close
 
 RANK, SIZE, HEADS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), 2
 PATIENCE = timedelta(seconds=300)

@@ -9,6 +9,8 @@ from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
 
 from nsa_plugin import verify_metadata
+from nsa_plugin.check.cases.metadata import shuffled_pool
+from nsa_plugin.check.standin import capture, create_backends, model_runner
 from nsa_plugin.metadata import TOPK_LIMITS
 from nsa_plugin.reference import metadata as reference
 from nsa_plugin.serving import log
@@ -20,8 +22,6 @@ from nsa_plugin.serving.stock.batches import graph_batch
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.serving.verifier.graphs import GraphWatcher
 from nsa_plugin.settings import Settings
-from nsa_plugin.testing.cases.metadata import shuffled_pool
-from nsa_plugin.testing.standin import capture, create_backends, model_runner
 from nsa_plugin.verify.replays import ReplayVerifier
 
 

@@ -23,9 +23,9 @@ from sglang.srt.runtime_context import get_parallel
 from integration.wiring.scoring import OnADevice, scores
 from integration.wiring.served_fast import HIDDEN, INDEX_HEADS, TOP_K, prefill_batch
 from nsa_plugin import Mode, counters
+from nsa_plugin.check.cases.metadata import shuffled_pool
 from nsa_plugin.serving.dsa import model
 from nsa_plugin.settings import FAST_PARTS
-from nsa_plugin.testing.cases.metadata import shuffled_pool
 
 LAYER, POOL, PAGE, WIDTH, SCALE = 3, 4, 256, 768, 256**-0.5
 COLUMNS = TOP_K + POOL - 1

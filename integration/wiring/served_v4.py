@@ -13,11 +13,11 @@ from sglang.srt.model_executor.cuda_graph_config import default_cuda_graph_confi
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from nsa_plugin import counters
+from nsa_plugin.check.standin import model_runner
 from nsa_plugin.serving import log
 from nsa_plugin.serving.v4 import model
 from nsa_plugin.serving.v4.adapter import V4Adapter
 from nsa_plugin.settings import Settings
-from nsa_plugin.testing.standin import model_runner
 from nsa_plugin.verify.replays import ReplayVerifier
 
 RATIOS, TOKENS, SCALE, TOP_K = (0, 4, 128), 8192, 512**-0.5, 512

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 from nsa_plugin.bench import rank
 from nsa_plugin.bench.models import BUILT_IN, load_config
 from nsa_plugin.bench.prompts import read_tokens
-from nsa_plugin.testing.server import Server, dp_attention
-from nsa_plugin.testing.tiny_model import write_tiny_model
+from nsa_plugin.local_server.server import Server, dp_attention
+from nsa_plugin.local_server.tiny_model import write_tiny_model
 
 LOOK_AT_A_WORKER = """
 import argparse, json, multiprocessing, os, sys

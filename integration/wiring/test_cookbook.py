@@ -6,9 +6,9 @@ import pytest
 from sglang.srt.arg_groups.overrides import resolved_view
 
 from integration.cookbook import hopper_lines
+from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving.flags import SELECTED
 from nsa_plugin.serving.stock import graphs
-from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 pytestmark = pytest.mark.sglang("1.0.1")
 DSPARK = {name: value for name, value in CONFIGS["v4.1"].items() if name.startswith("dspark")}

@@ -9,6 +9,7 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 
 from integration.wiring.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
 from nsa_plugin import Mode, VerificationError, counters
+from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import attention
 from nsa_plugin.serving.dsa import adapter, model
 from nsa_plugin.serving.dsa.attention import gathered
@@ -18,7 +19,6 @@ from nsa_plugin.serving.route import Attention, Route
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.serving.stock import seam
 from nsa_plugin.serving.stock.batches import FORWARD_MODES
-from nsa_plugin.testing.arena import expect_close
 
 
 def queries(arena, rows, heads):

@@ -16,12 +16,12 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.plugins import load_plugins
 from transformers import AutoTokenizer
 
+from nsa_plugin.local_server.server import FP8, eagle
+from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving import log
 from nsa_plugin.serving.entry import require_visible
 from nsa_plugin.serving.flags import SELECTED
 from nsa_plugin.serving.stock import release
-from nsa_plugin.testing.server import FP8, eagle
-from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 
@@ -144,8 +144,8 @@ def test_the_tiny_tokenizer_covers_the_vocabulary_and_round_trips(tiny_model):
 def test_the_fused_softmax_reaches_the_draft_sampler_and_nothing_else(arena):
     from sglang.srt.speculative import eagle_worker_v2
 
+    from nsa_plugin.check.cases.softmax import expect_softmax
     from nsa_plugin.serving.softmax import FusedSoftmax
-    from nsa_plugin.testing.cases.softmax import expect_softmax
 
     mode, logits = FusedSoftmax(), arena.input("logits", arena.normal(2, 5000))
     expect_softmax("softmax", eagle_worker_v2.renorm_draft_probs(logits, None, False), logits)

@@ -26,14 +26,14 @@ from nsa_plugin import Mode, VerificationError, counters
 from nsa_plugin.bench import rank
 from nsa_plugin.bench.families import family_of
 from nsa_plugin.bench.models import BUILT_IN
+from nsa_plugin.check.arena import expect_close
+from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.attention import gathered
 from nsa_plugin.serving.dsa.backend import PluginAttentionBackend
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.serving.stock import release
 from nsa_plugin.serving.stock.drafts import steps_of
-from nsa_plugin.testing.arena import expect_close
-from nsa_plugin.testing.tiny_architectures import CONFIGS
 from nsa_plugin.verify.attention import compare_gathered
 from nsa_plugin.verify.comparison import confirm
 from nsa_plugin.verify.copies import Copier
@@ -100,7 +100,7 @@ def through_the_hybrid(served, q, k, v, batch, **named):
 @pytest.mark.parametrize("form", ["masked", "gathered"])
 def test_a_large_graph_takes_either_form(form, start_flash, route, arena, monkeypatch):
     route(form)
-    monkeypatch.setattr(costs, "MOST_STOCK_GRAPH_TOKENS", 8)
+    monkeypatch.setattr(costs, "MAX_STOCK_GRAPH_TOKENS", 8)
     served, new, total = start_flash(), [9, 5], [300, 70]
     with in_a_graph(served, monkeypatch) as context:
         run_layer(served, new, total, arena, context)  # the capture, before any layer has paused

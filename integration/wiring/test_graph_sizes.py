@@ -5,11 +5,11 @@ import pickle
 
 import pytest
 
+from nsa_plugin.local_server.server import dp_attention
+from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving import log
 from nsa_plugin.serving.stock import flags as compat
 from nsa_plugin.serving.stock import graphs as graph_sizes
-from nsa_plugin.testing.server import dp_attention
-from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 
 @pytest.fixture

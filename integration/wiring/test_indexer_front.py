@@ -10,11 +10,11 @@ from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 from sglang.srt.layers.rotary_embedding import base
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
+from nsa_plugin.check.arena import expect_close
+from nsa_plugin.check.standin import model_runner
 from nsa_plugin.reference import indexer as reference
 from nsa_plugin.serving.dsa.indexer import front as ours
 from nsa_plugin.serving.stock.release import SGLANG
-from nsa_plugin.testing.arena import expect_close
-from nsa_plugin.testing.standin import model_runner
 
 TOKENS, HIDDEN, RANK = 150, 256, 128
 

@@ -19,19 +19,19 @@ from integration.wiring.served_fast import (
     select_in_prefill,
 )
 from nsa_plugin import counters
+from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import attention
 from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.attention import masked
 from nsa_plugin.serving.dsa.attention.masked import IN_GRAPHS, MaskedPrefill
 from nsa_plugin.serving.route import Attention
-from nsa_plugin.testing.arena import expect_close
 
 HEADS, PADDING = 2, 3
 
 
 @pytest.fixture
 def start_layer(start_fast, monkeypatch):
-    monkeypatch.setattr(costs, "MOST_STOCK_GRAPH_TOKENS", 8)
+    monkeypatch.setattr(costs, "MAX_STOCK_GRAPH_TOKENS", 8)
     monkeypatch.setattr(forward_mha, "_is_cuda", True)  # so that it uses the cache's methods
 
     def start_layer(**flags):

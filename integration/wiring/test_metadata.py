@@ -15,6 +15,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from integration.wiring.served import plan_on_cpu
 from nsa_plugin import Mode, VerificationError
+from nsa_plugin.check.standin import capture, create_backends
 from nsa_plugin.kernels.metadata import build as metadata_build
 from nsa_plugin.metadata import TOPK_LIMITS
 from nsa_plugin.serving.dsa import stock as compat
@@ -22,7 +23,6 @@ from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBa
 from nsa_plugin.serving.dsa.metadata.buffers import as_metadata
 from nsa_plugin.serving.runtime import Runtime, runtime
 from nsa_plugin.settings import Settings
-from nsa_plugin.testing.standin import capture, create_backends
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2, 3, 4, 5, 7])

@@ -12,9 +12,9 @@ from nsa_plugin.serving.dsa.adapter import DsaAdapter
 
 @pytest.mark.parametrize(("flags", "held"), [("--tp-size 2", 0), ("--pp-size 2", 32)])
 def test_room_is_left_before_a_backend_is_built(flags, held, resolve, monkeypatch):
-    monkeypatch.setattr(cuda, "_held_processors", 0)
+    monkeypatch.setattr(cuda, "_held_sms", 0)
     monkeypatch.setattr("nsa_plugin.serving.runtime.runtime", Mock())
     runner = SimpleNamespace(server_args=resolve(f"--attention-backend nsa_plugin {flags}"))
     seen = []
-    entry._create(DsaAdapter, lambda _: seen.append(cuda._held_processors), runner)
+    entry._create(DsaAdapter, lambda _: seen.append(cuda._held_sms), runner)
     assert seen == [held]

@@ -11,13 +11,13 @@ from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 
 from integration.wiring import seam_records
 from nsa_plugin import serving
+from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving.dsa.fast import PluginFastBackend
 from nsa_plugin.serving.dsa.indexer.front import FusedIndexer
 from nsa_plugin.serving.dsa.indexer.topk import RoutedMetadata
 from nsa_plugin.serving.dsa.metadata.backend import PluginDraftBackend
 from nsa_plugin.serving.stock import seam
 from nsa_plugin.serving.v4.backend import PluginV4Backend
-from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 DECLARED = seam_records.declared()
 

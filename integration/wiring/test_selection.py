@@ -35,7 +35,7 @@ def test_long_rows_go_to_a_faster_top_k_of_stocks_unless_they_are_verified(
     verify, start_fast, route, monkeypatch
 ):
     route("gathered")
-    monkeypatch.setattr(costs, "LONGEST_TOPK_ROW", 299)
+    monkeypatch.setattr(costs, "MAX_TOPK_ROW", 299)
     served = start_fast(verify=verify)
     leaves_them = "top-k in prefill past 299 tokens" in features()
     assert leaves_them == (not verify and hasattr(stock.Indexer, "_indexer_tp_split"))
@@ -46,10 +46,10 @@ def test_long_rows_go_to_a_faster_top_k_of_stocks_unless_they_are_verified(
 
 def test_scores_in_graphs_are_sized_by_the_memory_that_the_graphs_left(start_fast, monkeypatch):
     """In a graph stock looks only at --mem-fraction-static, unless it has an earlier answer."""
-    card = type("Card", (), {"total_memory": 140 * 2**30})
+    gpu = type("Gpu", (), {"total_memory": 140 * 2**30})
     for module in (torch.cuda, torch.cpu):
-        monkeypatch.setattr(module, "get_device_properties", lambda *_: card, raising=False)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (6 * 2**30, card.total_memory))
+        monkeypatch.setattr(module, "get_device_properties", lambda *_: gpu, raising=False)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (6 * 2**30, gpu.total_memory))
     monkeypatch.setattr(stock.Indexer, "_mqa_logits_budget_bytes", {})
     served = start_fast(mem_fraction_static=0.8)
     for adapter in runtime().adapters.values():

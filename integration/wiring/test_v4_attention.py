@@ -15,11 +15,11 @@ from sglang.srt.models import deepseek_v4 as stock_model
 
 from integration.wiring.served_v4 import RATIOS, SCALE, reasons
 from nsa_plugin import VerificationError, counters
+from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import window as reference
 from nsa_plugin.serving.route import WORK, Work
 from nsa_plugin.serving.v4 import attention, costs, graphs, route
 from nsa_plugin.settings import FAST_PARTS
-from nsa_plugin.testing.arena import expect_close
 
 ROWS, HEADS, PADDED_HEADS, LENGTHS = 3, 2, 64, [5, 64, 1]
 TABLES = {
@@ -66,12 +66,12 @@ def attend(served, ratio, arena, mode=ForwardMode.DECODE, forward=None):
 
 @pytest.mark.parametrize("ratio", RATIOS)
 @pytest.mark.parametrize(
-    ("mode", "kernel"), [(ForwardMode.TARGET_VERIFY, "gathered"), (ForwardMode.EXTEND, "banded")]
+    ("mode", "kernel"), [(ForwardMode.TARGET_VERIFY, "gathered"), (ForwardMode.EXTEND, "union")]
 )
 def test_a_layer_attends_to_both_caches_with_its_own_heads(
     mode, kernel, ratio, start_v4, arena, watcher, monkeypatch
 ):
-    monkeypatch.setattr(costs, "FEWEST_BANDED_ROWS", ROWS)
+    monkeypatch.setattr(costs, "MIN_UNION_ROWS", ROWS)
     out, expected = attend(start_v4(FAST_PARTS), ratio, arena, mode)
     expect_close("out", out[:ROWS], expected[:ROWS], 7e-3)
     assert not out[ROWS:].any()
@@ -181,11 +181,11 @@ def test_what_is_left_to_stock_is_named_and_reaches_it(
 
 
 @pytest.mark.parametrize(
-    ("heads", "total", "banded"),
+    ("heads", "total", "union"),
     [(16, 8192, {0, 2, 4, 128}), (8, 16384, {0, 4, 128}), (16, 131072, {0, 128})],
 )
-def test_bands_are_for_ratios_whose_rows_share_tokens(heads, total, banded, start_v4):
+def test_bands_are_for_ratios_whose_rows_share_tokens(heads, total, union, start_v4):
     lengths = {"extend_seq_lens_cpu": [8192], "seq_lens_cpu": torch.tensor([total])}
     batch = SimpleNamespace(forward_mode=ForwardMode.EXTEND, batch_size=1, **lengths)
     fast = route.FAST.of(start_v4(FAST_PARTS, heads).runner)
-    assert route.make_route(batch, fast).banded == banded
+    assert route.make_route(batch, fast).union == union

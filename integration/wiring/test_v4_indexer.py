@@ -15,13 +15,13 @@ from sglang.srt.models import deepseek_v4 as stock_model
 
 from integration.wiring.served_v4 import SCALE, TOP_K, reasons
 from nsa_plugin import CacheRows, VerificationError, counters
+from nsa_plugin.check.arena import expect_close
+from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.reference import select, window
 from nsa_plugin.serving.stock import flags
 from nsa_plugin.serving.v4 import costs, graphs
 from nsa_plugin.serving.v4.indexer import rows, selection
 from nsa_plugin.settings import FAST_PARTS
-from nsa_plugin.testing.arena import expect_close
-from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 MIXED = [1, 3, 9], [2501, 3, 2055]
 """New and total tokens: one row on a long prefix, a request with no key, one at top-k's edge."""
@@ -55,7 +55,7 @@ def test_long_rows_go_to_stocks_top_k_unless_they_are_verified(start_v4, v4_pref
         assert torch.equal(plan, lengths)
         out.copy_(select.select_topk(scores, lengths, TOP_K, page_table=page_tables))
 
-    monkeypatch.setattr(costs, "LONGEST_TOPK_REQUEST", 2500)
+    monkeypatch.setattr(costs, "MAX_TOPK_REQUEST", 2500)
     monkeypatch.setattr(rows, "SCORE_BYTES", 4 * 768 * 4)
     verified, unverified = start_v4(FAST_PARTS), start_v4(FAST_PARTS, verify=False)
     monkeypatch.setattr(stock_indexer, "topk_transform_paged_v2", in_torch)

@@ -15,19 +15,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from integration.wiring.served_v4 import reasons
 from nsa_plugin import Mode, VerificationError, counters
+from nsa_plugin.check.arena import expect_equal
+from nsa_plugin.check.cases.metadata import shuffled_pool
+from nsa_plugin.check.cases.v4_metadata import shuffled_mapping
+from nsa_plugin.check.standin import model_runner
 from nsa_plugin.serving.feature import NO_DECODE_GRAPHS
 from nsa_plugin.serving.v4 import model
 from nsa_plugin.serving.v4.adapter import V4Adapter
 from nsa_plugin.serving.v4.metadata.graph import GRAPH
 from nsa_plugin.serving.v4.metadata.rejected import RejectedDrafts
 from nsa_plugin.settings import Settings
-from nsa_plugin.testing.arena import expect_equal
-from nsa_plugin.testing.cases.metadata import shuffled_pool
-from nsa_plugin.testing.cases.window_metadata import shuffled_mapping
-from nsa_plugin.testing.standin import model_runner
-from nsa_plugin.testing.standin_v4 import GraphRunner, create_backends, v4_runner
 from nsa_plugin.verify.dump import load_dump
 from nsa_plugin.verify.replays import ReplayVerifier
+from tests.support.standin_v4 import GraphRunner, create_backends, v4_runner
 
 NEWER = pytest.mark.sglang("0.5.21")
 METADATA, CLEARING = "fused replay metadata", "clearing rejected drafts"

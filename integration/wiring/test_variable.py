@@ -11,8 +11,8 @@ from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.server_args import ServerArgs
 
+from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving.flags import SELECTED
-from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 FRAMEWORK = """

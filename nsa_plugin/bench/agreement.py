@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple, TypedDict
 
-from nsa_plugin.testing.server import Server
+from nsa_plugin.local_server.server import Server
 
 SCORED_TOKENS = 256
 """These are the last of each prompt, which see the most context."""

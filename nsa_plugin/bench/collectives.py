@@ -11,7 +11,7 @@ from typing import TypedDict
 
 from nsa_plugin.bench.families.family import Config
 from nsa_plugin.bench.loads import Load
-from nsa_plugin.serving.links import Link
+from nsa_plugin.serving.ranks.links import Link
 
 COUNTERS = ("all_gathers", "all_gather_bytes", "all_to_alls", "all_to_all_bytes")
 """These are the running totals under "ranks" in a worker's status."""

@@ -16,7 +16,7 @@ from typing import Any
 from nsa_plugin.bench import measure
 from nsa_plugin.bench.agreement import Scores
 from nsa_plugin.bench.plan import Plan
-from nsa_plugin.testing.server import Server
+from nsa_plugin.local_server.server import Server
 
 Report = dict[str, Any]
 UNFINISHED = "the run ended before this column was finished"

@@ -15,9 +15,9 @@ from nsa_plugin.bench import agreement, collectives, gpu_time, handshake, launch
 from nsa_plugin.bench.loads import Load
 from nsa_plugin.bench.plan import Plan
 from nsa_plugin.bench.timing import Client
+from nsa_plugin.local_server.server import Server
 from nsa_plugin.serving.feature import DETERMINISTIC
 from nsa_plugin.settings import Settings
-from nsa_plugin.testing.server import Server
 
 LAUNCHER = ("-m", launcher.__name__)
 _WARM_UP_TOKENS = 32768

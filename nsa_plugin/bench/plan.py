@@ -10,10 +10,10 @@ from pathlib import Path
 from nsa_plugin.bench.families import family_of
 from nsa_plugin.bench.families.family import Config, Family
 from nsa_plugin.bench.loads import Load
-from nsa_plugin.serving.links import NVLINK, Link
+from nsa_plugin.local_server.parallelism import Parallelism
+from nsa_plugin.local_server.server import eagle
+from nsa_plugin.serving.ranks.links import NVLINK, Link
 from nsa_plugin.settings import verify_every
-from nsa_plugin.testing.parallelism import Parallelism
-from nsa_plugin.testing.server import eagle
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def with_layers(rank: Config, layers: int) -> Config:
 
 
 def layers_that_fit(rank: Config, tokens: int, card_bytes: int) -> int:
-    """Return the most layers for which a card holds the weights and `tokens` of KV."""
+    """Return the most layers for which a GPU holds the weights and `tokens` of KV."""
     least = min(family_of(rank).least_layers, rank["num_hidden_layers"])
     for layers in range(rank["num_hidden_layers"], least - 1, -1):
         if needed_bytes(with_layers(rank, layers), tokens) <= card_bytes - _RESERVED_BYTES:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 
 from nsa_plugin.bench.loads import ROUND_TOKENS, Load
-from nsa_plugin.testing.server import Server
+from nsa_plugin.local_server.server import Server
 
 _SETTLING_TOKENS = 6
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from nsa_plugin.testing.server import Server
+from nsa_plugin.local_server.server import Server
 
 Event = dict[str, Any]
 

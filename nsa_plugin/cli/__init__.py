@@ -12,8 +12,8 @@ from importlib.metadata import version
 
 from nsa_plugin.bench.families.family import COLUMNS
 from nsa_plugin.bench.models import BUILT_IN
+from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.settings import expanded
-from nsa_plugin.testing.tiny_architectures import CONFIGS
 
 
 def _count(text: str, least: int = 1) -> int:

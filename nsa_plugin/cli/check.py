@@ -15,7 +15,7 @@ import torch
 from tabulate import tabulate
 
 from nsa_plugin.kernels.common.cuda import is_hopper  # and so before SGLang imports Triton
-from nsa_plugin.testing.registry import OPS
+from nsa_plugin.kernels.registry import OPS
 from nsa_plugin.verify.origin import installed
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import torch
 
+from nsa_plugin.check.arena import Arena
+from nsa_plugin.check.cases.metadata import shuffled_pool
 from nsa_plugin.kernels.metadata.build import build_metadata
+from nsa_plugin.local_server.server import FP8, Server, eagle
+from nsa_plugin.local_server.tiny_model import write_tiny_model
 from nsa_plugin.metadata import Metadata, Mode
-from nsa_plugin.testing.arena import Arena
-from nsa_plugin.testing.cases.metadata import shuffled_pool
-from nsa_plugin.testing.server import FP8, Server, eagle
-from nsa_plugin.testing.tiny_model import write_tiny_model
 from nsa_plugin.verify.metadata import ExpectedMetadata, verify_metadata
 from nsa_plugin.verify.replays import ReplayVerifier
 from nsa_plugin.verify.report import VerificationError

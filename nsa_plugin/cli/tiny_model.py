@@ -5,8 +5,8 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
-from nsa_plugin.testing.tiny_architectures import CONFIGS
-from nsa_plugin.testing.tiny_model import write_tiny_model
+from nsa_plugin.local_server.tiny_architectures import CONFIGS
+from nsa_plugin.local_server.tiny_model import write_tiny_model
 
 
 def run(

@@ -19,8 +19,8 @@ from nsa_plugin.kernels.common.launch import (
     PreparedLaunch,
     address,
     await_previous,
-    chained,
     on_device,
+    pdl_options,
 )
 from nsa_plugin.kernels.common.operators import is_traced, operator
 from nsa_plugin.kernels.common.rounding import narrow
@@ -57,9 +57,9 @@ def _reduce_kernel(
     stride: tl.tensor,
     width: tl.tensor,
     CHUNK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_previous(CHAINED)
+    await_previous(PDL)
     row, column, _ = _locate(tl.program_id(0), width, CHUNK)
     logits = tl.load(x + row * stride + column, column < width, other=float("-inf")).to(tl.float32)
     peak = tl.max(logits, 0)
@@ -80,9 +80,9 @@ def _write_kernel(
     width: tl.tensor,
     CHUNKS: tl.constexpr,
     CHUNK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_previous(CHAINED)
+    await_previous(PDL)
     # Backwards: what the first launch read last is still in the L2 cache.
     row, column, chunks = _locate(tl.num_programs(0) - 1 - tl.program_id(0), width, CHUNK)
     logits = tl.load(x + row * stride + column, column < width).to(tl.float32)
@@ -149,11 +149,11 @@ def _run(x: torch.Tensor, probs: Any, logprobs: Any) -> tuple[torch.Tensor, torc
     check_int("x's width", width, 0, MAX_WIDTH)
     if len(_PREPARED) >= 256:
         _PREPARED.clear()
-    options = dict(chained(x.device))
-    grid, is_chained = (rows * chunks, 1), options.pop("CHAINED")
-    first = (stride, width, CHUNK, is_chained)
+    options = dict(pdl_options(x.device))
+    grid, uses_pdl = (rows * chunks, 1), options.pop("PDL")
+    first = (stride, width, CHUNK, uses_pdl)
     out_stride = stride if inplace else width
-    second = (stride, out_stride, width, triton.next_power_of_2(chunks), CHUNK, is_chained)
+    second = (stride, out_stride, width, triton.next_power_of_2(chunks), CHUNK, uses_pdl)
     _PREPARED[key] = (
         PreparedLaunch(_reduce_kernel, grid, x.device, tensors[:2], first, **options),
         PreparedLaunch(_write_kernel, grid, x.device, tensors, second, **options),

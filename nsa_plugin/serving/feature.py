@@ -12,7 +12,7 @@ from nsa_plugin.serving.stock.seam import Seam
 if TYPE_CHECKING:
     import torch
 
-    from nsa_plugin.serving.ranks import Group
+    from nsa_plugin.serving.ranks.group import Group
 
 DETERMINISTIC = "--enable-deterministic-inference"
 NO_DECODE_GRAPHS = "no decode CUDA graph was captured"

@@ -17,7 +17,7 @@ from nsa_plugin.verify.report import Evidence, VerificationError
 FORMAT = "nsa_plugin.dump"
 VERSION = 2
 """The newest. A dump has the oldest that can hold it, so that older releases read most."""
-MOST_DUMPS = 200
+MAX_DUMPS = 200
 """In one directory, so that a server which fails and restarts for ever cannot fill a disk."""
 _NUMBER = (int, float)
 _REPORT_TYPES: dict[str, type | tuple[type, ...]] = {
@@ -49,8 +49,8 @@ def save_dump(error: VerificationError, directory: Path) -> Path:
         "origin": json.dumps(error.origin),
     }
     directory.mkdir(parents=True, exist_ok=True)
-    if len(list(directory.glob("nsa-plugin-*.safetensors"))) >= MOST_DUMPS:
-        raise OSError(f"{directory} already holds {MOST_DUMPS} dumps")
+    if len(list(directory.glob("nsa-plugin-*.safetensors"))) >= MAX_DUMPS:
+        raise OSError(f"{directory} already holds {MAX_DUMPS} dumps")
     prefix = time.strftime("nsa-plugin-%Y%m%d-%H%M%S-")
     descriptor, name = tempfile.mkstemp(".safetensors", prefix, directory)
     try:

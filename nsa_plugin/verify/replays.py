@@ -18,7 +18,7 @@ from nsa_plugin.verify.report import VerificationError
 
 Check = Callable[[], Sequence[Comparison] | None]
 """It returns its comparisons, or waits for them itself and raises `VerificationError`."""
-MOST_REPORTS = 20
+MAX_REPORTS = 20
 """One worker logs and dumps this many mismatches. Later ones are only counted."""
 logger = logging.getLogger("nsa_plugin")
 
@@ -107,7 +107,7 @@ class ReplayVerifier:
         except VerificationError as error:
             self.mismatches += 1
             counters.MISMATCHES.add()
-            if self.mismatches <= MOST_REPORTS:
+            if self.mismatches <= MAX_REPORTS:
                 self._report(error)
             if self.stop_on_mismatch:
                 raise
@@ -116,7 +116,7 @@ class ReplayVerifier:
             counters.BROKEN_CHECKS.add()
             if self.stop_on_mismatch:
                 raise
-            if self.broken_checks <= MOST_REPORTS:
+            if self.broken_checks <= MAX_REPORTS:
                 logger.exception("nsa_plugin could not finish a check, and keeps serving")
 
     def _run(self, checks: Sequence[Check]) -> Verdict:
@@ -133,5 +133,5 @@ class ReplayVerifier:
             error.note = f"{error.note}; {lost}" if error.note else lost
         if not self.stop_on_mismatch:
             logger.error("nsa_plugin found a mismatch, and keeps serving: %s", error)
-            if self.mismatches == MOST_REPORTS:
+            if self.mismatches == MAX_REPORTS:
                 logger.error("nsa_plugin: further mismatches are counted, but not reported")

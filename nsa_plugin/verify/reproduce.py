@@ -9,15 +9,15 @@ import torch
 
 from nsa_plugin.kernels.common.checks import check_int
 from nsa_plugin.kernels.metadata.build import build_metadata
-from nsa_plugin.kernels.metadata.window import build_window_metadata
+from nsa_plugin.kernels.metadata.v4_metadata import build_window_metadata
 from nsa_plugin.metadata import TABLES, Metadata, Mode
 from nsa_plugin.reference import metadata as reference
-from nsa_plugin.reference import window_metadata as window_reference
-from nsa_plugin.verify import window_metadata
+from nsa_plugin.reference import v4_metadata as window_reference
+from nsa_plugin.verify import v4_metadata
 from nsa_plugin.verify.metadata import SCHEDULES
 from nsa_plugin.verify.report import Evidence, Place, VerificationError, first_difference
 
-_MOST_DRAFT_TOKENS, _MOST_ROWS, _MOST_TOKENS = 256, 2**16, 2**25
+_MAX_DRAFT_TOKENS, _MAX_ROWS, _MAX_TOKENS = 256, 2**16, 2**25
 """Far above any server's. They keep a damaged header from costing hours, or all memory."""
 
 
@@ -31,8 +31,8 @@ class Reproduction:
 
 def reproduce(recorded: VerificationError) -> Reproduction:
     """Rebuild the failed field. Schedules keep the library's values that the dump holds."""
-    if recorded.evidence.version == window_metadata.DUMP_VERSION:
-        return _reproduce_window_metadata(recorded)
+    if recorded.evidence.version == v4_metadata.DUMP_VERSION:
+        return _reproduce_v4_metadata(recorded)
     tensors, name = recorded.evidence.tensors, recorded.field
     expected, actual = tensors["expected"], tensors["actual"]
     _check_sizes(recorded.evidence)
@@ -49,23 +49,23 @@ def reproduce(recorded: VerificationError) -> Reproduction:
     return Reproduction(error, torch.equal(_rebuild(recorded, build_metadata), expected))
 
 
-def _reproduce_window_metadata(recorded: VerificationError) -> Reproduction:
-    expected = window_metadata.rebuild_row(recorded, window_reference.build_window_metadata)
+def _reproduce_v4_metadata(recorded: VerificationError) -> Reproduction:
+    expected = v4_metadata.rebuild_row(recorded, window_reference.build_window_metadata)
     place = Place(recorded.mode, recorded.batch_size, recorded.draft_step)
     actual = recorded.evidence.tensors["actual"]
     error = first_difference(place, recorded.field, expected[None], actual[None])
-    is_right = torch.equal(window_metadata.rebuild_row(recorded, build_window_metadata), expected)
+    is_right = torch.equal(v4_metadata.rebuild_row(recorded, build_window_metadata), expected)
     return Reproduction(error and replace(error, row=recorded.row), is_right)
 
 
 def _check_sizes(evidence: Evidence) -> None:
     settings, tensors = evidence.settings, evidence.tensors
-    check_int("draft_tokens", settings["draft_tokens"], 0, _MOST_DRAFT_TOKENS)
+    check_int("draft_tokens", settings["draft_tokens"], 0, _MAX_DRAFT_TOKENS)
     check_int("page_size", settings["page_size"], 1, 2**16)
     check_int("index_topk", settings["index_topk"], 1)
-    check_int("length_offset", settings["length_offset"], 0, _MOST_DRAFT_TOKENS)
+    check_int("length_offset", settings["length_offset"], 0, _MAX_DRAFT_TOKENS)
     rows = tensors["seq_lens"].numel() * settings["draft_tokens"]
-    check_int("the count of rows", rows, 0, _MOST_ROWS)
+    check_int("the count of rows", rows, 0, _MAX_ROWS)
 
 
 def _rebuild(recorded: VerificationError, build: Callable[..., None]) -> torch.Tensor:
@@ -76,7 +76,7 @@ def _rebuild(recorded: VerificationError, build: Callable[..., None]) -> torch.T
         if not len(seq_lens):
             return before  # a row that no request owns
         every = settings["page_size"] if name == "page_table" else 1
-        check_int("the count of tokens", tensors["slots"].numel() * every, 0, _MOST_TOKENS)
+        check_int("the count of tokens", tensors["slots"].numel() * every, 0, _MAX_TOKENS)
         req_to_token = tensors["slots"].repeat_interleave(every, dim=1)
     out = Metadata.allocate(
         Mode(recorded.mode),

@@ -1,6 +1,6 @@
 import pytest
 
-from nsa_plugin.serving.links import NVLINK
+from nsa_plugin.serving.ranks.links import NVLINK
 
 MIB = 2**20
 

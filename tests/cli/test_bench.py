@@ -23,13 +23,13 @@ SMALL = "--first-token 300 --rounds 2x1K --runs 2"
 @pytest.fixture
 def started(monkeypatch, tmp_path):
     """Pretend to have an H100 and SGLang. Return a function that lists the servers started."""
-    card = SimpleNamespace(name="H100", total_memory=79 * 2**30)
+    gpu = SimpleNamespace(name="H100", total_memory=79 * 2**30)
     record, scratch = tmp_path / "record", tmp_path / "scratch"
     record.touch()
     scratch.mkdir()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     monkeypatch.setattr(bench, "importlib", SimpleNamespace(util=SimpleNamespace(find_spec=str)))
     monkeypatch.setattr(bench, "version", lambda _: "0.5.17")
     monkeypatch.setattr(measure, "LAUNCHER", (str(Path(__file__).parent / "fake_sglang.py"),))

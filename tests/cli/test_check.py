@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from nsa_plugin import VerificationError
+from nsa_plugin.check.arena import CheckFailure
 from nsa_plugin.cli import main
-from nsa_plugin.testing.arena import CheckFailure
-from nsa_plugin.testing.registry import OPS
+from nsa_plugin.kernels.registry import OPS
 from tests.cli.wrong_kernels import WRONG
 
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from nsa_plugin.cli import main
-from nsa_plugin.testing.tiny_model import read_weights, write_tiny_model
+from nsa_plugin.local_server.tiny_model import read_weights, write_tiny_model
 
 
 @pytest.mark.parametrize(

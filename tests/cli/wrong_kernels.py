@@ -8,7 +8,7 @@ import torch
 from nsa_plugin import Metadata, SparsePagedDecode, compress_attention
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
-from nsa_plugin.reference import attention, metadata, select, window, window_metadata
+from nsa_plugin.reference import attention, metadata, select, v4_metadata, window
 
 WRONG = []
 """(op, kernel, a part of the complaint)"""
@@ -346,19 +346,19 @@ def takes_every_logarithm_for_natural(values, log_sums, base, out):
 
 @wrong("build_window_metadata", "window_slots")
 def lists_the_window_oldest_first(out, batch):
-    window_metadata.build_window_metadata(out, batch)
+    v4_metadata.build_window_metadata(out, batch)
     out.window_slots.copy_(out.window_slots.flip(1))
 
 
 @wrong("build_window_metadata", "page_table")
 def writes_up_to_the_context_limit(out, batch):
     out.page_table.zero_()
-    window_metadata.build_window_metadata(out, batch)
+    v4_metadata.build_window_metadata(out, batch)
 
 
 @wrong("clear_rejected_drafts", "states")
 def clears_the_last_accepted_token(states, rings, lengths, accepted, *rest):
-    window_metadata.clear_rejected_drafts(states, rings, lengths, accepted - 1, *rest)
+    v4_metadata.clear_rejected_drafts(states, rings, lengths, accepted - 1, *rest)
 
 
 if torch.cuda.is_available():

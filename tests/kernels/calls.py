@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 
 import nsa_plugin
+from nsa_plugin.check.arena import expect_close, expect_equal
+from nsa_plugin.check.cases.compress import random_weights
+from nsa_plugin.check.cases.masked import Prefill, Request
+from nsa_plugin.check.cases.select import SELECTIONS
+from nsa_plugin.check.cases.sparse_mla import Gather
+from nsa_plugin.check.cases.window import Batch
 from nsa_plugin.reference import attention, compress, select, window
-from nsa_plugin.testing.arena import expect_close, expect_equal
-from nsa_plugin.testing.cases.compress import random_weights
-from nsa_plugin.testing.cases.masked import Prefill, Request
-from nsa_plugin.testing.cases.select import SELECTIONS
-from nsa_plugin.testing.cases.sparse_mla import Gather
-from nsa_plugin.testing.cases.window import Batch
 
 
 class Call(NamedTuple):

@@ -74,10 +74,9 @@ def main():
         )
     )
     launching.launch = compile_only
-    launching.chained = lambda device: {"CHAINED": True, "launch_pdl": True}
+    launching.pdl_options = lambda device: {"PDL": True, "launch_pdl": True}
 
-    from nsa_plugin.kernels.attention import paged_decode
-    from nsa_plugin.testing.cases import (
+    from nsa_plugin.check.cases import (
         compress,
         exchange,
         indexer,
@@ -88,13 +87,14 @@ def main():
         softmax,
         sparse_mla,
         topk,
+        v4_metadata,
         window,
-        window_metadata,
     )
-    from nsa_plugin.testing.registry import OPS
+    from nsa_plugin.kernels.attention import paged_decode
+    from nsa_plugin.kernels.registry import OPS
 
     modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
-    for module in (*modules, parts, window, window_metadata):
+    for module in (*modules, parts, window, v4_metadata):
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right
@@ -112,7 +112,7 @@ def main():
 
 
 def cuda_kernels():
-    from nsa_plugin.kernels.attention import masked, sparse_mla, window, window_prefill
+    from nsa_plugin.kernels.attention import masked, sparse_mla, v4_prefill, window
     from nsa_plugin.kernels.common.cuda import compile_for_hopper
     from nsa_plugin.kernels.select import topk
 
@@ -120,7 +120,7 @@ def cuda_kernels():
     builds += [(sparse_mla.SOURCE, {"FP8": f, "HEADS": h}) for f in (0, 1) for h in (8, 16)]
     builds += [(sparse_mla.SOURCE, {"FP8": 0, "ROTARY": 0, "HEADS": h}) for h in (8, 16)]
     builds += [(window.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
-    builds += [(window_prefill.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
+    builds += [(v4_prefill.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
     builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]
     cubins = [compile_for_hopper(source, **constants) for source, constants in builds]
     return {name.decode() for cubin in cubins for name in re.findall(rb"\.text\.(\w+)", cubin)}

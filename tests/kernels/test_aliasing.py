@@ -5,8 +5,8 @@ import inspect
 import pytest
 import torch
 
-from nsa_plugin.testing.arena import Arena
-from nsa_plugin.testing.registry import OPS
+from nsa_plugin.check.arena import Arena
+from nsa_plugin.kernels.registry import OPS
 
 WRITTEN = {
     "sparse_mla_attention": ("out",),

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from nsa_plugin import masked_attention, sparse_mla_attention, store_fp8_kv
+from nsa_plugin.check.arena import expect_close
+from nsa_plugin.check.cases.masked import Prefill, Request
+from nsa_plugin.check.cases.sparse_mla import Gather
 from nsa_plugin.kernels.attention import portable
 from nsa_plugin.reference import attention as reference
-from nsa_plugin.testing.arena import expect_close
-from nsa_plugin.testing.cases.masked import Prefill, Request
-from nsa_plugin.testing.cases.sparse_mla import Gather
 
 
 def test_both_forms_are_torchs_attention_under_the_same_selection(arena):

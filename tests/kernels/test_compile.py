@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from nsa_plugin.testing.registry import device_kernels
+from nsa_plugin.kernels.registry import device_kernels
 from tests.processes import python
 
 

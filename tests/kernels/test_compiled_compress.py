@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from nsa_plugin import compress_attention, plan_compress
+from nsa_plugin.check.arena import expect_close
+from nsa_plugin.check.cases.compress import random_weights
 from nsa_plugin.reference.compress import compress_sequence
-from nsa_plugin.testing.arena import expect_close
-from nsa_plugin.testing.cases.compress import random_weights
 
 
 @pytest.mark.gpu

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nsa_plugin import VerificationError, compress_attention, plan_compress
+from nsa_plugin.check.arena import Arena, CheckFailure, expect_close
+from nsa_plugin.check.cases.compress import Step, Trace, cache_shape, paged_plan, random_weights
 from nsa_plugin.kernels.compress import compress_into_cache, kernel
 from nsa_plugin.reference.compress import bias_as_loaded, compress_sequence, read_cache
-from nsa_plugin.testing.arena import Arena, CheckFailure, expect_close
-from nsa_plugin.testing.cases.compress import Step, Trace, cache_shape, paged_plan, random_weights
 from nsa_plugin.verify.in_graph import check_compress
 
 

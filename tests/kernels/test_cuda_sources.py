@@ -74,7 +74,7 @@ def test_a_misspelled_field_is_refused():
         (MASKED, {"KEY_WIDTH": 256, "VALUE_WIDTH": 256}, "the stages must fit in shared memory"),
         (MASKED, {"LAUNCH_SHARED_BYTES": 208 * 1024}, "the launch allocates the stages"),
         (TOPK, {"THREADS": 384}, "an equal share of the bins"),
-        (TOPK, {"MOST_K": 8193}, "a block may pick a whole result"),
+        (TOPK, {"MAX_K": 8193}, "a block may pick a whole result"),
     ],
 )
 def test_a_shape_that_a_kernel_cannot_serve_does_not_compile(build, change, message):

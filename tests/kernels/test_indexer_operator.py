@@ -2,8 +2,8 @@
 
 import torch
 
+from nsa_plugin.kernels.registry import OPS
 from nsa_plugin.kernels.select.indexer import index_queries
-from nsa_plugin.testing.registry import OPS
 
 
 def test_index_queries_conforms_when_compiled_into_one_graph(device):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from nsa_plugin import compress_attention, plan_compress
+from nsa_plugin.check.cases.compress import random_weights
 from nsa_plugin.kernels.compress import kernel, ops
-from nsa_plugin.testing.cases.compress import random_weights
 
 
 def in_chunks(tokens, weights, ratio, chunk):

@@ -9,7 +9,7 @@ from nsa_plugin.kernels.compress import plan as planning
 
 def test_programs_that_share_out_requests_write_every_row(arena, monkeypatch):
     count = 1100 if arena.device.type == "cuda" else 11
-    monkeypatch.setattr(planning, "MOST_PROGRAMS", 3)
+    monkeypatch.setattr(planning, "MAX_PROGRAMS", 3)
     news = (arena.permutation(count) % 7).tolist()
     lengths = [new + request % 5 for request, new in enumerate(news)]
     lengths[4] = -1  # this request is left out, but its tokens keep their place

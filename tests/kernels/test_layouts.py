@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nsa_plugin import Mode, build_metadata, copy_metadata, store_fp8_kv, verify_metadata
+from nsa_plugin.check.arena import Arena, expect_close
+from nsa_plugin.check.cases.metadata import Batch
 from nsa_plugin.reference import attention
-from nsa_plugin.testing.arena import Arena, expect_close
-from nsa_plugin.testing.cases.metadata import Batch
 from tests.kernels.calls import CALLS, as_tuple
 
 WIDER = {torch.int32: torch.int64, torch.bfloat16: torch.float32, torch.float32: torch.float64}

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nsa_plugin import Metadata, Mode, build_metadata, copy_metadata, verify_metadata
+from nsa_plugin.check.arena import Arena
+from nsa_plugin.check.cases.metadata import Batch, shuffled_pool
 from nsa_plugin.kernels.common import launch as launching
 from nsa_plugin.kernels.metadata import build as metadata_build
 from nsa_plugin.kernels.metadata import copy as metadata_copy
 from nsa_plugin.kernels.metadata.build import PreparedBuild
 from nsa_plugin.reference import metadata as reference
-from nsa_plugin.testing.arena import Arena
-from nsa_plugin.testing.cases.metadata import Batch, shuffled_pool
 
 BUILDERS = pytest.mark.parametrize("build", [build_metadata, reference.build_metadata])
 

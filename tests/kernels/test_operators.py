@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import nsa_plugin
+from nsa_plugin.check.cases.paged_decode import attention_inputs
+from nsa_plugin.check.cases.select import SELECTIONS
 from nsa_plugin.reference.attention import sparse_attention
-from nsa_plugin.testing.cases.paged_decode import attention_inputs
-from nsa_plugin.testing.cases.select import SELECTIONS
 from tests.kernels.calls import CALLS, Call, as_tuple
 
 

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nsa_plugin import SparsePagedDecode, gather_kv_pages, gather_kv_slots
+from nsa_plugin.check.arena import Arena, expect_equal
+from nsa_plugin.check.cases.select import Selection
 from nsa_plugin.kernels.select.indexer import index_queries
 from nsa_plugin.reference import select as reference
-from nsa_plugin.testing.arena import Arena, expect_equal
-from nsa_plugin.testing.cases.select import Selection
 from nsa_plugin.verify.comparison import confirm
 from nsa_plugin.verify.indexer import compare_queries
 from nsa_plugin.verify.report import Place

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nsa_plugin import log_softmax, softmax, softmax_and_logsoftmax
-from nsa_plugin.testing.cases.softmax import expect_softmax
+from nsa_plugin.check.cases.softmax import expect_softmax
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from nsa_plugin import masked_attention, store_fp8_kv
+from nsa_plugin.check.arena import expect_close
+from nsa_plugin.check.cases.masked import Prefill, Request
 from nsa_plugin.kernels.common import cuda
 from nsa_plugin.reference import attention as reference
-from nsa_plugin.testing.arena import expect_close
-from nsa_plugin.testing.cases.masked import Prefill, Request
 from tests.processes import python
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from nsa_plugin import sparse_mla_attention, store_fp8_kv
+from nsa_plugin.check.arena import expect_close, expect_equal, expect_within
 from nsa_plugin.reference import attention as reference
-from nsa_plugin.testing.arena import expect_close, expect_equal, expect_within
 
 
 @pytest.mark.parametrize("peak", [2.0**-126, 1e-37, 5e-36, 6e-36])

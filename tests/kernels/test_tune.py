@@ -36,7 +36,7 @@ def small_gpu(monkeypatch):
     monkeypatch.setattr(masked, "load", lambda *_: (kernel, kernel))
     monkeypatch.setattr(cuda, "is_hopper", lambda _: True)
     monkeypatch.setattr(cuda, "tile_map", lambda *_: None)
-    monkeypatch.setattr(cuda, "processors", lambda _: 132)
+    monkeypatch.setattr(cuda, "sms", lambda _: 132)
 
 
 def test_the_split_tables_fill_one_wave(small_gpu, capsys):

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from nsa_plugin import CacheRows, window_prefill_attention, window_sparse_attention
+from nsa_plugin.check.arena import expect_close
+from nsa_plugin.check.cases.window import ERROR, Batch, Source
 from nsa_plugin.kernels.attention import portable
 from nsa_plugin.reference import compress
 from nsa_plugin.reference import window as reference
-from nsa_plugin.testing.arena import expect_close
-from nsa_plugin.testing.cases.window import ERROR, Batch, Source
 
 each_op = pytest.mark.parametrize("op", [window_sparse_attention, window_prefill_attention])
 

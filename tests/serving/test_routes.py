@@ -1,6 +1,5 @@
 import pytest
 
-from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.dsa.costs import (
     Heads,
     Prefill,
@@ -8,6 +7,7 @@ from nsa_plugin.serving.dsa.costs import (
     fastest_attention,
     splitting_scores_wins,
 )
+from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.route import Attention
 
 V32, GLM = Heads(16, 192, 128, "bf16"), Heads(8, 256, 256, "FP8")
@@ -72,14 +72,14 @@ def test_scores_are_split_where_that_saves_more_than_the_link_takes(new, total, 
 
 
 @pytest.mark.parametrize(
-    ("card", "total", "expected"),
+    ("gpu", "total", "expected"),
     [
-        (Card("NVIDIA H200", 132), 26_000, MASKED),
-        (Card("NVIDIA H20", 78), 26_000, GATHERED),
-        (Card("NVIDIA H20-3e", 78), 26_000, GATHERED),
-        (Card("NVIDIA H20", 78), 8192, MASKED),
+        (Gpu("NVIDIA H200", 132), 26_000, MASKED),
+        (Gpu("NVIDIA H20", 78), 26_000, GATHERED),
+        (Gpu("NVIDIA H20-3e", 78), 26_000, GATHERED),
+        (Gpu("NVIDIA H20", 78), 8192, MASKED),
     ],
 )
-def test_a_card_with_slow_matrix_products_masks_only_shorter_contexts(card, total, expected):
+def test_a_gpu_with_slow_matrix_products_masks_only_shorter_contexts(gpu, total, expected):
     batch = Prefill([8192], [total], 2048)
-    assert fastest_attention(batch, V32, Ranks(card=card), [MASKED]) is expected
+    assert fastest_attention(batch, V32, Ranks(gpu=gpu), [MASKED]) is expected

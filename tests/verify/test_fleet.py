@@ -12,7 +12,7 @@ from nsa_plugin import VerificationError
 from nsa_plugin.cli import main
 from nsa_plugin.verify import dump
 from nsa_plugin.verify.metadata import meaningful
-from nsa_plugin.verify.replays import MOST_REPORTS, ReplayVerifier
+from nsa_plugin.verify.replays import MAX_REPORTS, ReplayVerifier
 
 RELEASED = Path(__file__).parents[1] / "data/dump-v1.safetensors"
 
@@ -31,12 +31,12 @@ def test_warn_keeps_serving_and_caps_its_logs_and_dumps(tmp_path, caplog):
     for check in [fail] * 50 + [tuple]:
         replay(verifier, check)
     assert (verifier.replays, verifier.mismatches, verifier.verified) == (51, 50, {"decode": 1})
-    assert caplog.text.count("page_table[row 0") == len(list(tmp_path.iterdir())) == MOST_REPORTS
+    assert caplog.text.count("page_table[row 0") == len(list(tmp_path.iterdir())) == MAX_REPORTS
     assert caplog.text.count("counted, but not reported") == 1
 
 
 def test_restarts_cannot_fill_the_directory(tmp_path, monkeypatch):
-    monkeypatch.setattr(dump, "MOST_DUMPS", 2)
+    monkeypatch.setattr(dump, "MAX_DUMPS", 2)
     for _ in range(3):
         with pytest.raises(VerificationError) as caught:
             replay(ReplayVerifier(1, tmp_path), fail)

@@ -13,9 +13,9 @@ from nsa_plugin import (
     sparse_mla_attention,
     store_fp8_kv,
 )
+from nsa_plugin.check.cases.indexer import rope_inputs
+from nsa_plugin.check.cases.metadata import Batch
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
-from nsa_plugin.testing.cases.indexer import rope_inputs
-from nsa_plugin.testing.cases.metadata import Batch
 from nsa_plugin.verify.attention import compare_gathered, compare_topk
 from nsa_plugin.verify.comparison import Verdict, confirm
 from nsa_plugin.verify.indexer import compare_keys, compare_queries

@@ -6,9 +6,9 @@ import safetensors.torch
 import torch
 
 from nsa_plugin import Mode, VerificationError, build_metadata, verify_metadata
+from nsa_plugin.check.cases.metadata import Batch
 from nsa_plugin.cli import main
 from nsa_plugin.settings import Settings
-from nsa_plugin.testing.cases.metadata import Batch
 from nsa_plugin.verify.dump import load_dump, save_dump
 from nsa_plugin.verify.metadata import ExpectedMetadata
 from nsa_plugin.verify.replays import ReplayVerifier

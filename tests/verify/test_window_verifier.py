@@ -3,14 +3,14 @@
 import pytest
 
 from nsa_plugin import Mode, VerificationError
+from nsa_plugin.check.cases.v4_metadata import BATCHES, DECODE, VERIFY, Batch
 from nsa_plugin.cli import main
-from nsa_plugin.kernels.metadata.window import build_window_metadata
-from nsa_plugin.testing.cases.window_metadata import BATCHES, DECODE, VERIFY, Batch
+from nsa_plugin.kernels.metadata.v4_buffers import WindowLayout
+from nsa_plugin.kernels.metadata.v4_metadata import build_window_metadata
 from nsa_plugin.verify.comparison import confirm
 from nsa_plugin.verify.dump import load_dump, save_dump
 from nsa_plugin.verify.reproduce import reproduce
-from nsa_plugin.verify.window_metadata import ExpectedWindowMetadata
-from nsa_plugin.window_metadata import WindowLayout
+from nsa_plugin.verify.v4_metadata import ExpectedWindowMetadata
 
 TWO_DRAFTS = Batch(VERIFY._replace(width=2), [4, 638])
 

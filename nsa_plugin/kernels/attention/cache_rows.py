@@ -19,7 +19,7 @@ from nsa_plugin.kernels.common.checks import (
 )
 from nsa_plugin.kernels.layouts import FP8_DTYPES, V4_FP8
 
-MOST_ENTRIES = 2**24
+MAX_ENTRIES = 2**24
 
 
 class CacheRows(NamedTuple):
@@ -124,7 +124,7 @@ def _checked_tensors(
     if pages * given.page_size >= 2**31:
         raise ValueError(f"{cache} must have fewer than 2**31 slots, got {pages * given.page_size}")
     check_tensor(slots, given.slots, (rows, None), INT32, device, strided=True)
-    check_int(f"the width of {slots}", given.slots.shape[1], 0, MOST_ENTRIES)
+    check_int(f"the width of {slots}", given.slots.shape[1], 0, MAX_ENTRIES)
     if given.lengths is not None:
         check_tensor(lengths, given.lengths, (rows,), INT32, device)
     return {cache: given.cache, slots: given.slots, lengths: given.lengths}

@@ -1,6 +1,6 @@
 // Attention over gathered tokens, for the few heads that one rank has: all but the fetching.
 //
-// HEADS (a block's share), STAGES, MOST_SPLITS, the macros of the cache's `CacheLayout`, and the
+// HEADS (a block's share), STAGES, MAX_SPLITS, the macros of the cache's `CacheLayout`, and the
 // launch's sizes as LAUNCH_* come from Python.
 //
 // A block serves one query row, and takes its selection 32 tokens at a time. Tokens are the
@@ -17,7 +17,7 @@
 constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 32, VALUE_CHANNELS = 512;
 constexpr bool SCALED = GROUP_CHANNELS > 0;  // the plain channels are FP8
 constexpr bool ROPE_IS_VALUE = NOPE_CHANNELS < VALUE_CHANNELS;
-constexpr int RESIDENT = SCALED && HEADS == 8 ? 3 : 2;  // blocks a multiprocessor, without spills
+constexpr int RESIDENT = SCALED && HEADS == 8 ? 3 : 2;  // blocks an SM, without spills
 constexpr int OCTETS = HEADS / 8;  // an MMA has eight columns
 constexpr int STEPS = NOPE_CHANNELS / WARPS / 16;  // and is 16 channels deep
 constexpr int CHANNEL_BYTES = NOPE_BYTES / NOPE_CHANNELS;
@@ -32,7 +32,7 @@ static_assert(NOPE_CHANNELS + ROPE_IS_VALUE * ROPE_CHANNELS == VALUE_CHANNELS,
 static_assert(!ROPE_CHANNELS || ROPE_CHANNELS == 16 * WARPS, "a warp owns 16 rotary channels");
 static_assert(SCALES_OFFSET + SCALE_BYTES <= PITCH, "a staged token has room for its scales");
 static_assert(ROW_BYTES % 16 == 0 && ROPE_OFFSET % 16 == 0, "copies and ldmatrix move 16 bytes");
-static_assert(MOST_SPLITS == 16, "the merge is instantiated for clusters of up to 16 blocks");
+static_assert(MAX_SPLITS == 16, "the merge is instantiated for clusters of up to 16 blocks");
 static_assert(LAUNCH_THREADS == 2 * THREADS, "one warpgroup attends and one fetches");
 static_assert(LAUNCH_SHARED_BYTES == STAGES * TILE * PITCH, "the launch allocates the stages");
 static_assert(HEADS * SUMS_PITCH * 4 <= LAUNCH_SHARED_BYTES, "the stages must hold the sums");
@@ -75,7 +75,7 @@ struct Exchange {
 };
 
 static_assert(RESIDENT * (LAUNCH_SHARED_BYTES + sizeof(Exchange)) <= SHARED_BYTES_LIMIT,
-              "the resident blocks must fit a multiprocessor's shared memory");
+              "the resident blocks must fit an SM's shared memory");
 
 extern __shared__ __align__(128) u8 stages[];
 

@@ -12,7 +12,7 @@ from nsa_plugin.kernels.layouts import CacheLayout
 
 SPLITS = (1, 2, 4, 8, 16)
 THREADS, TILE = 256, 32
-_TUNED_PROCESSORS = 132
+_TUNED_SMS = 132
 
 
 class Plan(NamedTuple):
@@ -37,11 +37,11 @@ def check_splits(splits: int | None) -> None:
 
 def as_tuned(rows: int, device: torch.device) -> int:
     """Return the rows that load an H100 or H200, where plans are tuned, as these load `device`."""
-    return math.ceil(rows * _TUNED_PROCESSORS / cuda.processors(device))
+    return math.ceil(rows * _TUNED_SMS / cuda.sms(device))
 
 
 def fitted(plan: Plan, blocks: list[tuple[cuda.CudaKernel, int]]) -> Plan:
-    """Narrow the clusters until the card runs them, whichever kernel a batch gets.
+    """Narrow the clusters until the GPU runs them, whichever kernel a batch gets.
 
     `blocks` has each of those kernels with its shared bytes.
     """
@@ -56,4 +56,4 @@ def shared_bytes(layout: CacheLayout, stages: int) -> int:
 
 def macros(layout: CacheLayout, stages: int) -> dict[str, int]:
     launch = {"LAUNCH_THREADS": THREADS, "LAUNCH_SHARED_BYTES": shared_bytes(layout, stages)}
-    return layout.macros() | launch | {"STAGES": stages, "MOST_SPLITS": max(SPLITS)}
+    return layout.macros() | launch | {"STAGES": stages, "MAX_SPLITS": max(SPLITS)}

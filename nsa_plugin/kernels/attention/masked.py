@@ -24,7 +24,7 @@ from nsa_plugin.kernels.common.operators import operator
 
 KEYS_PER_TILE = {(192, 128): 128, (256, 256): 64}
 """By the widths of a head's key and value: DeepSeek-V3.2's, and GLM's."""
-MOST_QUERIES, MOST_REQUESTS = 2**22, 2**14
+MAX_QUERIES, MAX_REQUESTS = 2**22, 2**14
 """The grid numbers query tiles and requests together, in 16 bits."""
 _QUERIES_PER_TILE, _SPAN, _STAGES, _BARRIER_BYTES = 128, 128, 2, 128
 _MASK_THREADS, _ATTENTION_THREADS = 128, 3 * 128
@@ -105,7 +105,7 @@ def masked_attention(
     check_tensor("indices", indices, (new, None), INT32, device, strided=True)
     check_tensor("cu_seqlens_q", cu_seqlens_q, (None,), INT32, device)
     check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INT32, device)
-    check_int("the length of cu_seqlens_q", len(cu_seqlens_q), 1, MOST_REQUESTS + 1)
+    check_int("the length of cu_seqlens_q", len(cu_seqlens_q), 1, MAX_REQUESTS + 1)
     check_scale("scale", scale)
     if max_seqlen_k is not None:
         check_int("max_seqlen_k", max_seqlen_k, 0)
@@ -149,7 +149,7 @@ def _check_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     if (widths := (q.shape[2], v.shape[2])) not in KEYS_PER_TILE:
         known = " or ".join(map(str, KEYS_PER_TILE))
         raise ValueError(f"q and v must have heads of {known} channels, got {widths}")
-    check_int("the length of q", len(q), 0, MOST_QUERIES)
+    check_int("the length of q", len(q), 0, MAX_QUERIES)
     check_int("the length of k", len(k), 0, 2**30)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_aligned(name, tensor, 16)

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor, claim_output
-from nsa_plugin.kernels.common.launch import await_previous, chained, launch, programs_per_row
+from nsa_plugin.kernels.common.launch import await_previous, launch, pdl_options, programs_per_row
 from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.common.rounding import narrow
 from nsa_plugin.kernels.select.pages import gather_kv_pages
@@ -51,10 +51,10 @@ def _fold_kernel(
     PAGE_SIZE: tl.constexpr,
     PARTS: tl.constexpr,
     GROUP_WIDTH: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Write FlashInfer's ragged page lists and queries for the parts of one (head, request)."""
-    await_previous(CHAINED)
+    await_previous(PDL)
     row = tl.program_id(0)
     head, request = row // batch_size, (row % batch_size).to(tl.int64)
     lane, part = tl.arange(0, BLOCK), row.to(tl.int64) * PARTS + tl.arange(0, PARTS)
@@ -95,10 +95,10 @@ def _merge_kernel(
     PARTS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Weigh one query head's parts by their base-2 log-sums. With no token, write zeros."""
-    await_previous(CHAINED)
+    await_previous(PDL)
     row, member = (tl.program_id(0) // GROUP).to(tl.int64), tl.program_id(0) % GROUP
     begin, end = _part_starts(tl.load(lens + row), PAGE_SIZE, PARTS)
     part, channel = (row * PARTS + tl.arange(0, PARTS)) * GROUP + member, tl.arange(0, HEAD_DIM)
@@ -306,7 +306,7 @@ class SparsePagedDecode:
             self._page_size,
             self._parts,
             group * head_dim,
-            **chained(device),
+            **pdl_options(device),
         )
         self._wrapper.run(
             self._part_query,
@@ -331,7 +331,7 @@ class SparsePagedDecode:
             group,
             head_dim,
             num_warps=1,
-            **chained(device),
+            **pdl_options(device),
         )
         return out
 

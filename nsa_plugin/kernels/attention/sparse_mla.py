@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from nsa_plugin.kernels.attention import gathered, layout, portable
-from nsa_plugin.kernels.attention.gathered import SPLITS as SPLITS
 from nsa_plugin.kernels.attention.gathered import Plan, head_shares
 from nsa_plugin.kernels.common import arguments, cuda
 from nsa_plugin.kernels.common.checks import (
@@ -92,7 +91,7 @@ def sparse_mla_attention(
     slots: [rows, k] int32. Entries that are negative or past the cache are skipped, wherever they
         stand, and a repeated one counts each time. A row with none left gives zeros.
     splits: how many blocks share a row: 1, 2, 4, 8 or 16. By default it follows the batch. Given,
-        it makes a row's bits independent of the other rows. Where a card cannot run so many as a
+        it makes a row's bits independent of the other rows. Where a GPU cannot run so many as a
         cluster, as an H20 may not run 16, it takes the most that it can.
     out: [rows, heads, 512] bf16.
 

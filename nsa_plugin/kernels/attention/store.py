@@ -8,7 +8,7 @@ import triton.language as tl
 
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.common.checks import BF16, INDEX, check_int, check_tensor, claim_output
-from nsa_plugin.kernels.common.launch import await_previous, chained, launch
+from nsa_plugin.kernels.common.launch import await_previous, launch, pdl_options
 from nsa_plugin.kernels.common.rounding import narrow
 from nsa_plugin.kernels.layouts import LATENT_FP8
 
@@ -34,12 +34,12 @@ def _store_kernel(
     rope_stride: tl.tensor,
     first_slot: int,
     cache_slots: int,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     group, rotary = tl.arange(0, _GROUPS), tl.arange(0, _ROPE_CHANNELS)
     channel = group[:, None] * _GROUP_CHANNELS + tl.arange(0, _GROUP_CHANNELS)[None, :]
-    await_previous(CHAINED)
+    await_previous(PDL)
     slot = tl.load(slots + token).to(tl.int64)
     latent = tl.load(k_nope + token * nope_stride + channel).to(tl.float32)
     rotated = tl.load(k_rope + token * rope_stride + rotary)
@@ -92,5 +92,5 @@ def store_fp8_kv(
             first_slot=first_slot,
             cache_slots=len(kv_cache),
             num_warps=2,
-            **chained(device),
+            **pdl_options(device),
         )

@@ -16,7 +16,7 @@ from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.layouts import V4_FP8
 
 _STAGES = {8: 3, 16: 4}
-"""By a block's heads. With 8, a fourth stage would cost a multiprocessor its third block."""
+"""By a block's heads. With 8, a fourth stage would cost an SM its third block."""
 _SPLITS = {8: {7: 16, 15: 8, 40: 4, 100: 2}, 16: {7: 16, 15: 8, 40: 4, 66: 2}}
 """The fastest splits for up to so many clusters, by a block's heads. Past these it is 1.
 

@@ -20,9 +20,9 @@ _ATTRIBUTE = driver.CUlaunchAttributeID
 _PROPERTY = driver.CUfunction_attribute
 _SHARED_BYTES_LIMIT = 227 * 1024
 _OLDEST_NVRTC = (12, 6)
-_MOST_GPCS = 8
-"""A cluster runs within one of a Hopper card's groups of multiprocessors, its GPCs."""
-_held_processors = 0
+_MAX_GPCS = 8
+"""A cluster runs within one of a Hopper GPU's groups of SMs, its GPCs."""
+_held_sms = 0
 
 
 class Source(NamedTuple):
@@ -46,17 +46,17 @@ def is_hopper(device: torch.device) -> bool:
 
 
 @functools.cache
-def processors(device: torch.device) -> int:
+def sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def expect_held_processors(count: int) -> None:
-    """Narrow clusters so that they can start while another kernel holds so many multiprocessors.
+def expect_held_sms(count: int) -> None:
+    """Narrow clusters so that they can start while another kernel holds so many SMs.
 
     Launch plans are kept, so call this before the first launch.
     """
-    global _held_processors
-    _held_processors = count
+    global _held_sms
+    _held_sms = count
 
 
 @functools.cache
@@ -121,9 +121,9 @@ class CudaKernel:
         with on_device(self._device):
             _bind_context(self._device)
             widest = _checked(driver.cuOccupancyMaxPotentialClusterSize(self._function, config))
-        if _held_processors:  # wherever they are, some GPC has its share of the others
-            free = processors(self._device) - _held_processors
-            widest = min(widest, math.ceil(max(free, 0) / _MOST_GPCS))
+        if _held_sms:  # wherever they are, some GPC has its share of the others
+            free = sms(self._device) - _held_sms
+            widest = min(widest, math.ceil(max(free, 0) / _MAX_GPCS))
         return 1 << max(widest.bit_length() - 1, 0)
 
     def launch(
@@ -191,13 +191,13 @@ def _bind_context(device: torch.device) -> None:
 
 @functools.cache
 def _launch_attributes(cluster: int) -> list[driver.CUlaunchAttribute]:
-    chained, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-    chained.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    chained.value.programmaticStreamSerializationAllowed = 1
+    pdl, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    pdl.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
     clustered.id = _ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     shape = clustered.value.clusterDim
     shape.x, shape.y, shape.z = cluster, 1, 1
-    return [chained, clustered] if cluster > 1 else [chained]
+    return [pdl, clustered] if cluster > 1 else [pdl]
 
 
 def _address_of(argument: ctypes.Structure | driver.CUtensorMap) -> int:

@@ -63,18 +63,18 @@ def launch(
 
 
 @functools.cache
-def programs_per_row(rows: int, device: torch.device, most: int, per_processor: int = 2) -> int:
-    """Return how many programs may share a row, for at most `per_processor` a multiprocessor."""
+def programs_per_row(rows: int, device: torch.device, most: int, per_sm: int = 2) -> int:
+    """Return how many programs may share a row, for at most `per_sm` an SM."""
     is_gpu = device.type == "cuda"
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 4
-    return max(1, min(most, per_processor * processors // max(rows, 1)))
+    sms = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 4
+    return max(1, min(most, per_sm * sms // max(rows, 1)))
 
 
 @functools.cache
-def chained(device: torch.device) -> dict[str, bool]:
+def pdl_options(device: torch.device) -> dict[str, bool]:
     """Return the launch arguments that let a kernel start while the one before it drains.
 
-    This is Hopper's programmatic dependent launch (PDL). The kernel takes `CHAINED` and calls
+    This is Hopper's programmatic dependent launch (PDL). The kernel takes `PDL` and calls
     `await_previous` before it touches anything that recent kernels write or read.
     """
     usable = (
@@ -83,12 +83,12 @@ def chained(device: torch.device) -> dict[str, bool]:
         and torch.version.hip is None
         and torch.cuda.get_device_capability(device)[0] >= 9
     )
-    return {"CHAINED": True, "launch_pdl": True} if usable else {"CHAINED": False}
+    return {"PDL": True, "launch_pdl": True} if usable else {"PDL": False}
 
 
 @triton.jit
-def await_previous(CHAINED: tl.constexpr) -> None:
-    if CHAINED:
+def await_previous(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 

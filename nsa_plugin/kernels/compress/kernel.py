@@ -14,8 +14,8 @@ import triton.language as tl
 from nsa_plugin.kernels.common.launch import (
     INTERPRETED,
     await_previous,
-    chained,
     launch,
+    pdl_options,
     programs_per_row,
 )
 from nsa_plugin.kernels.compress import mail
@@ -34,7 +34,7 @@ from nsa_plugin.kernels.compress.steps import (
 )
 
 MEMBER_CHANNELS = 32
-MEMBERS_PER_PROCESSOR = 4
+MEMBERS_PER_SM = 4
 """A member's warps are given the registers that let this many be resident."""
 PATIENCE = 1 if INTERPRETED else 1024
 """How often a member looks for its team's channels before it pools them itself."""
@@ -60,14 +60,14 @@ def _whole_group(
     PAGE_SIZE: tl.constexpr,
     PAGE_BYTES: tl.constexpr,
     INVARIANT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     sound, group = read_group(layout, row, PLAN, 4, 8)
     channel = tl.arange(0, HEAD)
     if sound:
         bias = load_bias(weights.ape, channel, PLAN, 4, 8, HEAD)
         gain_and_turn = load_gain_and_turn(weights, group.position, 4, HEAD, ROPE)
-        await_previous(CHAINED)
+        await_previous(PDL)
         location = _location(target, group, row, PLAN)
         value = pool(kv_score, state, group, bias, channel, PLAN, 4, 8, HEAD, INVARIANT)
         finish(
@@ -118,7 +118,7 @@ def _share_of_groups(
     MEMBERS: tl.constexpr,
     PATIENCE: tl.constexpr,
     INVARIANT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Pool this member's channels of each of its team's rows, then finish one of those rows.
 
@@ -133,7 +133,7 @@ def _share_of_groups(
     channel = member * (HEAD // MEMBERS) + tl.arange(0, HEAD // MEMBERS)
     if to_do != 0:
         bias = load_bias(weights.ape, channel, PLAN, 128, 128, HEAD)
-        await_previous(CHAINED)
+        await_previous(PDL)
         left, row = to_do, team
         while left != 0:
             if left & 1:
@@ -201,15 +201,15 @@ def _compress_kernel(
     MEMBERS: tl.constexpr,
     PATIENCE: tl.constexpr,
     INVARIANT: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     layout = Layout(groups, writes, ring_size, state_rows, tokens, positions)
     weights = Weights(ape, norm_weight, freqs, eps)
     target = Target(out, out_loc, cache_pages)
     # Our own plans may be the work of the kernel just before.
-    await_previous(CHAINED and PLAN == RING)
-    LATE: tl.constexpr = CHAINED and PLAN != RING
+    await_previous(PDL and PLAN == RING)
+    LATE: tl.constexpr = PDL and PLAN != RING
     if program < write_count:
         keep_token(kv_score, state, layout, program, PLAN, HEAD * (4 if RATIO == 4 else 2), LATE)
     elif RATIO == 4:
@@ -253,7 +253,7 @@ def launch_compress(
     `freqs` is `freqs_cis` viewed as real.
     """
     ratio, head, rows, device = ape.shape[0], norm_weight.shape[0], groups.shape[0], kv_score.device
-    options: dict[str, int] = dict(chained(device))
+    options: dict[str, int] = dict(pdl_options(device))
     if invariant:  # whether a product fuses with its sum also depends on which threads hold them
         options["enable_fp_fusion"] = False
     # Wide programs finish sooner; narrow ones move more bytes once they fill the GPU.
@@ -265,7 +265,7 @@ def launch_compress(
             {"num_warps": 4, "maxnreg": 128} if rows <= 32 else {"num_warps": 2, "maxnreg": 255}
         )
         members = head // MEMBER_CHANNELS
-        resident = programs_per_row(members, device, 2**16, MEMBERS_PER_PROCESSOR)
+        resident = programs_per_row(members, device, 2**16, MEMBERS_PER_SM)
         teams = max(min(rows, resident), -(-rows // members))
         if mailbox is None or len(mailbox) < rows * head:
             mailbox = torch.zeros(rows * head, dtype=torch.int32, device=device)

@@ -14,7 +14,7 @@ from nsa_plugin.kernels.common.launch import launch
 from nsa_plugin.kernels.common.operators import operator
 
 BLOCK = tl.constexpr(256)
-MOST_PROGRAMS = 512
+MAX_PROGRAMS = 512
 """Each program reads all the requests before its own, so a bound keeps the cost linear."""
 
 
@@ -245,7 +245,7 @@ def _plan_rows(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     compress, write = _empty_rows(seq_lens, compress_rows, write_rows)
     batch_size = len(seq_lens)
-    share = max(1, -(-batch_size // MOST_PROGRAMS))
+    share = max(1, -(-batch_size // MAX_PROGRAMS))
     launch(
         _plan_kernel,
         (-(-batch_size // share) + 1,),

@@ -234,7 +234,7 @@ def keep_token(
     row: tl.tensor,
     PLAN: tl.constexpr,
     WIDTH: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Copy the token of one write row into the state."""
     _, writes, ring_size, state_rows, tokens, _ = layout
@@ -247,7 +247,7 @@ def keep_token(
         token, slot = row, tl.load(writes + row * 4 + 1)
     else:
         token, slot = tl.load(writes + row * 2), tl.load(writes + row * 2 + 1)
-    await_previous(CHAINED)
+    await_previous(PDL)
     if (token >= 0) & (token < tokens) & (slot >= 0) & (slot < state_rows):
         data = tl.load(kv_score + token.to(tl.int64) * WIDTH + tl.arange(0, WIDTH))
         if data.dtype != state.dtype.element_ty:

@@ -12,7 +12,7 @@ from nsa_plugin.kernels.common.launch import PreparedLaunch, address, launch
 from nsa_plugin.kernels.metadata.rows import load_index, pick
 
 BLOCK = tl.constexpr(1024)
-MOST_LAYERS = 128
+MAX_LAYERS = 128
 
 
 @triton.jit(
@@ -53,7 +53,7 @@ def _clear_rejected_kernel(
 
 
 def _fixed_arguments(states: Sequence[torch.Tensor], ring_size: int) -> tuple[Any, ...]:
-    check_int("len(states)", len(states), 1, MOST_LAYERS)
+    check_int("len(states)", len(states), 1, MAX_LAYERS)
     check_int("ring_size", ring_size, 1, 2**16)
     first = states[0]
     check_tensor("states[0]", first, [None, None], FLOAT)

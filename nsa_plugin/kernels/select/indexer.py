@@ -17,7 +17,7 @@ from nsa_plugin.kernels.common.checks import (
     check_tensor,
     claim_output,
 )
-from nsa_plugin.kernels.common.launch import INTERPRETED, await_previous, chained, launch
+from nsa_plugin.kernels.common.launch import INTERPRETED, await_previous, launch, pdl_options
 from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.common.rounding import narrow
 from nsa_plugin.kernels.layouts import INDEX_FP8
@@ -30,7 +30,7 @@ _ROW_BYTES = tl.constexpr(INDEX_FP8.row_bytes)
 _FLOAT32 = (torch.float32,)
 _NARROW, _WIDE = 16, 64
 """A program's rows. Narrow programs finish sooner, and wide ones move more bytes."""
-MOST_NARROW_ROWS = 1024
+MAX_NARROW_ROWS = 1024
 _PRODUCT_TYPE = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)
 """The interpreter cannot multiply matrices of bf16."""
 
@@ -99,13 +99,13 @@ def _index_queries_kernel(
     gate_scale: float,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A row is one head of one token."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live, row = row < rows, tl.minimum(row, rows - 1)
     channel, hadamard = tl.arange(0, 64)[None, :], _hadamard_64()
-    await_previous(CHAINED)
+    await_previous(PDL)
     angles = _angles_of(table, positions + row // HEADS, table_rows)
     at, gate = queries + row[:, None] * 128, tl.load(gates + row)
     front = tl.load(at + channel).to(tl.float32)
@@ -141,13 +141,13 @@ def _index_keys_kernel(
     cache_slots: int,
     eps: float,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live, token = token < tokens, tl.minimum(token, tokens - 1)
     channel, hadamard = tl.arange(0, 64)[None, :], _hadamard_64()
     swapped = (channel + 32) % 64
-    await_previous(CHAINED)
+    await_previous(PDL)
     angles = _angles_of(table, positions + token, table_rows)
     at, slot = keys + token[:, None] * 128, tl.load(slots + token).to(tl.int64)
     front = tl.load(at + channel).to(tl.float32)
@@ -200,7 +200,7 @@ def index_queries(
     check_scale("gate_scale", gate_scale)
     codes, weights = torch.empty_like(queries, dtype=torch.uint8), torch.empty_like(gates)
     if gates.numel():
-        each = _NARROW if gates.numel() <= MOST_NARROW_ROWS else _WIDE
+        each = _NARROW if gates.numel() <= MAX_NARROW_ROWS else _WIDE
         launch(
             _index_queries_kernel,
             (-(-gates.numel() // each),),
@@ -216,7 +216,7 @@ def index_queries(
             gate_scale=float(gate_scale),
             HEADS=gates.shape[1],
             ROWS=each,
-            **chained(queries.device),
+            **pdl_options(queries.device),
         )
     return codes.view(torch.float8_e4m3fn), weights
 
@@ -274,7 +274,7 @@ def store_index_keys(
             cache_slots=cache.shape[0] * PAGE_SIZE,
             eps=float(eps),
             ROWS=_NARROW,
-            **chained(device),
+            **pdl_options(device),
         )
 
 

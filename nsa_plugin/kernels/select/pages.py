@@ -15,11 +15,11 @@ import triton
 import triton.language as tl
 
 from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor, claim_outputs
-from nsa_plugin.kernels.common.launch import await_previous, chained, launch
+from nsa_plugin.kernels.common.launch import await_previous, launch, pdl_options
 from nsa_plugin.kernels.common.operators import operator
 
 NO_PAGE = tl.constexpr(2**30 - 1)
-MOST_PASSES = tl.constexpr(2)
+MAX_PASSES = tl.constexpr(2)
 """That are sorted whatever the sequence's length."""
 
 
@@ -119,9 +119,9 @@ def _gather_kernel(
     BLOCK_SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     LEVELS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_previous(CHAINED)
+    await_previous(PDL)
     BLOCK: tl.constexpr = 1 << LEVELS
     row, lane = tl.program_id(0), tl.arange(0, BLOCK)
     head, request = (row // batch_size).to(tl.int64), (row % batch_size).to(tl.int64)
@@ -135,7 +135,7 @@ def _gather_kernel(
     tokens, done_up_to = 0, -1
     if marks is not None:
         passes, own_pages = tl.cdiv(places, BLOCK), tl.cdiv(length, PAGE_SIZE)
-        if (passes > MOST_PASSES) & (2 * passes * passes > own_pages // BLOCK):
+        if (passes > MAX_PASSES) & (2 * passes * passes > own_pages // BLOCK):
             marked = marks + row.to(tl.int64) * width
             _mark(marked, own, places, length, PAGE_SIZE, BLOCK_SIZE, SPAN, BLOCK)
             first_page = 0
@@ -228,7 +228,7 @@ def gather_kv_pages(
     span = -(-(page_size - math.gcd(page_size, block_size) + block_size) // page_size)
     # A block of 64 to 2,048 places, to hold the average request's selection.
     levels = min(max((total * span // max(batch_size, 1) - 1).bit_length(), 6), 11)
-    may_mark = total * span > MOST_PASSES.value << levels
+    may_mark = total * span > MAX_PASSES.value << levels
     marks = page_table.new_empty(heads * batch_size * width, dtype=torch.int8) if may_mark else None
     launch(
         _gather_kernel,
@@ -251,6 +251,6 @@ def gather_kv_pages(
         span,
         levels,
         num_warps=max(1 << levels >> 8, 1),
-        **chained(device),
+        **pdl_options(device),
     )
     return pages, lens

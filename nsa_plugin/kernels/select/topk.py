@@ -19,7 +19,7 @@ from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.select import portable
 from nsa_plugin.kernels.select.portable import Rows
 
-MOST_K, WIDEST = 8192, 2**30
+MAX_K, WIDEST = 8192, 2**30
 THREADS = (256, 1024)
 BLOCKS = (1, 2, 4, 8)
 
@@ -53,7 +53,7 @@ _Arguments = arguments.structure(
 SOURCE = cuda.Source(
     Path(__file__).with_suffix(".cu"),
     _Arguments,
-    lambda variant: {"MOST_K": MOST_K, "LAUNCH_MOST_BLOCKS": max(BLOCKS)},
+    lambda variant: {"MAX_K": MAX_K, "LAUNCH_MOST_BLOCKS": max(BLOCKS)},
 )
 
 
@@ -89,7 +89,7 @@ def select_topk(
     check_tensor("scores", scores, (None, None), (torch.float32,), strided=True)
     (count, width), device = scores.shape, scores.device
     check_int("the width of scores", width, 0, WIDEST)
-    check_int("k", k, 0, MOST_K)
+    check_int("k", k, 0, MAX_K)
     check_int("page_size", page_size, 1)
     check_int("usual_length", usual_length or 0, 0)
     check_tensor("lengths", lengths, (count,), INT32, device)
@@ -127,9 +127,9 @@ def load(threads: int, device: torch.device) -> cuda.CudaKernel:
 @functools.lru_cache(maxsize=4096)
 def choose_plan(rows: int, usual_length: int | None, device: torch.device) -> Plan:
     """Few rows are spread over half the GPU: clusters cannot fill the whole of it."""
-    processors = cuda.processors(device)
-    if rows <= processors:
-        blocks = max((n for n in BLOCKS if 2 * n * rows <= processors), default=1)
+    sms = cuda.sms(device)
+    if rows <= sms:
+        blocks = max((n for n in BLOCKS if 2 * n * rows <= sms), default=1)
     elif (usual_length or 0) <= 24 * 1024:
         return Plan(256, 1)
     else:

@@ -164,7 +164,7 @@ class DsaAdapter(Adapter):
     def _speed_up(self, backend: object, runner: ModelRunner, deterministic: bool) -> None:
         steps, model = steps_of(backend), "draft" if runner.is_draft_worker else "target"
         if not (self.settings.fast or deterministic):
-            from nsa_plugin.serving.agreement import announce_default
+            from nsa_plugin.serving.ranks.agreement import announce_default
 
             announce_default(model)
             return

@@ -1,7 +1,7 @@
 """Which route is fastest for a batch, from its lengths on the host.
 
 The times are an H200's, in nanoseconds for one layer. `python -m benchmarks.tune` measures them.
-On another card, what is bound by matrix products is scaled.
+On another gpu, what is bound by matrix products is scaled.
 """
 
 from __future__ import annotations
@@ -12,10 +12,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nsa_plugin.kernels.attention.parts import FLASHMLA_HEADS
-from nsa_plugin.serving.card import Card
-from nsa_plugin.serving.links import NVLINK
-from nsa_plugin.serving.route import Attention
-from nsa_plugin.serving.split_costs import (
+from nsa_plugin.serving.gpu import Gpu
+from nsa_plugin.serving.ranks.costs import (
     COPIED_BYTE_NS,
     SPLIT_LAUNCHES_NS,
     Ranks,
@@ -23,17 +21,19 @@ from nsa_plugin.serving.split_costs import (
     selecting_ns,
     split_wins,
 )
+from nsa_plugin.serving.ranks.links import NVLINK
+from nsa_plugin.serving.route import Attention
 
-MOST_GATHERED_HEADS = {"bf16": 16, "FP8": 32}
+MAX_GATHERED_HEADS = {"bf16": 16, "FP8": 32}
 """With more, stock's kernels waste little on padding, and read each token less often."""
-MOST_MASKED_HEADS = 64
+MAX_MASKED_HEADS = 64
 WORKSPACE_BYTES = 2**29
 """The most that a batch's expanded keys, values and mask may take, or its dequantised keys."""
-MOST_STOCK_GRAPH_TOKENS = 2048
+MAX_STOCK_GRAPH_TOKENS = 2048
 """Up to here a prefill graph keeps stock's pause for attention, which has fewer launches."""
-MOST_TOPK_DECODE_ROWS = 16
+MAX_TOPK_DECODE_ROWS = 16
 """Up to here our top-k costs a layer little or nothing, and gives a rerun the same bits."""
-LONGEST_TOPK_ROW = 8192
+MAX_TOPK_ROW = 8192
 """Past this many keys, the prefill top-k of SGLang 1.0.1 is faster than ours, its copy included."""
 
 _GATHERED_ROW_NS = {("bf16", 8): 320, ("bf16", 16): 355, ("FP8", 8): 265, ("FP8", 16): 360}
@@ -84,10 +84,10 @@ def fastest_attention(
     batch: Prefill, shape: Heads, ranks: Ranks, others: Collection[Attention]
 ) -> Attention:
     """Choose between the gathered form and those `others` that can serve the batch."""
-    absorbing = sum(batch.new) * shape.heads * _ABSORBED_HEAD_NS * ranks.card.matrix_slowdown
-    times = {Attention.GATHERED: absorbing + _gathered_ns(batch, shape, ranks.card)}
+    absorbing = sum(batch.new) * shape.heads * _ABSORBED_HEAD_NS * ranks.gpu.matrix_slowdown
+    times = {Attention.GATHERED: absorbing + _gathered_ns(batch, shape, ranks.gpu)}
     if Attention.MASKED in others:
-        times[Attention.MASKED] = _masked_ns(batch, shape, ranks.card)
+        times[Attention.MASKED] = _masked_ns(batch, shape, ranks.gpu)
     if Attention.SPLIT in others:
         times[Attention.SPLIT] = absorbing + _split_ns(batch, shape, ranks)
     return min(times, key=times.__getitem__)
@@ -96,18 +96,18 @@ def fastest_attention(
 def splitting_scores_wins(batch: Prefill, index_heads: int, ranks: Ranks, pool: int = 1) -> bool:
     """`pool` tokens share an index key."""
     pairs = causal_pairs(batch.new, batch.total) / pool
-    unsplit = selecting_ns(pairs, index_heads, ranks.card)
+    unsplit = selecting_ns(pairs, index_heads, ranks.gpu)
     return split_wins(unsplit, sum(batch.new) * batch.top_k, ranks)
 
 
-def _gathered_ns(batch: Prefill, shape: Heads, card: Card) -> float:
+def _gathered_ns(batch: Prefill, shape: Heads, gpu: Gpu) -> float:
     heads = 8 * math.ceil(shape.heads / 8)
     reads = _GATHERED_ROW_NS.get((shape.kv, heads), _OTHER_ROW_NS[shape.kv])
-    products = heads * _FULL_ROW * _ABSORBED_MULTIPLY_ADDS * _MULTIPLY_ADD_NS * card.matrix_slowdown
+    products = heads * _FULL_ROW * _ABSORBED_MULTIPLY_ADDS * _MULTIPLY_ADD_NS * gpu.matrix_slowdown
     return batch.full_rows() * max(reads, products)
 
 
-def _masked_ns(batch: Prefill, shape: Heads, card: Card) -> float:
+def _masked_ns(batch: Prefill, shape: Heads, gpu: Gpu) -> float:
     expansion = sum(batch.total) * shape.expanded_bytes()
     mask = sum(batch.new) * max(batch.total) // 8
     if not batch.needs_scores or expansion + mask > WORKSPACE_BYTES:
@@ -116,10 +116,10 @@ def _masked_ns(batch: Prefill, shape: Heads, card: Card) -> float:
     for queries, keys in zip(batch.new, batch.total, strict=True):
         tiles = math.ceil(queries / _QUERY_TILE)
         pairs += tiles * _QUERY_TILE * (keys - max(queries - _QUERY_TILE, 0) // 2)
-    # A tile runs on one multiprocessor, so the longest one is a floor.
-    work = max(pairs * shape.heads, _QUERY_TILE * max(batch.total) * card.processors)
+    # A tile runs on one SM, so the longest one is a floor.
+    work = max(pairs * shape.heads, _QUERY_TILE * max(batch.total) * gpu.sms)
     products = work * (shape.key_width + shape.value_width) * _MULTIPLY_ADD_NS
-    return products * card.matrix_slowdown + expansion * _EXPANDED_BYTE_NS
+    return products * gpu.matrix_slowdown + expansion * _EXPANDED_BYTE_NS
 
 
 def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
@@ -130,8 +130,8 @@ def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
     # The slowest rank's rows are as long as any, and its blocks run in whole waves.
     blocks = math.ceil(rows / ranks.size) * math.ceil(shape.heads * ranks.size / FLASHMLA_HEADS)
     fullness = min(max(batch.total), batch.top_k) / _FULL_ROW
-    in_whole_waves = math.ceil(blocks / ranks.card.processors) * ranks.card.processors
-    kernel = in_whole_waves * fullness * _FLASHMLA_ROW_NS * ranks.card.matrix_slowdown
+    in_whole_waves = math.ceil(blocks / ranks.gpu.sms) * ranks.gpu.sms
+    kernel = in_whole_waves * fullness * _FLASHMLA_ROW_NS * ranks.gpu.matrix_slowdown
     exchanged = [rows * shape.heads * width for width in (_QUERY_BYTES, _OUTPUT_BYTES)]
     link = sum(map(NVLINK.all_to_all_seconds, exchanged)) * 1e9 * ranks.slowdown
     return kernel + link + (sum(exchanged) + dequantised) * COPIED_BYTE_NS + SPLIT_LAUNCHES_NS

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.environ import envs
 
-from nsa_plugin.serving import agreement, feature
+from nsa_plugin.serving import feature
 from nsa_plugin.serving.dsa import stock
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
 from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
@@ -27,6 +27,7 @@ from nsa_plugin.serving.dsa.metadata.features import COUNTING
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.family import refuse_determinism
 from nsa_plugin.serving.feature import FastFeature, FastPath, Feature
+from nsa_plugin.serving.ranks import agreement
 from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.parallel import attention_group
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner

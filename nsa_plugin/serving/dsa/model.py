@@ -11,10 +11,10 @@ from sglang.srt.layers.attention.dsa.utils import is_dsa_enable_prefill_cp
 
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.common.cuda import is_hopper
-from nsa_plugin.serving.card import Card
 from nsa_plugin.serving.dsa import costs, stock
-from nsa_plugin.serving.ranks import Group
-from nsa_plugin.serving.split_costs import Ranks
+from nsa_plugin.serving.gpu import Gpu
+from nsa_plugin.serving.ranks.costs import Ranks
+from nsa_plugin.serving.ranks.group import Group
 from nsa_plugin.serving.stock import flags, release
 from nsa_plugin.serving.stock.protocols import ModelRunner
 from nsa_plugin.serving.verifier.spot_checks import SpotChecks
@@ -50,7 +50,7 @@ class DsaModel:
         self.deterministic, self.is_draft = deterministic, runner.is_draft_worker
         self.config, self.flags = runner.model_config.hf_config, flags.resolved(runner.server_args)
         self.device: torch.device = backend.req_to_token.device
-        self.card = Card.of(self.device)
+        self.gpu = Gpu.of(self.device)
         self.top_k: int = backend.dsa_index_topk
         self.pools_keys = stock.pools_keys(backend)
         self.has_rope: bool = backend.qk_rope_head_dim > 0
@@ -105,7 +105,7 @@ class DsaModel:
         return self.backend.token_to_kv_pool.get_key_buffer(self.layers[0].layer_id).flatten(1)
 
     def ranks(self) -> Ranks:
-        return Ranks.of(self.group, self.card)
+        return Ranks.of(self.group, self.gpu)
 
     def spot_checks(self) -> SpotChecks | None:
         """Layers that share an index run only some of our kernels, so they are not sampled."""

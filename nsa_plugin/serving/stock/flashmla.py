@@ -34,10 +34,10 @@ def library() -> Any:
 class UnsplitAttention:
     """It serves one model, whose batches all have the same heads and width of selection."""
 
-    def __init__(self, fp8: bool, processors: int) -> None:
+    def __init__(self, fp8: bool, sms: int) -> None:
         self._fp8, self._schedule = fp8, None
-        self.least_rows = processors // (2 * PARTS) + 1 if fp8 else 0
-        """The FP8 kernel splits rows unless their parts fill over half of the multiprocessors."""
+        self.least_rows = sms // (2 * PARTS) + 1 if fp8 else 0
+        """The FP8 kernel splits rows unless their parts fill over half of the SMs."""
 
     def __call__(self, parts: Parts, cache: torch.Tensor, scale: float) -> Attended:
         """The first call must not be in a graph's capture, since its schedule is kept."""

@@ -23,8 +23,8 @@ _LARGEST = writes(f"{_PHASE}.max_bs", "It follows that list.")
 _KIND = writes(f"{_PHASE}.backend", "The fast path turns on DeepSeek-V4's prefill graphs.")
 _SWITCHES = ("cuda_graph_backend_prefill", "disable_cuda_graph", "disable_prefill_cuda_graph")
 LARGE_GRAPHS = Feature("larger prefill graphs", (_SIZE_LIST, _LARGEST))
-MOST_TOKENS = 8192
-_SIZES = (*range(2304, 4096, 256), *range(4096, MOST_TOKENS + 1, 512))
+MAX_TOKENS = 8192
+_SIZES = (*range(2304, 4096, 256), *range(4096, MAX_TOKENS + 1, 512))
 """A batch is padded to the next one, so by an eighth at most."""
 
 
@@ -33,7 +33,7 @@ def add_large_graphs(resolved: ResolvedFlags) -> None:
     graphs = resolved.cuda_graph_config.prefill
     if graphs.backend != "breakable" or not graphs.bs or not _is_plain(resolved):
         return
-    limit = min(resolved.chunked_prefill_size, resolved.max_total_tokens or MOST_TOKENS)
+    limit = min(resolved.chunked_prefill_size, resolved.max_total_tokens or MAX_TOKENS)
     added = [size for size in _SIZES if max(graphs.bs) < size <= limit]
     if added and is_hopper(torch.device(resolved.device)):
         warn_once(
@@ -44,7 +44,7 @@ def add_large_graphs(resolved: ResolvedFlags) -> None:
         changes.write(graphs, _LARGEST, added[-1])
 
 
-def enable_graphs(resolved: ResolvedFlags, only: Container[int] = range(MOST_TOKENS + 1)) -> None:
+def enable_graphs(resolved: ResolvedFlags, only: Container[int] = range(MAX_TOKENS + 1)) -> None:
     """Turn on the prefill graphs that SGLang has turned off for the model's sake alone.
 
     Of SGLang's sizes, those in `only` are kept.

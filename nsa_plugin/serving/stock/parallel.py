@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from nsa_plugin.serving.ranks import Group, LocalCopies
+from nsa_plugin.serving.ranks.group import Group, LocalCopies
 
 
 def attention_group(imitated_ranks: int) -> Group | None:

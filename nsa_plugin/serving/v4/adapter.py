@@ -131,7 +131,7 @@ class V4Adapter(Adapter):
     def _speed_up(self, backend: object, runner: ModelRunner, deterministic: bool) -> None:
         model = "draft" if runner.is_draft_worker else "target"
         if not (self.settings.fast or deterministic):
-            from nsa_plugin.serving.agreement import announce_default
+            from nsa_plugin.serving.ranks.agreement import announce_default
 
             announce_default(model)
         elif model not in self.fast:
@@ -140,7 +140,7 @@ class V4Adapter(Adapter):
             self.fast[model] = fast.start(backend, runner, self.settings, self.watcher)
 
     def _compressor_reports(self, target: PluginV4Backend) -> list[Report]:
-        from nsa_plugin.serving.v4.backend import LONGEST_PREFILL
+        from nsa_plugin.serving.v4.backend import MAX_PREFILL
 
         reports = [Report.left(variant, _LACKING) for variant in target.uncovered]
         reports += [Report.left(f"ratio {n}", _LACKING) for n in sorted(self._ratios - RATIOS)]
@@ -149,7 +149,7 @@ class V4Adapter(Adapter):
             reports.append(Report.left("checking ragged verify steps", reason))
         # A cache format shows itself in the first step, which graph capture has run by now.
         if self._ratios & RATIOS and (target.has_compressed or not target.uncovered):
-            long_steps = f"ratio-128 steps above {LONGEST_PREFILL:,} tokens"
+            long_steps = f"ratio-128 steps above {MAX_PREFILL:,} tokens"
             reports.append(Report.running(COMPRESSOR.name))
             if not flags.is_deterministic():
                 reports.append(Report.left(long_steps, "it is faster"))

@@ -14,10 +14,10 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
     is_in_breakable_cuda_graph,
 )
 
-from nsa_plugin.kernels.attention import gathered, window, window_prefill
+from nsa_plugin.kernels.attention import gathered, v4_prefill, window
 from nsa_plugin.kernels.attention.cache_rows import CacheRows
+from nsa_plugin.kernels.attention.v4_prefill import window_prefill_attention
 from nsa_plugin.kernels.attention.window import window_sparse_attention
-from nsa_plugin.kernels.attention.window_prefill import window_prefill_attention
 from nsa_plugin.serving.feature import FastFeature, Report
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.batches import MODES, place_of
@@ -56,7 +56,7 @@ INVARIANT_SPLITS = 2
 
 class _WindowAttention(FastFeature[V4Model]):
     def obstacle(self) -> str | None:
-        if self.model.heads > costs.MOST_HEADS and not self.model.deterministic:
+        if self.model.heads > costs.MAX_HEADS and not self.model.deterministic:
             return f"a rank has {self.model.heads} heads, and stock pads few"
         return None
 
@@ -96,7 +96,7 @@ class WindowPrefill(_WindowAttention):
     def warm_up(self) -> None:
         super().warm_up()
         if not self.model.deterministic:
-            window_prefill.load(window_prefill.head_share(self.model.heads), self.model.device)
+            v4_prefill.load(v4_prefill.head_share(self.model.heads), self.model.device)
 
 
 def _needs_workspace(stock: Callable[..., bool], backend: Any, *args: Any, **kwargs: Any) -> bool:
@@ -153,8 +153,8 @@ def attend_into(
     sinks = model.sinks[layer_id] if layer_id in model.sinks else sinks[:heads]
     batch = ROUTE.of(backend) if place.mode == "prefill" else None
     # Under V4.1's bounded replay, the later layers have fewer rows than the batch.
-    if batch and ratio in batch.banded and rows >= costs.FEWEST_BANDED_ROWS:
-        kernel = "banded"
+    if batch and ratio in batch.union and rows >= costs.MIN_UNION_ROWS:
+        kernel = "union"
         window_prefill_attention(q, recent, compressed, sinks, scale, out=out)
     else:
         kernel, splits = "gathered", INVARIANT_SPLITS if model.deterministic else None

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 MAILBOX_ROWS = 2048
 """4 MiB. A step with more rows in its plan gets a fresh mailbox, which costs a launch."""
 ONLINE = "online ratio-128 compression"
-LONGEST_PREFILL = 8192
+MAX_PREFILL = 8192
 """At ratio 128, past this many tokens the input is out of L2, and stock's wider reads win."""
 
 
@@ -41,7 +41,7 @@ class PluginV4Backend(DeepseekV4AttnBackend):
     def setup(self, watcher: GraphWatcher | None, invariant: bool = False) -> None:
         """Stands in for a constructor: the object is stock's, with its class replaced."""
         self._watcher, self._invariant = watcher, invariant
-        self._longest_prefill = math.inf if invariant else LONGEST_PREFILL
+        self._longest_prefill = math.inf if invariant else MAX_PREFILL
         self._online = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
         self._mailbox = torch.zeros(MAILBOX_ROWS * 512, dtype=torch.int32, device=self.device)
         self._graph_work: dict[tuple[object, int], Work] = {}

@@ -14,7 +14,7 @@ from nsa_plugin.serving.v4.model import is_v41
 def turn_graphs_on(resolved: ResolvedFlags, config: HfConfig) -> None:
     """Only our indexer keeps V4's graphs small, so nothing may leave it to stock."""
     leaves_indexer_to_stock = (
-        config.num_attention_heads > costs.MOST_HEADS * resolved.tp_size
+        config.num_attention_heads > costs.MAX_HEADS * resolved.tp_size
         or resolved.enable_two_batch_overlap
         or resolved.enable_hisparse
         or resolved.enable_deepseek_v4_fp4_indexer

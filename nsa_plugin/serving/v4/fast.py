@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from nsa_plugin.serving import agreement, feature
+from nsa_plugin.serving import feature
 from nsa_plugin.serving.family import refuse_determinism
 from nsa_plugin.serving.feature import FastFeature, FastPath
+from nsa_plugin.serving.ranks import agreement
 from nsa_plugin.serving.stock import flags
 from nsa_plugin.serving.stock.parallel import attention_group
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner

@@ -10,9 +10,9 @@ from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
 from sglang.srt.layers.radix_attention import RadixAttention
 
 from nsa_plugin.kernels.common.cuda import is_hopper
-from nsa_plugin.serving.card import Card
-from nsa_plugin.serving.ranks import Group
-from nsa_plugin.serving.split_costs import Ranks
+from nsa_plugin.serving.gpu import Gpu
+from nsa_plugin.serving.ranks.costs import Ranks
+from nsa_plugin.serving.ranks.group import Group
 from nsa_plugin.serving.stock import flags
 from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner
 from nsa_plugin.serving.v4.costs import INDEXED_RATIO
@@ -41,7 +41,7 @@ class V4Model:
         self.deterministic, self.is_draft = deterministic, runner.is_draft_worker
         self.config, self.flags = runner.model_config.hf_config, flags.resolved(runner.server_args)
         self.device: torch.device = backend.req_to_token.device
-        self.card = Card.of(self.device)
+        self.gpu = Gpu.of(self.device)
         self.top_k: int = runner.model_config.hf_text_config.index_topk
         modules: list[Any] = list(runner.model.modules())
         self.layers = [module for module in modules if isinstance(module, RadixAttention)]
@@ -60,7 +60,7 @@ class V4Model:
         return self.indexers[0].n_heads
 
     def ranks(self) -> Ranks:
-        return Ranks.of(self.group, self.card)
+        return Ranks.of(self.group, self.gpu)
 
     def obstacle(self) -> str | None:
         pool = self.backend.token_to_kv_pool

@@ -35,7 +35,7 @@ class Route:
     """Each request's new tokens, which are the batch's rows."""
     total: tuple[int, ...]
     """Each request's tokens, with its prefix."""
-    banded: frozenset[int]
+    union: frozenset[int]
     """The ratios at which neighbouring rows share enough tokens to attend together."""
     needs_scores: bool
     """Whether any row has more index keys than top-k."""
@@ -59,7 +59,7 @@ def make_route(batch: ForwardBatch, fast: FastPath[V4Model]) -> Route:
         place_of(batch),
         new,
         total,
-        banded=frozenset(() if model.deterministic else {0, 128} | selecting),
+        union=frozenset(() if model.deterministic else {0, 128} | selecting),
         needs_scores=needs_scores,
         split_indexer=may_split
         and costs.splitting_scores_wins(new, total, model.top_k, model.index_heads, model.ranks()),

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nsa_plugin.verify.replays import ReplayVerifier
 
 SAMPLED_ROWS = 4
-MOST_ROWS_HELD = 16
+MAX_ROWS_HELD = 16
 """Holding costs each graph its batch's memory, and copying costs each replay some time. So the
 small graphs, whose replays are short, hold."""
 _RowCheck = Callable[..., list[Comparison]]
@@ -73,7 +73,7 @@ class SpotChecks:
                 check,
                 *samples,
                 turn=op if is_sampling else None,
-                hold=may_hold and is_sampling and len(inputs[0]) <= MOST_ROWS_HELD,
+                hold=may_hold and is_sampling and len(inputs[0]) <= MAX_ROWS_HELD,
             )
         else:
             self._check_now(op, layer, partial(check, *samples))

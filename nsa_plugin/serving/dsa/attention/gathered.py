@@ -62,7 +62,7 @@ class Site(NamedTuple):
 class _Gathered(FastFeature[DsaModel]):
     def obstacle(self) -> str | None:
         heads, kv = self.model.shape.heads, self.model.shape.kv
-        if heads > costs.MOST_GATHERED_HEADS[kv] and not self.model.deterministic:
+        if heads > costs.MAX_GATHERED_HEADS[kv] and not self.model.deterministic:
             return f"stock is faster at {heads} heads a rank with {kv} KV"
         return self.model.attention_obstacle()
 

@@ -103,7 +103,7 @@ class MaskedPrefill(FastFeature[DsaModel]):
             return "deterministic inference takes one kernel for every batch"
         if model.is_draft:
             return "it reuses its prefill's selection as slots"
-        if not 1 < shape.heads <= costs.MOST_MASKED_HEADS:
+        if not 1 < shape.heads <= costs.MAX_MASKED_HEADS:
             return f"stock is faster at {shape.heads} heads a rank"
         if (shape.key_width, shape.value_width) not in KEYS_PER_TILE:
             return f"heads of {shape.key_width} and {shape.value_width} channels"
@@ -152,14 +152,14 @@ class MaskedPrefill(FastFeature[DsaModel]):
             return False
         if not is_in_breakable_cuda_graph():
             return True
-        return sum(batch.new) > costs.MOST_STOCK_GRAPH_TOKENS and not self._graph_obstacle()
+        return sum(batch.new) > costs.MAX_STOCK_GRAPH_TOKENS and not self._graph_obstacle()
 
     def _graph_obstacle(self) -> str | None:
         """Say why the graphs that were captured so far cannot take the masked form."""
         if self._graph_refusal or self._has_paused:
             return self._graph_refusal
         return (
-            f"no breakable one has more than {costs.MOST_STOCK_GRAPH_TOKENS:,} tokens: "
+            f"no breakable one has more than {costs.MAX_STOCK_GRAPH_TOKENS:,} tokens: "
             "see --cuda-graph-max-bs-prefill"
         )
 
@@ -174,7 +174,7 @@ class MaskedPrefill(FastFeature[DsaModel]):
 
     def _pauses(self, tokens: int, batch: ForwardBatch, plan: object) -> bool:
         """Whether the graph that is being captured gets our pause."""
-        if tokens <= costs.MOST_STOCK_GRAPH_TOKENS:
+        if tokens <= costs.MAX_STOCK_GRAPH_TOKENS:
             return False
         if batch.global_num_tokens_cpu is not None:
             self._graph_refusal = "the ranks pad their batches"

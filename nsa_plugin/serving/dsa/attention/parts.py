@@ -48,12 +48,12 @@ class AttentionInParts(FastFeature[DsaModel]):
 
     def applies(self) -> bool:
         heads, kv = self.model.shape.heads, self.model.shape.kv
-        has_many_heads = costs.MOST_GATHERED_HEADS[kv] < heads <= 2 * FLASHMLA_HEADS
+        has_many_heads = costs.MAX_GATHERED_HEADS[kv] < heads <= 2 * FLASHMLA_HEADS
         return self.model.deterministic and self.model.has_rope and has_many_heads
 
     @cached_property
     def flashmla(self) -> UnsplitAttention:
-        return UnsplitAttention(self.model.shape.kv == "FP8", self.model.card.processors)
+        return UnsplitAttention(self.model.shape.kv == "FP8", self.model.gpu.sms)
 
     def warm_up(self) -> None:
         shape = (1, self.model.shape.heads, layout.LATENT + layout.ROPE)

@@ -20,7 +20,7 @@ from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.dsa.protocols import StockMetadata
 from nsa_plugin.serving.dsa.stock import BACKEND, METADATA
 from nsa_plugin.serving.feature import FastFeature
-from nsa_plugin.serving.shares import attend_on_share
+from nsa_plugin.serving.ranks.shares import attend_on_share
 from nsa_plugin.serving.stock.changes import Mark
 from nsa_plugin.serving.stock.seam import calls, reads
 

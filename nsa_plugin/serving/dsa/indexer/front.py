@@ -44,7 +44,7 @@ _IS_FUSED = writes(f"{INDEXER}.use_dsa_indexer_fusion", "It sends V3.2 down GLM'
 _GATES = calls(
     f"{INDEXER}._project_head_gates|_weights_proj_bf16_in_fp32_out", "x", "It projects the gates."
 )
-MOST_ROWS_SIDE_BY_SIDE = 1024
+MAX_ROWS_SIDE_BY_SIDE = 1024
 """With more, each projection fills the GPU by itself."""
 
 
@@ -94,7 +94,7 @@ class IndexerFront(FastFeature[DsaModel]):
 
     def warm_up(self) -> None:
         heads, device = self.model.indexers[0].n_heads, self.model.device
-        many = kernels.MOST_NARROW_ROWS // heads + 1
+        many = kernels.MAX_NARROW_ROWS // heads + 1
         vectors = torch.zeros(many, heads, kernels.WIDTH, dtype=torch.bfloat16, device=device)
         gates = vectors.new_zeros(many, heads, dtype=torch.float32)
         table, gain = gates.new_zeros(1, kernels.ROTARY), gates.new_zeros(kernels.WIDTH)
@@ -185,7 +185,7 @@ class FusedIndexer(stock.Indexer):
         positions, slots = positions[real], forward_batch.out_cache_loc[real]
         # The three projections read different weights, and each leaves most of the GPU idle.
         start = None
-        if enable_dual_stream and len(x) <= MOST_ROWS_SIDE_BY_SIDE and is_capturing(x):
+        if enable_dual_stream and len(x) <= MAX_ROWS_SIDE_BY_SIDE and is_capturing(x):
             start = (self._overlap and self._overlap.hidden_ready()) or now()
         gate_branch, key_branch = (Branch(name, x.device, start) for name in ("gates", "keys"))
         with gate_branch.stream():

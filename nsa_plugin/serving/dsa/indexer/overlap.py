@@ -39,7 +39,7 @@ _NORM = wraps(
     "The indexer's queries can start once the queries' latent is normalised.",
 )
 _SELECT = wraps(f"{INDEXER}.forward", "...", "In decode graphs it runs on a side stream.")
-MOST_ROWS = 256
+MAX_ROWS = 256
 """Streams share no memory, so the scores of this many rows are kept apart from the rest."""
 
 
@@ -106,7 +106,7 @@ class Overlap(FastFeature[DsaModel]):
     ) -> object:
         if (
             batch.forward_mode in MODES
-            and len(positions) <= MOST_ROWS
+            and len(positions) <= MAX_ROWS
             and is_capturing(positions)
             and not _is_in_piecewise_or_breakable_cuda_graph()
             and getattr(get_attn_backend(), "overlap", None) is self

@@ -19,7 +19,7 @@ from nsa_plugin.serving.dsa.indexer.prefill import SplitIndexer
 from nsa_plugin.serving.dsa.indexer.topk import SELECTING, RoutedMetadata
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.feature import FastFeature
-from nsa_plugin.serving.shares import Stripes
+from nsa_plugin.serving.ranks.shares import Stripes
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.stock.seam import Seam, Use, wraps

@@ -43,11 +43,11 @@ class TopkPrefill(Topk):
         changes.wrap(PREFILL_SELECTION, _select)
 
     def serves(self, backend: Any, batch: costs.Prefill) -> bool:
-        is_long = max(batch.total, default=0) > costs.LONGEST_TOPK_ROW
+        is_long = max(batch.total, default=0) > costs.MAX_TOPK_ROW
         return not (is_long and self._leaves_long_rows(backend))
 
     def reports(self) -> list[Report]:
-        longer = f"top-k in prefill past {costs.LONGEST_TOPK_ROW:,} tokens"
+        longer = f"top-k in prefill past {costs.MAX_TOPK_ROW:,} tokens"
         leaves = self._leaves_long_rows(self.model.backend)
         return [Report.running(self.name), *[Report.left(longer, "stock's is faster")] * leaves]
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nsa_plugin.serving.dsa.indexer.topk import RoutedMetadata, Select
-from nsa_plugin.serving.shares import Stripes
+from nsa_plugin.serving.ranks.shares import Stripes
 from nsa_plugin.serving.stock.changes import Mark
 from nsa_plugin.serving.verifier.spot_checks import SAMPLED_ROWS
 from nsa_plugin.verify.comparison import Comparison, compare

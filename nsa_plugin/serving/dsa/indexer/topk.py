@@ -46,8 +46,8 @@ Select = Callable[[torch.Tensor, torch.Tensor, "RoutedMetadata", torch.Tensor], 
 
 class Topk(FastFeature[DsaModel]):
     def obstacle(self) -> str | None:
-        if self.model.top_k > kernel.MOST_K:
-            return f"index_topk is {self.model.top_k}, above {kernel.MOST_K}"
+        if self.model.top_k > kernel.MAX_K:
+            return f"index_topk is {self.model.top_k}, above {kernel.MAX_K}"
         return "the scores are bf16" if flags.is_on("SGLANG_DSA_INDEXER_BF16_LOGITS") else None
 
     def warm_up(self) -> None:
@@ -59,10 +59,10 @@ class TopkDecode(Topk):
     name, part, seams = "exact top-k in decode", "indexer", SELECTING
 
     def serves(self, rows: int) -> bool:
-        return rows <= costs.MOST_TOPK_DECODE_ROWS or self.model.deterministic
+        return rows <= costs.MAX_TOPK_DECODE_ROWS or self.model.deterministic
 
     def reports(self) -> list[Report]:
-        larger = f"top-k in decode above {costs.MOST_TOPK_DECODE_ROWS} rows"
+        larger = f"top-k in decode above {costs.MAX_TOPK_DECODE_ROWS} rows"
         left = [] if self.model.deterministic else [Report.left(larger, "stock's is faster")]
         return [Report.running(self.name), *left]
 

@@ -83,7 +83,7 @@ class PluginBackend(CountedBackend):
         with contextlib.ExitStack() as shown:  # so that the tables which stock allocates are empty
             shown.enter_context(changes.written(self, seams.TOKEN_TABLE, no_tokens))
             if "max_kv_len" in vars(self):
-                shown.enter_context(changes.written(self, seams.LONGEST_CONTEXT, 0))
+                shown.enter_context(changes.written(self, seams.MAX_CONTEXT, 0))
             super().init_cuda_graph_state(max_bs, max_num_tokens)
         pages = -(-self.req_to_token.shape[1] // compat.page_size(self))
         table = self.req_to_token.new_zeros(max_num_tokens, pages) if tables else None

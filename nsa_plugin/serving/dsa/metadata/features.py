@@ -23,7 +23,7 @@ NO_TOKEN_TABLE = writes(
 TOKEN_TABLE = writes(
     f"{BACKEND}.req_to_token", "Stock sees it empty while it allocates its graphs' tables."
 )
-LONGEST_CONTEXT = writes(
+MAX_CONTEXT = writes(
     f"{BACKEND}.max_kv_len|req_to_token", "Newer releases size those tables by this instead."
 )
 OWN_SCHEDULE = writes(
@@ -58,7 +58,7 @@ REPLAY_METADATA = Feature(
         *COUNTING,
         NO_TOKEN_TABLE,
         TOKEN_TABLE,
-        LONGEST_CONTEXT,
+        MAX_CONTEXT,
         OWN_SCHEDULE,
         overrides(
             f"{BACKEND}.init_cuda_graph_state",

@@ -16,7 +16,7 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
 )
 
 from nsa_plugin.serving.feature import FastFeature, Report
-from nsa_plugin.serving.shares import Stripes
+from nsa_plugin.serving.ranks.shares import Stripes
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.batches import MODES
 from nsa_plugin.serving.stock.seam import calls
@@ -64,7 +64,7 @@ class PrefillSelection(Topk):
         self.graphs = graphs.PrefillGraphs(self.model.runner, self.select)
 
     def reports(self) -> list[Report]:
-        longer = f"top-k in prefill past {costs.LONGEST_TOPK_REQUEST:,} tokens"
+        longer = f"top-k in prefill past {costs.MAX_TOPK_REQUEST:,} tokens"
         left = [Report.left(longer, "stock's is faster")] * self._leaves_long_rows()
         return [*super().reports(), *left, self.graphs.report()]
 
@@ -109,7 +109,7 @@ class PrefillSelection(Topk):
         return model.backend.dsa_topk_backend.should_use_topk_v2()
 
     def _is_exact(self, route: Route) -> bool:
-        return max(route.total) <= costs.LONGEST_TOPK_REQUEST or not self._leaves_long_rows()
+        return max(route.total) <= costs.MAX_TOPK_REQUEST or not self._leaves_long_rows()
 
     def _make_plan(self, route: Route, tables: Any) -> _Plan:
         count, group = sum(route.new), self.model.group
@@ -121,8 +121,8 @@ class PrefillSelection(Topk):
         return _Plan(route, self._selection(route, places, tables), stripes)
 
     def _selection(self, route: Route, places: torch.Tensor, tables: Any) -> Selection:
-        processors, device = self.model.card.processors, self.model.device
-        rows = plan_rows(route.new, route.total, places, processors, device)
+        sms, device = self.model.gpu.sms, self.model.device
+        rows = plan_rows(route.new, route.total, places, sms, device)
         return Selection(rows, tables.page_table, self._is_exact(route))
 
     def _check_another_rank(

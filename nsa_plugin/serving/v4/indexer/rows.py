@@ -15,8 +15,8 @@ SCORE_BYTES = 3 * 2**27
 KEY_BYTES = 2**27
 """The most that the gathered keys of one piece take. A request of 1M tokens needs a quarter."""
 _SCORE_ALIGNMENT = 256
-_ROWS_PER_PROCESSOR = 4
-"""DeepGEMM gives a multiprocessor two or four rows at a time."""
+_ROWS_PER_SM = 4
+"""DeepGEMM gives an SM two or four rows at a time."""
 
 
 class Piece(NamedTuple):
@@ -51,7 +51,7 @@ def plan_rows(
     new: Sequence[int],
     total: Sequence[int],
     index: torch.Tensor,
-    processors: int,
+    sms: int,
     device: torch.device,
 ) -> Rows:
     """Describe the rows `index`, an ascending tensor on the host, with one copy to the device."""
@@ -65,7 +65,7 @@ def plan_rows(
         bounds = index.new_tensor([requests.start, requests.stop])
         first, end = torch.searchsorted(request, bounds).tolist()
         longest = int(keys[requests].max())
-        step = _rows_per_slice(longest, processors)
+        step = _rows_per_slice(longest, sms)
         slices = [slice(row, min(row + step, end)) for row in range(first, end, step)]
         pieces.append(Piece(requests, int(keys[requests].sum()), longest, slices))
 
@@ -91,7 +91,7 @@ def _within_key_bytes(keys: Sequence[int]) -> Iterator[slice]:
     yield slice(first, len(keys))
 
 
-def _rows_per_slice(longest: int, processors: int) -> int:
-    """Whole waves of rows keep every multiprocessor busy until a launch ends."""
-    rows, wave = max(1, SCORE_BYTES // (4 * score_width(longest))), processors * _ROWS_PER_PROCESSOR
+def _rows_per_slice(longest: int, sms: int) -> int:
+    """Whole waves of rows keep every SM busy until a launch ends."""
+    rows, wave = max(1, SCORE_BYTES // (4 * score_width(longest))), sms * _ROWS_PER_SM
     return rows // wave * wave or rows

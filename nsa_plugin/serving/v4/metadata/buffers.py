@@ -8,8 +8,8 @@ import torch
 from sglang.kernels.ops.attention.dsv4 import CompressorDecodePlan, CompressorPrefillPlan
 from sglang.srt.layers.attention import deepseek_v4_backend as stock
 
+from nsa_plugin.kernels.metadata.v4_buffers import PAGE_SIZE, WindowLayout, WindowMetadata
 from nsa_plugin.metadata import Mode
-from nsa_plugin.window_metadata import PAGE_SIZE, WindowLayout, WindowMetadata
 
 FIELD_NAMES = {
     "lengths": "seq_lens_casual",

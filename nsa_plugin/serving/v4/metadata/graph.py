@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from nsa_plugin.kernels.metadata.window import build_window_metadata
+from nsa_plugin.kernels.metadata.v4_buffers import WindowBatch, WindowMetadata
+from nsa_plugin.kernels.metadata.v4_metadata import build_window_metadata
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.v4.metadata.buffers import as_stock
-from nsa_plugin.verify.window_metadata import ExpectedWindowMetadata
-from nsa_plugin.window_metadata import WindowBatch, WindowMetadata
+from nsa_plugin.verify.v4_metadata import ExpectedWindowMetadata
 
 GRAPH: changes.Mark[Graph] = changes.Mark("nsa_plugin_graph")
 """On the metadata that is ours to build. An eager batch's is stock's, and has none."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nsa_plugin.kernels.metadata.rejected import PreparedClear
-from nsa_plugin.reference import window_metadata as reference
+from nsa_plugin.reference import v4_metadata as reference
 from nsa_plugin.serving.feature import FastFeature
 from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.seam import wraps

@@ -11,6 +11,7 @@ from typing import Any
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
 from nsa_plugin.counters import BATCHES
+from nsa_plugin.kernels.metadata.v4_buffers import WindowLayout, WindowMetadata
 from nsa_plugin.metadata import Mode
 from nsa_plugin.serving.feature import NO_DECODE_GRAPHS, FastFeature, Report
 from nsa_plugin.serving.stock import changes, flags, release
@@ -23,7 +24,6 @@ from nsa_plugin.serving.v4.metadata.graph import GRAPH, Graph
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.route import FAST
 from nsa_plugin.serving.v4.stock import BACKEND, MODULE, POOL
-from nsa_plugin.window_metadata import WindowLayout, WindowMetadata
 
 _BACKENDS = (BACKEND, f"{MODULE}.DeepseekV4MultiStepBackend")
 _BEFORE_GRAPH = tuple(

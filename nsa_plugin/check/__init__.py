@@ -1,0 +1,1 @@
+"""What `nsa-plugin check` runs: the cases of each op, their guarded memory, and stock's kernels."""
