@@ -26,6 +26,11 @@ def hopper_lines():
                 yield Line(f"{path.stem}-{line['hw']}-{index}", model, _flags(line), line["env"])
 
 
+def tensor_parallel_lines():
+    """Return the lines that the plugin speeds up. In the others, each rank has all heads."""
+    return [line for line in hopper_lines() if "--attn-dp-size" not in line.flags]
+
+
 def _flags(line):
     words = " ".join(shlex.split(line["command"].replace("\\\n", " "))).partition("sglang serve")[2]
     return re.sub(r"--(model-path|host|port) \S+", "", words)
