@@ -31,6 +31,34 @@ def compare(
     return Comparison(differs, explain)
 
 
+def compare_large(
+    place: Place,
+    name: str,
+    expected: torch.Tensor,
+    actual: torch.Tensor,
+    wrong: torch.Tensor,
+    row_numbers: torch.Tensor | None = None,
+    note: str = "",
+) -> Comparison:
+    """Like `compare` for matrices, but only the first wrong entry and the count are kept.
+
+    All the comparisons of a replay live until its verdict is read, so copies for every layer could
+    take gigabytes. `row_numbers` says what a report calls each row, by default its index.
+    """
+    count, width = wrong.sum(dtype=torch.int32), wrong.shape[1]
+    if not wrong.numel():
+        return Comparison(count > 0, lambda: None)
+    first = wrong.flatten().view(torch.uint8).argmax(0, keepdim=True)
+    row = first // width if row_numbers is None else row_numbers[first // width]
+    values = expected.take(first), actual.take(first)
+
+    def explain() -> VerificationError:
+        entry = int(row), int(first) % width, values[0].item(), values[1].item()
+        return VerificationError(*place, name, *entry, int(count), note)
+
+    return Comparison(count > 0, explain)
+
+
 class Verdict:
     """Whether any of the comparisons failed. Making it does not wait for the device."""
 

@@ -16,8 +16,8 @@ from nsa_plugin.verify.comparison import Comparison, Verdict
 from nsa_plugin.verify.dump import save_dump
 from nsa_plugin.verify.report import VerificationError
 
-Check = Callable[[], Sequence[Comparison] | None]
-"""It returns its comparisons, or waits for them itself and raises `VerificationError`."""
+Check = Callable[[], Sequence[Comparison]]
+"""It starts its comparisons on the device, and returns them without waiting."""
 MAX_REPORTS = 20
 """One worker logs and dumps this many mismatches. Later ones are only counted."""
 logger = logging.getLogger("nsa_plugin")
@@ -122,7 +122,7 @@ class ReplayVerifier:
     def _run(self, checks: Sequence[Check]) -> Verdict:
         counters.CHECKS.add()
         with self._around_checks():
-            return Verdict([comparison for check in checks for comparison in check() or ()])
+            return Verdict([comparison for check in checks for comparison in check()])
 
     def _report(self, error: VerificationError) -> None:
         error.origin = origin.describe()

@@ -11,7 +11,8 @@ from nsa_plugin.check.arena import Arena, CheckFailure, expect_close
 from nsa_plugin.check.cases.compress import Step, Trace, cache_shape, paged_plan, random_weights
 from nsa_plugin.kernels.compress import compress_into_cache, kernel
 from nsa_plugin.reference.compress import bias_as_loaded, compress_sequence, read_cache
-from nsa_plugin.verify.in_graph import check_compress
+from nsa_plugin.verify.comparison import confirm
+from nsa_plugin.verify.compress import check_compress
 
 
 def test_the_reference_against_the_definition_channel_by_channel():
@@ -203,7 +204,7 @@ def test_the_replay_check_passes_a_right_step_and_names_a_wrong_one(ratio, head,
 
     def check():
         fixed = (("decode", 2, None), "layer 1", state, cache, page_size, (*weights, 1e-6))
-        check_compress(*fixed, kv_score, out_loc, groups, writes)
+        confirm(check_compress(*fixed, kv_score, out_loc, groups, writes))
 
     step(*weights)
     check()
@@ -299,7 +300,7 @@ def cached_step(arena, prefix, new, head=512):
     fixed = (("target_verify", 1, None), "layer 1", state, cache, page_size, (*weights, 1e-6))
     return SimpleNamespace(
         run=lambda: compress_into_cache(*arguments, ratio=4, page_size=page_size, disjoint=True),
-        check=lambda: check_compress(*fixed, kv_score, out_loc, groups, writes),
+        check=lambda: confirm(check_compress(*fixed, kv_score, out_loc, groups, writes)),
         kv_score=kv_score,
         cache=cache,
     )

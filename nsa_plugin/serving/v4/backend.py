@@ -19,7 +19,7 @@ from nsa_plugin.serving.route import WORK, Work
 from nsa_plugin.serving.stock.batches import MODES
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.v4 import stock as compat
-from nsa_plugin.verify.in_graph import check_compress
+from nsa_plugin.verify.compress import check_compress
 from nsa_plugin.verify.report import Place
 
 if TYPE_CHECKING:

@@ -31,7 +31,7 @@ from nsa_plugin.serving.route import Work
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.batches import MODES, graph_batch
 from nsa_plugin.serving.stock.protocols import ForwardBatch, ForwardMode
-from nsa_plugin.verify.in_graph import check_slots
+from nsa_plugin.verify.slots import check_slots
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.verifier.graphs import GraphWatcher
