@@ -12,11 +12,11 @@ from pathlib import Path
 import safetensors
 import safetensors.torch
 
-from nsa_plugin.verify.report import Evidence, VerificationError
+from nsa_plugin.verify.report import Evidence, EvidenceKind, VerificationError
 
 FORMAT = "nsa_plugin.dump"
-VERSION = 2
-"""The newest. A dump has the oldest that can hold it, so that older releases read most."""
+VERSION = 3
+"""The version of the file's layout. What its tensors mean is told by the header's `kind`."""
 MAX_DUMPS = 200
 """In one directory, so that a server which fails and restarts for ever cannot fill a disk."""
 _NUMBER = (int, float)
@@ -43,7 +43,8 @@ def save_dump(error: VerificationError, directory: Path) -> Path:
     tensors = {name: t.cpu().contiguous().clone() for name, t in error.evidence.tensors.items()}
     header = {
         "format": FORMAT,
-        "version": str(error.evidence.version),
+        "version": str(VERSION),
+        "kind": error.evidence.kind.value,
         "report": json.dumps(dataclasses.asdict(error)),
         "settings": json.dumps(error.evidence.settings),
         "origin": json.dumps(error.origin),
@@ -79,13 +80,28 @@ def load_dump(path: Path) -> VerificationError:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         error = VerificationError(**json.loads(header["report"]))
         settings = {**json.loads(header["settings"])}
-        error.evidence = Evidence(settings, tensors, int(header["version"]))
+        error.evidence = Evidence(settings, tensors, _kind(path, header, has_tensors=bool(tensors)))
         error.origin = {**json.loads(header.get("origin", "{}"))}
     except safetensors.SafetensorError as cause:
         raise DumpError(f"{path} is truncated, or is not a safetensors file ({cause})") from cause
     except (KeyError, TypeError, json.JSONDecodeError) as cause:
         raise DumpError(f"{path} is a damaged dump: its header is incomplete ({cause})") from cause
-    for name, kind in _REPORT_TYPES.items():
-        if not isinstance(getattr(error, name), kind):
+    for name, types in _REPORT_TYPES.items():
+        if not isinstance(getattr(error, name), types):
             raise DumpError(f"{path} is a damaged dump: its {name} is {getattr(error, name)!r}")
     return error
+
+
+def _kind(path: Path, header: dict[str, str], has_tensors: bool) -> EvidenceKind:
+    """Versions 1 and 2 have no `kind`: there the version itself tells the families apart."""
+    if header["version"] == "1":
+        return EvidenceKind.DSA_METADATA if has_tensors else EvidenceKind.REPORT
+    if header["version"] == "2":
+        return EvidenceKind.V4_METADATA
+    try:
+        return EvidenceKind(header["kind"])
+    except ValueError as cause:
+        raise DumpError(
+            f"{path} is a dump of kind {header['kind']!r}, which this release does not know: "
+            "upgrade nsa-plugin"
+        ) from cause

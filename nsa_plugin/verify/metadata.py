@@ -12,7 +12,13 @@ from nsa_plugin.kernels.metadata.checks import check_batch, check_metadata
 from nsa_plugin.metadata import TABLES, TOPK_LIMITS, Metadata, TopkLimits
 from nsa_plugin.reference import metadata as reference
 from nsa_plugin.verify.comparison import Comparison, confirm
-from nsa_plugin.verify.report import Evidence, Place, VerificationError, first_difference
+from nsa_plugin.verify.report import (
+    Evidence,
+    EvidenceKind,
+    Place,
+    VerificationError,
+    first_difference,
+)
 
 SCHEDULES = ("indexer_schedule", "topk_plan", "flashmla_metadata", "flashmla_num_splits")
 
@@ -116,7 +122,7 @@ class ExpectedMetadata:
                 self._explain_row(error, expected[error.row], actual[error.row])
             else:
                 tensors = self._inputs | {"expected": expected, "actual": actual}
-                error.evidence = Evidence(self._settings, tensors)
+                error.evidence = Evidence(self._settings, tensors, EvidenceKind.DSA_METADATA)
         return error
 
     def _explain_row(
@@ -135,7 +141,7 @@ class ExpectedMetadata:
         # A token table's live entries are the request's slots themselves.
         slots = self._slots[request : request + 1] if every > 1 else expected[None]
         tensors |= {"slots": slots[:, :keep], "expected": expected[:keep], "actual": actual[:keep]}
-        error.evidence = Evidence(self._settings, tensors)
+        error.evidence = Evidence(self._settings, tensors, EvidenceKind.DSA_METADATA)
 
 
 def reference_schedules(

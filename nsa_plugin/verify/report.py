@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,14 +59,22 @@ class VerificationError(RuntimeError):
         return type(self), fields, {"dump_path": self.dump_path, "origin": self.origin}
 
 
+class EvidenceKind(Enum):
+    """What a failure's settings and tensors describe. Dumps store these values."""
+
+    REPORT = "report"
+    """There are none, because the inputs are addresses or come from prompts."""
+    DSA_METADATA = "dsa_metadata"
+    V4_METADATA = "v4_metadata"
+
+
 @dataclass
 class Evidence:
     """What it takes to reproduce a failure: lengths and slot numbers, never prompt content."""
 
     settings: dict[str, int] = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    version: int = 1
-    """The dump format that says what they mean. DeepSeek-V4's metadata came with 2."""
+    kind: EvidenceKind = EvidenceKind.REPORT
 
 
 def first_difference(

@@ -12,10 +12,16 @@ from nsa_plugin.kernels.metadata.build import build_metadata
 from nsa_plugin.kernels.metadata.v4_metadata import build_window_metadata
 from nsa_plugin.metadata import TABLES, Metadata, Mode
 from nsa_plugin.reference import metadata as reference
-from nsa_plugin.reference import v4_metadata as window_reference
+from nsa_plugin.reference import v4_metadata as v4_reference
 from nsa_plugin.verify import v4_metadata
 from nsa_plugin.verify.metadata import SCHEDULES
-from nsa_plugin.verify.report import Evidence, Place, VerificationError, first_difference
+from nsa_plugin.verify.report import (
+    Evidence,
+    EvidenceKind,
+    Place,
+    VerificationError,
+    first_difference,
+)
 
 _MAX_DRAFT_TOKENS, _MAX_ROWS, _MAX_TOKENS = 256, 2**16, 2**25
 """Far above any server's. They keep a damaged header from costing hours, or all memory."""
@@ -30,9 +36,16 @@ class Reproduction:
 
 
 def reproduce(recorded: VerificationError) -> Reproduction:
-    """Rebuild the failed field. Schedules keep the library's values that the dump holds."""
-    if recorded.evidence.version == v4_metadata.DUMP_VERSION:
-        return _reproduce_v4_metadata(recorded)
+    """Rebuild the failed field. A dump that holds only a report raises `KeyError`."""
+    by_kind = {
+        EvidenceKind.DSA_METADATA: _reproduce_dsa_metadata,
+        EvidenceKind.V4_METADATA: _reproduce_v4_metadata,
+    }
+    return by_kind[recorded.evidence.kind](recorded)
+
+
+def _reproduce_dsa_metadata(recorded: VerificationError) -> Reproduction:
+    """Schedules keep the library's values that the dump holds."""
     tensors, name = recorded.evidence.tensors, recorded.field
     expected, actual = tensors["expected"], tensors["actual"]
     _check_sizes(recorded.evidence)
@@ -50,7 +63,7 @@ def reproduce(recorded: VerificationError) -> Reproduction:
 
 
 def _reproduce_v4_metadata(recorded: VerificationError) -> Reproduction:
-    expected = v4_metadata.rebuild_row(recorded, window_reference.build_window_metadata)
+    expected = v4_metadata.rebuild_row(recorded, v4_reference.build_window_metadata)
     place = Place(recorded.mode, recorded.batch_size, recorded.draft_step)
     actual = recorded.evidence.tensors["actual"]
     error = first_difference(place, recorded.field, expected[None], actual[None])

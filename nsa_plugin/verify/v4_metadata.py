@@ -20,9 +20,14 @@ from nsa_plugin.kernels.metadata.v4_metadata import MAX_ROWS, check_layout
 from nsa_plugin.metadata import Mode
 from nsa_plugin.reference import v4_metadata as reference
 from nsa_plugin.verify.comparison import Comparison
-from nsa_plugin.verify.report import Evidence, Place, VerificationError, first_difference
+from nsa_plugin.verify.report import (
+    Evidence,
+    EvidenceKind,
+    Place,
+    VerificationError,
+    first_difference,
+)
 
-DUMP_VERSION = 2
 _MAX_ENTRIES = 2**27
 """Far above any server's tables. It keeps a damaged dump from taking all memory."""
 
@@ -105,7 +110,8 @@ class ExpectedWindowMetadata:
             "expected": expected[error.row].reshape(-1),
             "actual": actual[error.row].reshape(-1),
         }
-        error.evidence = Evidence(settings | {"request": request}, tensors, DUMP_VERSION)
+        settings["request"] = request
+        error.evidence = Evidence(settings, tensors, EvidenceKind.V4_METADATA)
         return error
 
 

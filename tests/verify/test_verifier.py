@@ -81,7 +81,7 @@ def test_every_nth_replay_is_checked_for_each_owner(tmp_path):
     for turn in range(7):
         for kind in ("draft", "verify", "extend"):
             if verifier.is_due(kind):
-                verifier.expect(kind, kind, [lambda turn=turn: ran.append(turn)])
+                verifier.expect(kind, kind, [lambda turn=turn: ran.append(turn) or []])
             verifier.after_replay()
     assert ran == [0] * 3 + [3] * 3 + [6] * 3
     assert (verifier.replays, verifier.verified) == (21, {"draft": 3, "verify": 3, "extend": 3})
@@ -116,7 +116,9 @@ def test_unreadable_dumps_get_a_clear_message(arena, tmp_path, capsys):
         "truncated": good[:-9],
         "not a safetensors file": b"",
         "not an nsa-plugin dump": safetensors.torch.save({"weight": torch.ones(2)}),
-        "version 3": good.replace(b'"version":"1"', b'"version":"3"'),
+        "version 4": good.replace(b'"version":"3"', b'"version":"4"'),
+        "kind 'xyz_metadata'": good.replace(b'"dsa_metadata"', b'"xyz_metadata"'),
+        "incomplete ('kind')": good.replace(b'"kind"', b'"kine"'),
         "header is incomplete": good.replace(b'"report"', b'"retort"'),
         "tensors do not fit": good.replace(b'"slots"', b'"slats"'),
     }
