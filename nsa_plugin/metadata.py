@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
+
 MAX_LENGTH = 2**30
 """Request lengths are clamped to [0, MAX_LENGTH]."""
 
@@ -114,7 +116,7 @@ class Metadata:
             seqlens_expanded=zeros(rows),
             sparse_seqlens=zeros(rows),
             sparse_cu_seqlens_k=zeros(rows + 1),
-            page_table=zeros(rows, -(-max_seq_len // page_size)),
+            page_table=zeros(rows, cdiv(max_seq_len, page_size)),
             token_table=zeros(rows, max_seq_len) if token_table else None,
         )
 

@@ -85,7 +85,7 @@ LATENT_FP8 = CacheLayout(nope_channels=512, rope_channels=64, group_channels=128
 """Their FP8 KV cache has 656 bytes a token, with four float32 scales."""
 
 LATENT_NOPE = CacheLayout(nope_channels=512, rope_channels=0)
-"""GLM-5.3-Flash's KV cache has 512 bf16 values a token, and no rotary part."""
+"""GLM-5.3-Flash's KV cache has 512 bf16 values a token, and no rotary channels."""
 
 V4_FP8 = CacheLayout(
     nope_channels=448, rope_channels=64, group_channels=64, scale_bytes=8, scales_end_page=True

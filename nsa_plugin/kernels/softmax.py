@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common.checks import FLOAT, check_int, check_tensor, claim_output
 from nsa_plugin.kernels.common.launch import (
     PreparedLaunch,
@@ -126,7 +127,7 @@ def _run(x: torch.Tensor, probs: Any, logprobs: Any) -> tuple[torch.Tensor, torc
     rows, width = x.shape
     if not rows * width:
         return probs, logprobs
-    chunks, stride, inplace = -(-width // CHUNK), x.stride(0), probs is x or logprobs is x
+    chunks, stride, inplace = cdiv(width, CHUNK), x.stride(0), probs is x or logprobs is x
     partials = x.new_empty(rows * chunks * 2, dtype=torch.float32)
     tensors = (x, partials, probs, logprobs)
     key = (

@@ -119,8 +119,8 @@ def as_fp8_rows(k_nope: torch.Tensor, k_rope: torch.Tensor) -> torch.Tensor:
     peaks = groups.abs().amax(2, keepdim=True)
     scales = (peaks / 448).clamp(min=torch.finfo(torch.float32).tiny).where(peaks != 0, 0)
     codes = (groups / scales.where(scales != 0, 1)).to(torch.float8_e4m3fn)
-    parts = (codes.flatten(1), scales.flatten(1), k_rope.contiguous())
-    return torch.cat([part.view(torch.uint8) for part in parts], 1)
+    fields = (codes.flatten(1), scales.flatten(1), k_rope.contiguous())
+    return torch.cat([field.view(torch.uint8) for field in fields], 1)
 
 
 def store_fp8_kv(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.metadata import MAX_LENGTH, TABLES, TOPK_LIMITS, Metadata, Mode, TopkLimits
 
 
@@ -29,7 +30,7 @@ def build_metadata(
     length_offset: int = 0,
     topk_limits: TopkLimits = TOPK_LIMITS,
 ) -> None:
-    """Write lengths, offsets and the live part of the tables, and the schedules but FlashMLA's."""
+    """Write lengths, offsets and the tables' live entries, and the schedules but FlashMLA's."""
     for item in [out] if isinstance(out, Metadata) else out:
         cache = seq_lens.clamp(0, MAX_LENGTH).int() + length_offset
         if item.mode is Mode.TARGET_VERIFY:
@@ -57,8 +58,8 @@ def build_metadata(
                 entries = request_slots(req_to_token, req_pool_indices[owner], every) // every
                 first_token = torch.arange(entries.shape[1], device=cache.device) * every
                 live = first_token < (cache[owner] * used)[:, None]
-                part = table[:, : entries.shape[1]]
-                part.copy_(torch.where(live, entries, part))
+                columns = table[:, : entries.shape[1]]
+                columns.copy_(torch.where(live, entries, columns))
         for name, entries in schedules(item, lengths, topk_limits).items():
             getattr(item, name)[: len(entries)] = entries
 
@@ -105,7 +106,7 @@ def _cache_length_by_row(metadata: Metadata) -> torch.Tensor:
 
 def indexer_schedule(lengths: Sequence[int], workers: int) -> list[tuple[int, int]]:
     """Deal out 256-token segments in order; the last workers get one more than the first."""
-    segments = [(row, k) for row, length in enumerate(lengths) for k in range(-(-length // 256))]
+    segments = [(row, k) for row, length in enumerate(lengths) for k in range(cdiv(length, 256))]
     each, extra = divmod(len(segments), workers)
     schedule, dealt = [], 0
     for worker in range(workers + 1):

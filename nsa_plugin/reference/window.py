@@ -24,8 +24,10 @@ def window_sparse_attention(
     result = torch.zeros_like(q, dtype=torch.float64)
     for first in range(0, len(q), _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)
-        parts = [_selected(rows, *source) for source in (window, compressed) if source is not None]
-        tokens, skipped = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+        selected = [
+            _selected(rows, *source) for source in (window, compressed) if source is not None
+        ]
+        tokens, skipped = (torch.cat(each, 1) for each in zip(*selected, strict=True))
         scores = (q[rows].double() @ tokens.mT * scale).masked_fill(skipped[:, None], -torch.inf)
         sink = sinks.double()[:, None].expand(len(scores), -1, 1)
         weights = torch.cat([scores, sink], 2).softmax(2)[..., :-1]
@@ -51,7 +53,7 @@ def _selected(
     return tokens.view(*own.shape, 512).masked_fill_(skipped[..., None], 0), skipped
 
 
-def _parts(cache: torch.Tensor, page_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _tokens_and_scales(cache: torch.Tensor, page_size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Return views of a cache's [pages, page_size, 576] tokens and [pages, page_size, 8] scales."""
     data = cache.view(torch.uint8)
     tokens, scales = data[:, : page_size * 576], data[:, page_size * 576 : page_size * 584]
@@ -60,7 +62,8 @@ def _parts(cache: torch.Tensor, page_size: int) -> tuple[torch.Tensor, torch.Ten
 
 def read_tokens(cache: torch.Tensor, page_size: int, slots: torch.Tensor) -> torch.Tensor:
     """Return the [len(slots), 512] values that these slots stand for."""
-    data, exponents = (p[slots // page_size, slots % page_size] for p in _parts(cache, page_size))
+    page, nth = slots // page_size, slots % page_size
+    data, exponents = (each[page, nth] for each in _tokens_and_scales(cache, page_size))
     scales = torch.exp2(exponents[:, :7].double() - 127).repeat_interleave(64, 1)
     plain = data[:, :448].view(torch.float8_e4m3fn).double() * scales
     return torch.cat([plain, data[:, 448:].view(torch.bfloat16).double()], 1)
@@ -74,6 +77,7 @@ def write_tokens(
     exponents = (groups.abs().amax(2) / 448).log2().ceil().clamp(min=-126)
     codes = (groups / torch.exp2(exponents)[..., None]).to(torch.float8_e4m3fn).flatten(1)
     rotary = values[:, 448:].bfloat16().contiguous()
-    (tokens, scales), page, nth = _parts(cache, page_size), slots // page_size, slots % page_size
+    tokens, scales = _tokens_and_scales(cache, page_size)
+    page, nth = slots // page_size, slots % page_size
     tokens[page, nth] = torch.cat([codes.view(torch.uint8), rotary.view(torch.uint8)], 1)
     scales[page, nth, :7] = (exponents + 127).to(torch.uint8)

@@ -36,17 +36,17 @@ class Copier:
             groups[each.shape[:-1], each.dtype].append(index)
         columns: dict[int, torch.Tensor] = {}
         for members in groups.values():
-            parts = self._side_by_side((owner, members[0]), [rows[index] for index in members])
-            columns.update(zip(members, parts, strict=True))
+            copies = self._side_by_side((owner, members[0]), [rows[index] for index in members])
+            columns.update(zip(members, copies, strict=True))
         return [Copy(columns[index], t.dtype, t.shape) for index, t in enumerate(tensors)]
 
-    def _side_by_side(self, owner: Hashable, parts: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        key, size = (owner, parts[0].dtype), sum(part.numel() for part in parts)
+    def _side_by_side(self, owner: Hashable, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        key, size = (owner, tensors[0].dtype), sum(tensor.numel() for tensor in tensors)
         if key not in self._memory or len(self._memory[key]) < size:
-            self._memory[key] = parts[0].new_empty(size)
-        widths = [part.shape[-1] for part in parts]
-        out = self._memory[key][:size].view(*parts[0].shape[:-1], sum(widths))
-        return torch.cat(parts, -1, out=out).split(widths, -1)
+            self._memory[key] = tensors[0].new_empty(size)
+        widths = [tensor.shape[-1] for tensor in tensors]
+        out = self._memory[key][:size].view(*tensors[0].shape[:-1], sum(widths))
+        return torch.cat(tensors, -1, out=out).split(widths, -1)
 
 
 def _as_rows(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.metadata.checks import check_batch, check_metadata
 from nsa_plugin.metadata import TABLES, TOPK_LIMITS, Metadata, TopkLimits
 from nsa_plugin.reference import metadata as reference
@@ -133,7 +134,7 @@ class ExpectedMetadata:
         counts = self._inputs.get("extend_lens", torch.full((self._place.batch_size,), width))
         request = int((counts.clamp(0, width).cumsum(0) <= error.row).sum())
         every = self.metadata.page_size if error.field == "page_table" else 1
-        live = -(-int(self.metadata.cache_seqlens[request : request + 1].sum()) // every)
+        live = cdiv(int(self.metadata.cache_seqlens[request : request + 1].sum()), every)
         if error.column >= live:
             error.note = "a write outside the live region"
         keep = max(live, int((expected != actual).nonzero().max()) + 1)

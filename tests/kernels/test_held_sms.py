@@ -76,7 +76,7 @@ def runs_beside(spinner, device):
 
 
 @pytest.mark.gpu
-def test_clusters_that_expect_held_SMs_run_beside_them(spinner, expect_held, device):
+def test_clusters_that_expect_held_sms_run_beside_them(spinner, expect_held, device):
     is_wide = sparse_mla.choose_plan(ROWS, 8, False, None, device).splits == 16
     ran_unwarned = runs_beside(spinner, device)
     expect_held(HELD)

@@ -38,7 +38,7 @@ def test_an_h20_gets_clusters_that_fit_and_the_same_fixed_splits(fp8, gpu):
         assert fixed == {8}
 
 
-def test_fewer_SMs_fill_with_fewer_rows(gpu):
+def test_fewer_sms_fill_with_fewer_rows(gpu):
     assert sparse_mla.choose_plan(20, 16, False, None, gpu(132, 16)).splits == 8
     assert sparse_mla.choose_plan(20, 16, False, None, gpu(78, 10)).splits == 4
 
@@ -49,7 +49,7 @@ def test_the_topk_takes_the_widest_cluster_that_fits(gpu):
 
 
 @pytest.mark.parametrize(("limits", "widest"), [((132, 16), 8), ((78, 10), 4), ((32, 6), 1)])
-def test_clusters_fit_beside_32_held_SMs(limits, widest, gpu, monkeypatch):
+def test_clusters_fit_beside_32_held_sms(limits, widest, gpu, monkeypatch):
     monkeypatch.setattr(cuda, "_held_sms", 32)
     device = gpu(*limits)
     assert sparse_mla.choose_plan(1, 16, True, None, device).splits == widest

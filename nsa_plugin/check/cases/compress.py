@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.check.arena import Arena, expect_close, expect_equal, expect_within
 from nsa_plugin.check.cases.case import Case
 from nsa_plugin.kernels.compress import TOKEN_BYTES
@@ -56,7 +57,7 @@ def cache_shape(ratio: int, head: int, slots: int) -> tuple[int, int, int]:
     """Return the pages, the bytes of a page and the page size that SGLang would use."""
     page_size = 256 // ratio
     size = page_size * TOKEN_BYTES[head]
-    return slots // page_size + 1, size if head == 128 else -(-size // 576) * 576, page_size
+    return slots // page_size + 1, size if head == 128 else cdiv(size, 576) * 576, page_size
 
 
 @dataclass(frozen=True)

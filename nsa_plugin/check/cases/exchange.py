@@ -15,7 +15,7 @@ HEADS, SLOTS = 3, 40
 
 
 def _pack(kernel: Callable, arena: Arena, rows: int, ranks: int, rope: int = 64) -> None:
-    """The two parts are strided as a layer leaves them."""
+    """Both tensors are strided as a layer leaves them."""
     q_nope = arena.input("q_nope", arena.normal(HEADS, rows, 512).bfloat16()).transpose(0, 1)
     q_rope = arena.input("q_rope", arena.normal(rows, HEADS, 192).bfloat16())[..., 192 - rope :]
     expected = attention.pack_queries(q_nope, q_rope, ranks)

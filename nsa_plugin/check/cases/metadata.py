@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.check.arena import POISON, Arena, expect_equal
 from nsa_plugin.check.cases.case import Case
 from nsa_plugin.metadata import TABLES, TOPK_LIMITS, Metadata, Mode, TopkLimits
@@ -17,7 +18,7 @@ from nsa_plugin.verify.metadata import SCHEDULES, verify_metadata
 
 def shuffled_pool(arena: Arena, rows: int, width: int, page_size: int = 64) -> torch.Tensor:
     """Return a `req_to_token` whose pages lie in random order."""
-    pages = arena.permutation(rows * -(-width // page_size)).view(rows, -1, 1) + 1
+    pages = arena.permutation(rows * cdiv(width, page_size)).view(rows, -1, 1) + 1
     slots = pages * page_size + torch.arange(page_size, dtype=torch.int32)
     return arena.input("req_to_token", slots.flatten(1)[:, :width])
 

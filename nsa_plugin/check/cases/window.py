@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.check.arena import Arena, expect_close, expect_equal
 from nsa_plugin.check.cases.case import Case
 from nsa_plugin.kernels.attention.cache_rows import CacheRows
@@ -69,7 +70,7 @@ class Source:
         sizes = self.sizes * (2 * torch.rand(len(used), 8, 1, generator=arena.random) - 1)
         tokens = (arena.normal(len(used), 8, 64) * 2**sizes).flatten(1)
         tokens[5::13, :448] = 0
-        page_bytes = -(-self.page_size * 584 // 576) * 576
+        page_bytes = cdiv(self.page_size * 584, 576) * 576
         cache = torch.full((CACHE_SLOTS // self.page_size, page_bytes), NAN_BYTE, dtype=torch.uint8)
         reference.write_tokens(cache, self.page_size, used, tokens)
         cache = arena.input(f"{name}.cache", cache)

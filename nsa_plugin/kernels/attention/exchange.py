@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common.checks import BF16, check_int, check_tensor
 from nsa_plugin.kernels.common.launch import launch
 
@@ -56,12 +57,12 @@ def pack_queries(q_nope: torch.Tensor, q_rope: torch.Tensor, ranks: int) -> torc
     (rows, heads, latent), device = q_nope.shape, q_nope.device
     check_tensor("q_rope", q_rope, (rows, heads, None), BF16, device, strided=True)
     check_int("ranks", ranks, 1)
-    block, rope = triton.cdiv(rows, ranks), q_rope.shape[2]
+    block, rope = cdiv(rows, ranks), q_rope.shape[2]
     out = q_nope.new_empty(ranks, heads, block, latent + rope)
     if out.numel():
         launch(
             _pack_kernel,
-            (triton.cdiv(block, _ROWS), heads, ranks),
+            (cdiv(block, _ROWS), heads, ranks),
             device,
             q_nope=q_nope,
             q_rope=q_rope,

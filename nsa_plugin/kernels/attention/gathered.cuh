@@ -17,7 +17,7 @@
 constexpr int WARPS = 4, THREADS = 32 * WARPS, TILE = 32, VALUE_CHANNELS = 512;
 constexpr bool SCALED = GROUP_CHANNELS > 0;  // the plain channels are FP8
 constexpr bool ROPE_IS_VALUE = NOPE_CHANNELS < VALUE_CHANNELS;
-constexpr int RESIDENT = SCALED && HEADS == 8 ? 3 : 2;  // blocks an SM, without spills
+constexpr int RESIDENT = SCALED && HEADS == 8 ? 3 : 2;  // blocks on each SM, without spills
 constexpr int OCTETS = HEADS / 8;  // an MMA has eight columns
 constexpr int STEPS = NOPE_CHANNELS / WARPS / 16;  // and is 16 channels deep
 constexpr int CHANNEL_BYTES = NOPE_BYTES / NOPE_CHANNELS;
@@ -156,10 +156,10 @@ DEVICE void measure(const u8* tile, bool skipped, Exchange& exchange) {
     ((float*)&exchange.sizes[lane() % 8])[lane() / 8] = skipped ? minus_infinity() : size;
 }
 
-// Write this warp's part of the tile's scores.
+// Write this warp's share of the tile's scores.
 DEVICE void score(const Queries& q, const u8* tile, Exchange& exchange) {
   u32 base = offset_of(tile), by_halves = base + lane() % 16 * PITCH + lane() / 16 * 16;
-  float parts[RUNS][2][OCTETS][4] = {};
+  float by_run[RUNS][2][OCTETS][4] = {};
   UNROLL for (int step = 0; step < STEPS; ++step) {
     u32 bytes[4], keys[4], at = CHANNEL_BYTES * channel_of(step);
     if (SCALED) load_matrices(bytes, base + lane() * PITCH + at);
@@ -172,10 +172,10 @@ DEVICE void score(const Queries& q, const u8* tile, Exchange& exchange) {
       }
       UNROLL for (int o = 0; o < OCTETS; ++o)
         (SCALED ? product_fp16 : product_bf16)(
-            parts[run_of(step)][half][o], keys, q.plain[o][step][0], q.plain[o][step][1]);
+            by_run[run_of(step)][half][o], keys, q.plain[o][step][0], q.plain[o][step][1]);
     }
   }
-  auto& sums = parts[0];
+  auto& sums = by_run[0];
   UNROLL for (int half = 0; half < 2; ++half) {
     u32 keys[4];
     if (ROPE_CHANNELS)
@@ -185,7 +185,7 @@ DEVICE void score(const Queries& q, const u8* tile, Exchange& exchange) {
         int token = 16 * half + i / 2 * 8 + lane() / 4;
         float sum = sums[half][o][i] * scale_of(tile, token, 0);
         UNROLL for (int run = 1; run < RUNS; ++run)
-          sum = fmaf(parts[run][half][o][i], scale_of(tile, token, run), sum);
+          sum = fmaf(by_run[run][half][o][i], scale_of(tile, token, run), sum);
         sums[half][o][i] = sum * q.unit[o][i % 2];
       }
       if (ROPE_CHANNELS) product_bf16(sums[half][o], keys, q.rope[o][0], q.rope[o][1]);
@@ -206,8 +206,8 @@ struct Softmax {
     int head = threadIdx.x / 8, token = threadIdx.x % 8;
     float scores[4] = {};
     UNROLL for (int w = 0; w < WARPS; ++w) {
-      float4 part = exchange.scores[w][head][token];
-      scores[0] += part.x, scores[1] += part.y, scores[2] += part.z, scores[3] += part.w;
+      float4 share = exchange.scores[w][head][token];
+      scores[0] += share.x, scores[1] += share.y, scores[2] += share.z, scores[3] += share.w;
     }
     float4 own = exchange.sizes[token];
     float sizes[4] = {own.x, own.y, own.z, own.w};
@@ -383,7 +383,7 @@ DEVICE void merge(const Arguments& a, const Exchange& exchange, i64 row, int spl
   if (SPLITS > 1) cluster_leave();
 }
 
-// The attending warps' part. Of `Arguments`, it reads `out` with its strides, `heads`, `splits` and
+// The attending warps' work. Of `Arguments`, it reads `out` with its strides, `heads`, `splits` and
 // `scale_log2`. With SINKS, these warps have written `sinks_log2`.
 template <bool SINKS, class Arguments>
 DEVICE void attend(const Arguments& a, const Queries& queries, int tiles, Exchange& exchange,

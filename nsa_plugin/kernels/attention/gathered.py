@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common import cuda
 from nsa_plugin.kernels.layouts import CacheLayout
 
@@ -22,7 +22,7 @@ class Plan(NamedTuple):
     """So many blocks share a row's selection. This alone changes the result's bits."""
 
     def grid(self, rows: int, heads: int) -> tuple[int, int, int]:
-        return rows * self.splits, math.ceil(heads / self.heads), 1
+        return rows * self.splits, cdiv(heads, self.heads), 1
 
 
 def head_shares(heads: int) -> tuple[int, ...]:
@@ -37,7 +37,7 @@ def check_splits(splits: int | None) -> None:
 
 def as_tuned(rows: int, device: torch.device) -> int:
     """Return the rows that load an H100 or H200, where plans are tuned, as these load `device`."""
-    return math.ceil(rows * _TUNED_SMS / cuda.sms(device))
+    return cdiv(rows * _TUNED_SMS, cuda.sms(device))
 
 
 def fitted(plan: Plan, blocks: list[tuple[cuda.CudaKernel, int]]) -> Plan:

@@ -6,7 +6,7 @@
 // A block serves 128 queries of one head. One warp copies tiles in by TMA. Two warpgroups, with 64
 // queries each, take turns on the tensor cores, so that one's softmax runs under the other's
 // WGMMAs, as in FlashAttention-3's ping-pong schedule.
-// Causality is part of the mask, so no tile is special.
+// The mask includes causality, so no tile is special.
 #include "warpgroup.cuh"
 
 constexpr int GROUP = 128;  // a warpgroup's threads
@@ -133,7 +133,7 @@ DEVICE void copy_boxes(u8 (&to)[BOXES][BYTES], const TileMap& map, int head, int
   __syncwarp();
 }
 
-// The first warp's part.
+// The first warp's work.
 DEVICE void copy_in(Stages& s, const Work& work, const TileMap& q, const TileMap& k,
                     const TileMap& v) {
   const Request& request = work.request;
@@ -164,7 +164,7 @@ DEVICE void copy_in(Stages& s, const Work& work, const TileMap& q, const TileMap
   }
 }
 
-// A warpgroup's part. Each thread has a share of two queries, eight rows apart.
+// A warpgroup's work. Each thread has a share of two queries, eight rows apart.
 struct Attention {
   static constexpr int HALVES = VALUE_WIDTH / 128;
   Stages& s;

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention import portable
 from nsa_plugin.kernels.common import arguments, cuda
 from nsa_plugin.kernels.common.checks import (
@@ -167,7 +168,7 @@ def _run_on_hopper(
     out: torch.Tensor,
 ) -> None:
     (new, heads, key_width), value_width = q.shape, v.shape[2]
-    requests, spans = len(cu_seqlens_q) - 1, math.ceil(longest / _SPAN)
+    requests, spans = len(cu_seqlens_q) - 1, cdiv(longest, _SPAN)
     mask = indices.new_empty(new, spans * _SPAN // 32)
     packed = _Arguments(
         indices=indices.data_ptr(),
@@ -191,7 +192,7 @@ def _run_on_hopper(
     build_mask, attend = load(key_width, value_width, q.device)
     build_mask.launch((new, 1, 1), _MASK_THREADS, [packed])
     attend.launch(
-        (together, new // _QUERIES_PER_TILE + requests + 1, math.ceil(heads / together)),
+        (together, new // _QUERIES_PER_TILE + requests + 1, cdiv(heads, together)),
         _ATTENTION_THREADS,
         [*maps, packed],
         shared_bytes=_shared_bytes(key_width, value_width, keys),

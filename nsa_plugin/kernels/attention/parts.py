@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.common.checks import BF16, INT32, check_int, check_tensor, claim_output
 from nsa_plugin.kernels.common.launch import launch
@@ -113,7 +114,7 @@ def _merge_parts_kernel(
 
 
 def _round_up(count: int, multiple: int) -> int:
-    return max(1, triton.cdiv(count, multiple)) * multiple
+    return max(1, cdiv(count, multiple)) * multiple
 
 
 def cut_rows(
@@ -131,7 +132,7 @@ def cut_rows(
     check_tensor("slots", slots, (rows, None), INT32, device, strided=True)
     check_int("least_rows", least_rows, 0)
     padded_rows, padded_heads = max(rows, least_rows), _round_up(heads, FLASHMLA_HEADS)
-    width = _round_up(triton.cdiv(slots.shape[1], PARTS), FLASHMLA_COLUMNS)
+    width = _round_up(cdiv(slots.shape[1], PARTS), FLASHMLA_COLUMNS)
     out = Parts(
         q_nope.new_empty(padded_rows * PARTS, padded_heads, layout.LATENT + layout.ROPE),
         slots.new_empty(padded_rows * PARTS, width),
@@ -185,7 +186,7 @@ def merge_parts(
     if out.numel():
         launch(
             _merge_parts_kernel,
-            (rows, triton.cdiv(heads, _HEADS)),
+            (rows, cdiv(heads, _HEADS)),
             device,
             values=values,
             log_sums=log_sums,

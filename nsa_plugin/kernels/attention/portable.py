@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.attention.cache_rows import CacheRows
 from nsa_plugin.kernels.common.launch import INTERPRETED, launch
@@ -114,7 +115,7 @@ def sparse_mla(
     (rows, heads, _), fp8 = out.shape, kv_cache.dtype in layout.FP8
     launch(
         _portable_sparse_kernel,
-        (rows, triton.cdiv(heads, 16)),
+        (rows, cdiv(heads, 16)),
         out.device,
         q_nope=q_nope,
         q_rope=q_rope,
@@ -232,7 +233,7 @@ def window(
     rows, heads, _ = q.shape
     launch(
         _portable_window_kernel,
-        (rows, triton.cdiv(heads, 16)),
+        (rows, cdiv(heads, 16)),
         out.device,
         q=q,
         window=_Rows.of(window),
@@ -324,7 +325,7 @@ def masked(
     chosen = q.new_zeros(new, longest + 1, dtype=torch.uint8).scatter_(1, position, 1)
     launch(
         _portable_masked_kernel,
-        (triton.cdiv(new, _BLOCK), heads, requests),
+        (cdiv(new, _BLOCK), heads, requests),
         out.device,
         q=q,
         k=k,

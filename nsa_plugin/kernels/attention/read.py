@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.common.checks import INDEX, check_tensor
 from nsa_plugin.kernels.common.launch import launch
@@ -64,7 +65,7 @@ def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         cache = kv_cache.view(torch.uint8)
         launch(
             _read_kernel,
-            (triton.cdiv(len(slots), _TOKENS),),
+            (cdiv(len(slots), _TOKENS),),
             device,
             cache=cache,
             slots=slots,

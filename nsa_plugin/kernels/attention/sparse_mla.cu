@@ -79,7 +79,7 @@ DEVICE void fetch_token(const Selection& selection, int slot, u8* to, Barrier& l
   __syncwarp();
 }
 
-// The fetching warps' part. Starting a tile's copies takes about as long as attending to it.
+// The fetching warps' work. Starting a tile's copies takes about as long as attending to it.
 DEVICE void fetch(const Selection& selection, Exchange& exchange) {
   int token = (threadIdx.x - THREADS) / 4, slot = selection.slot_at(0, token);
   int early = selection.early_tiles();

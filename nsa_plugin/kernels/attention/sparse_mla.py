@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention import gathered, layout, portable
 from nsa_plugin.kernels.attention.gathered import Plan, head_shares
 from nsa_plugin.kernels.common import arguments, cuda
@@ -24,7 +25,7 @@ from nsa_plugin.kernels.common.operators import operator
 
 _STAGES = 2
 """More were no faster."""
-_WIDEST_CLUSTERS = 7
+_MAX_WIDE_CLUSTERS = 7
 """So many clusters of 16 blocks run at once."""
 _BF16_SPLITS = {7: 16, 22: 8, 62: 4, 70: 2, 86: 8, 136: 1, 184: 4, 264: 1, 408: 2}
 _FP8_SPLITS = {
@@ -135,9 +136,9 @@ def choose_plan(
     rows: int, heads: int, fp8: bool, splits: int | None, device: torch.device, rotary: bool = True
 ) -> Plan:
     rows = gathered.as_tuned(rows, device)
-    halves_fit = rows * math.ceil(heads / 8) <= _WIDEST_CLUSTERS
+    halves_fit = rows * cdiv(heads, 8) <= _MAX_WIDE_CLUSTERS
     own_heads = 8 if heads <= 8 or halves_fit else 16
-    splits = splits or tuned_splits(rows * math.ceil(heads / own_heads), own_heads, fp8)
+    splits = splits or tuned_splits(rows * cdiv(heads, own_heads), own_heads, fp8)
     shared_bytes = _shared_bytes(fp8, rotary)
     blocks = [(load(fp8, share, device, rotary), shared_bytes) for share in head_shares(heads)]
     return gathered.fitted(Plan(own_heads, splits), blocks)

@@ -13,7 +13,7 @@
 constexpr int GROUP = 128;  // a warpgroup's threads
 constexpr int ROWS = 64 / HEADS, STAGES = 2;
 constexpr int BOXES = 8, BOX_ROW_BYTES = 128, BOX = 64 * BOX_ROW_BYTES;
-constexpr int PARTS = 2;  // scoring starts when the first part of a tile's boxes is written
+constexpr int PIECES = 2;  // scoring starts when the first piece of a tile's boxes is written
 
 static_assert(HEADS == 8 || HEADS == 16, "a band's rows are the bits of a byte");
 static_assert(TILE == 64, "a tile's boxes have the shape of the queries'");
@@ -189,7 +189,7 @@ struct Shared {
   // For the two rows of each quad: what corrects the sums, and in a band's last tile, their totals'
   // inverses.
   float4 factors[STAGES][GROUP / 4];
-  Barrier queries_landed, widened[STAGES][PARTS], scored[STAGES], summed[STAGES];
+  Barrier queries_landed, widened[STAGES][PIECES], scored[STAGES], summed[STAGES];
 };
 
 static_assert(sizeof(Stage) % 1024 == 0, "a swizzled box starts on 1,024 bytes");
@@ -266,14 +266,14 @@ DEVICE void store_tile(Shared& s, int stage, const Quarter (&quarters)[2]) {
   UNROLL for (int box = 0; box < BOXES; ++box) {
     UNROLL for (int i = 0; i < 2; ++i)
       quarters[i].store<LARGE>(s.stages[stage].tokens[box], threadIdx.x / 4 + 32 * i, box);
-    if ((box + 1) % (BOXES / PARTS) == 0) {
+    if ((box + 1) % (BOXES / PIECES) == 0) {
       fence_async();
-      s.widened[stage][box / (BOXES / PARTS)].arrive();
+      s.widened[stage][box / (BOXES / PIECES)].arrive();
     }
   }
 }
 
-// The first warpgroup's part. A tile waits in registers until its stage is free.
+// The first warpgroup's work. A tile waits in registers until its stage is free.
 DEVICE void widen(Shared& s, const Arguments& a) {
   Work work;
   Quarter quarters[2];
@@ -380,11 +380,11 @@ DEVICE void multiply_tile(Shared& s, u32 turn, float (&scores)[32]) {
   int stage = turn % STAGES;
   u64 queries = operand_at(offset_of(s.queries));
   u64 tokens = operand_at(offset_of(s.stages[stage].tokens));
-  UNROLL for (int part = 0; part < PARTS; ++part) {
-    constexpr int STEPS = 4 * BOXES / PARTS;
-    s.widened[stage][part].wait(turn / STAGES);
+  UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+    constexpr int STEPS = 4 * BOXES / PIECES;
+    s.widened[stage][piece].wait(turn / STAGES);
     begin_products();
-    UNROLL for (int step = part * STEPS; step < (part + 1) * STEPS; ++step) {
+    UNROLL for (int step = piece * STEPS; step < (piece + 1) * STEPS; ++step) {
       int at = (step / 4 * BOX + step % 4 * 32) / 16;
       product_transposed(scores, queries + at, tokens + at, step > 0);
     }
@@ -394,7 +394,7 @@ DEVICE void multiply_tile(Shared& s, u32 turn, float (&scores)[32]) {
   pin(scores);
 }
 
-// The second warpgroup's part.
+// The second warpgroup's work.
 DEVICE void score(Shared& s, const Arguments& a, const TileMap& q) {
   Work work;
   copy_queries(s, a, q, work);
@@ -478,7 +478,7 @@ struct Sums {
   }
 };
 
-// The part of each of the last two warpgroups.
+// The work of each of the last two warpgroups.
 DEVICE void sum(Shared& s, const Arguments& a) {
   int first_box = __shfl_sync(ALL_LANES, threadIdx.x / GROUP % 2 * 4, 0);
   u32 turn = 0;
@@ -508,7 +508,7 @@ band_kernel(const __grid_constant__ TileMap q, const __grid_constant__ Arguments
   if (threadIdx.x == 0) {
     s.queries_landed.init(1);
     UNROLL for (int stage = 0; stage < STAGES; ++stage) {
-      UNROLL for (Barrier& part : s.widened[stage]) part.init(GROUP);
+      UNROLL for (Barrier& piece : s.widened[stage]) piece.init(GROUP);
       s.scored[stage].init(GROUP), s.summed[stage].init(2 * GROUP);
     }
     fence_async();

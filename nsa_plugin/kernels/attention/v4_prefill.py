@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention import cache_rows, portable
 from nsa_plugin.kernels.attention.cache_rows import CacheRows
 from nsa_plugin.kernels.common import arguments, cuda
@@ -120,9 +121,9 @@ def _run_on_hopper(
 ) -> None:
     rows, heads, _ = q.shape
     share = head_share(heads)
-    band_rows, shares = _BAND_HEADS // share, math.ceil(heads / share)
-    bands = math.ceil(rows / band_rows)
-    capacity = _TILE * max(1, math.ceil(band_rows * cache_rows.entries(window, compressed) / _TILE))
+    band_rows, shares = _BAND_HEADS // share, cdiv(heads, share)
+    bands = cdiv(rows, band_rows)
+    capacity = _TILE * max(1, cdiv(band_rows * cache_rows.entries(window, compressed), _TILE))
     keys, tiles = window.slots.new_empty(bands, capacity), window.slots.new_empty(bands)
     masks = torch.empty_like(keys, dtype=torch.uint8)
     packed = _Arguments(

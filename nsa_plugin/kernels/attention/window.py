@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention import cache_rows, gathered, portable
 from nsa_plugin.kernels.attention.cache_rows import CacheRows
 from nsa_plugin.kernels.attention.gathered import Plan
@@ -117,8 +118,8 @@ def choose_plan(
     rows: int, heads: int, entries: int, splits: int | None, device: torch.device
 ) -> Plan:
     rows = gathered.as_tuned(rows, device)
-    own_heads = 8 if heads <= 8 or rows * math.ceil(heads / 16) <= _HALVED_ROWS else 16
-    tuned = tuned_splits(rows * math.ceil(heads / own_heads), own_heads)
+    own_heads = 8 if heads <= 8 or rows * cdiv(heads, 16) <= _HALVED_ROWS else 16
+    tuned = tuned_splits(rows * cdiv(heads, own_heads), own_heads)
     useful = next((n for most, n in _USEFUL_SPLITS.items() if entries <= most), tuned)
     blocks = [(load(n, device), _shared_bytes(n)) for n in gathered.head_shares(heads)]
     return gathered.fitted(Plan(own_heads, splits or min(tuned, useful)), blocks)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import torch
 import triton
 from cuda.bindings import driver, nvrtc
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common.arguments import assertions
 from nsa_plugin.kernels.common.launch import INTERPRETED, on_device
 
@@ -21,7 +21,7 @@ _PROPERTY = driver.CUfunction_attribute
 _SHARED_BYTES_LIMIT = 227 * 1024
 _OLDEST_NVRTC = (12, 6)
 _MAX_GPCS = 8
-"""A cluster runs within one of a Hopper GPU's groups of SMs, its GPCs."""
+"""A Hopper GPU has at most so many GPCs, or groups of SMs. A cluster runs within one."""
 _held_sms = 0
 
 
@@ -123,7 +123,7 @@ class CudaKernel:
             widest = _checked(driver.cuOccupancyMaxPotentialClusterSize(self._function, config))
         if _held_sms:  # wherever they are, some GPC has its share of the others
             free = sms(self._device) - _held_sms
-            widest = min(widest, math.ceil(max(free, 0) / _MAX_GPCS))
+            widest = min(widest, cdiv(max(free, 0), _MAX_GPCS))
         return 1 << max(widest.bit_length() - 1, 0)
 
     def launch(

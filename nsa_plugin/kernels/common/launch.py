@@ -64,7 +64,7 @@ def launch(
 
 @functools.cache
 def programs_per_row(rows: int, device: torch.device, most: int, per_sm: int = 2) -> int:
-    """Return how many programs may share a row, for at most `per_sm` an SM."""
+    """Return how many programs may share a row, if each SM runs at most `per_sm`."""
     is_gpu = device.type == "cuda"
     sms = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 4
     return max(1, min(most, per_sm * sms // max(rows, 1)))

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common.launch import (
     INTERPRETED,
     await_previous,
@@ -91,11 +92,11 @@ def _pool_alone(
     """All of a group's channels, a few at a time so that it takes few registers."""
     FEW: tl.constexpr = _CHANNELS_ALONE
     pooled = tl.zeros((HEAD // FEW, FEW), tl.float32)
-    for part in tl.range(HEAD // FEW, num_stages=1):
-        channel = part * FEW + tl.arange(0, FEW)
+    for piece in tl.range(HEAD // FEW, num_stages=1):
+        channel = piece * FEW + tl.arange(0, FEW)
         bias = load_bias(ape, channel, PLAN, 128, 128, HEAD)
         value = pool(kv_score, state, group, bias, channel, PLAN, 128, 128, HEAD, INVARIANT)
-        pooled = tl.where(tl.arange(0, HEAD // FEW)[:, None] == part, value[None, :], pooled)
+        pooled = tl.where(tl.arange(0, HEAD // FEW)[:, None] == piece, value[None, :], pooled)
     return tl.reshape(pooled, (HEAD,))
 
 
@@ -266,7 +267,7 @@ def launch_compress(
         )
         members = head // MEMBER_CHANNELS
         resident = programs_per_row(members, device, 2**16, MEMBERS_PER_SM)
-        teams = max(min(rows, resident), -(-rows // members))
+        teams = max(min(rows, resident), cdiv(rows, members))
         if mailbox is None or len(mailbox) < rows * head:
             mailbox = torch.zeros(rows * head, dtype=torch.int32, device=device)
     operands = (

@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common.checks import INDEX, check_int, check_tensor
 from nsa_plugin.kernels.common.launch import launch
 from nsa_plugin.kernels.common.operators import operator
@@ -211,7 +212,7 @@ def plan_compress(
         write_rows = sum(min(new, ring_size) for _, new in steps)
     else:
         compress_rows = min(
-            num_tokens, num_tokens // ratio + batch_size, batch_size * -(-longest // ratio)
+            num_tokens, num_tokens // ratio + batch_size, batch_size * cdiv(longest, ratio)
         )
         write_rows = min(num_tokens, batch_size * ring_size)
     check_int("num_tokens", num_tokens, 0)
@@ -245,10 +246,10 @@ def _plan_rows(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     compress, write = _empty_rows(seq_lens, compress_rows, write_rows)
     batch_size = len(seq_lens)
-    share = max(1, -(-batch_size // MAX_PROGRAMS))
+    share = max(1, cdiv(batch_size, MAX_PROGRAMS))
     launch(
         _plan_kernel,
-        (-(-batch_size // share) + 1,),
+        (cdiv(batch_size, share) + 1,),
         seq_lens.device,
         seq_lens,
         extend_lens,

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common.checks import check_int
 from nsa_plugin.kernels.common.launch import PreparedLaunch, address, launch, programs_per_row
 from nsa_plugin.kernels.metadata.checks import check_batch, check_metadata, check_outputs_apart
@@ -255,7 +256,7 @@ def _arguments(
     check_int("len(topk_limits)", len(topk_limits), 1, 8)
 
     workers = 0 if first.indexer_schedule is None else len(first.indexer_schedule) - 1
-    first_table_program = 3 + (triton.cdiv(workers + 1, SCHEDULE_ENTRIES.value) if workers else 0)
+    first_table_program = 3 + (cdiv(workers + 1, SCHEDULE_ENTRIES.value) if workers else 0)
     parts = programs_per_row(first.batch_size, req_to_token.device, 16)
     present = first.buffers()
     fixed = (

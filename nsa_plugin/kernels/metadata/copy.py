@@ -16,7 +16,7 @@ from nsa_plugin.kernels.metadata.rows import pick
 from nsa_plugin.metadata import MAX_LENGTH, TABLES, Metadata, Mode
 
 BLOCK = tl.constexpr(1024)
-_LONGEST = tl.constexpr(MAX_LENGTH + MAX_LENGTH // 2)
+_MAX_TOKENS = tl.constexpr(MAX_LENGTH + MAX_LENGTH // 2)
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def _cache_length(
                 later = tl.load(row_lengths + row + ahead, row + ahead < rows, other=-1)
                 rising &= (later == tokens + 1) | ((later == 0) & (tokens == 0))
                 tokens = tl.where(rising, later, tokens)
-    return tl.minimum(tokens, _LONGEST)
+    return tl.minimum(tokens, _MAX_TOKENS)
 
 
 @triton.jit(do_not_specialize=["parts", "rows"])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.metadata import Mode
 
 WINDOW = 128
@@ -47,7 +48,7 @@ class WindowLayout(NamedTuple):
             shapes |= dict.fromkeys(("c4_counts", "c4_lengths", "c4_selected"), (rows,))
             shapes["c4_slots"] = (rows, self.index_topk)
         if self.c128_ring:
-            blocks = -(-self.pages * (PAGE_SIZE // 128) // SLOT_BLOCK)
+            blocks = cdiv(self.pages * (PAGE_SIZE // 128), SLOT_BLOCK)
             shapes |= {"c128_lengths": (rows,), "c128_slots": (rows, blocks * SLOT_BLOCK)}
         for prefix, ring in (("c4", self.c4_ring), ("c128", self.c128_ring)):
             if ring:

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor, claim_outputs
 from nsa_plugin.kernels.common.launch import launch, programs_per_row
 from nsa_plugin.kernels.metadata import v4_buffers
@@ -313,7 +314,7 @@ def build_window_metadata(out: WindowMetadata, batch: WindowBatch) -> None:
     if not rows:
         return
     c128_width = 0 if out.c128_slots is None else out.c128_slots.shape[1]
-    blocks = triton.cdiv(layout.pages * PAGE_SIZE.value // 128, BLOCK.value)
+    blocks = cdiv(layout.pages * PAGE_SIZE.value // 128, BLOCK.value)
     launch(
         _v4_metadata_kernel,
         (rows, FIRST_TABLE_PROGRAM.value + programs_per_row(rows, device, min(blocks, 16), 8)),

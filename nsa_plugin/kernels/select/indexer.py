@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common.checks import (
     BF16,
     INDEX,
@@ -203,7 +204,7 @@ def index_queries(
         each = _NARROW if gates.numel() <= MAX_NARROW_ROWS else _WIDE
         launch(
             _index_queries_kernel,
-            (-(-gates.numel() // each),),
+            (cdiv(gates.numel(), each),),
             queries.device,
             queries=queries,
             gates=gates,
@@ -260,7 +261,7 @@ def store_index_keys(
     if tokens:
         launch(
             _index_keys_kernel,
-            (-(-tokens // _NARROW),),
+            (cdiv(tokens, _NARROW),),
             device,
             keys=keys,
             gain=gain,

@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor, claim_outputs
 from nsa_plugin.kernels.common.launch import await_previous, launch, pdl_options
 from nsa_plugin.kernels.common.operators import operator
@@ -225,7 +226,7 @@ def gather_kv_pages(
         claim_outputs({"out[0]": pages, "out[1]": lens}, inputs)
 
     # The most pages that a block touches, starting as late in a page as a block can.
-    span = -(-(page_size - math.gcd(page_size, block_size) + block_size) // page_size)
+    span = cdiv(page_size - math.gcd(page_size, block_size) + block_size, page_size)
     # A block of 64 to 2,048 places, to hold the average request's selection.
     levels = min(max((total * span // max(batch_size, 1) - 1).bit_length(), 6), 11)
     may_mark = total * span > MAX_PASSES.value << levels

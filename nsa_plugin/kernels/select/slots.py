@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.common.checks import (
     INDEX,
     INT32,
@@ -86,7 +87,7 @@ def gather_kv_slots(
         )
     launch(
         _slots_kernel,
-        (rows * -(-k // BLOCK.value),),
+        (rows * cdiv(k, BLOCK.value),),
         device,
         page_table,
         token_indices,

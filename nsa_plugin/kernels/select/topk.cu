@@ -1,6 +1,6 @@
 // Exact top-k of each row, in ascending order of position, with ties to the lower position.
 //
-// THREADS chooses a variant. topk.py adds MAX_K and LAUNCH_MOST_BLOCKS.
+// THREADS chooses a variant. topk.py adds MAX_K and LAUNCH_MAX_BLOCKS.
 //
 // A radix search finds the k-th highest score, 11 bits a pass. Histograms only count, so the order
 // of their atomics cannot show. Each warp owns one stretch of the row, and keeps the start of it in
@@ -10,7 +10,7 @@
 
 constexpr int WARPS = THREADS / 32, BINS = 2048, PASSES = 3, MAX_BLOCKS = 16;
 constexpr int BATCH = 8, KEPT = 32;  // a thread's loads in flight, and its keys in registers
-constexpr int MAX_ALONE = 16 * THREADS;  // below this, a cluster's barriers cost too much
+constexpr int MAX_LENGTH_ALONE = 16 * THREADS;  // below this, a cluster's barriers cost too much
 
 // The compiler checks this against `_Arguments` in topk.py.
 struct Arguments {
@@ -40,7 +40,7 @@ static_assert(BINS % THREADS == 0, "each thread scans an equal share of the bins
 static_assert(BINS == 1 << 11 && 11 * PASSES >= 32, "the passes cover a key, 11 bits each");
 static_assert(KEPT % (2 * BATCH) == 0, "the kept keys are loaded two batches at a time");
 static_assert(MAX_K * sizeof(int) <= sizeof(Shared::picked), "a block may pick a whole result");
-static_assert(LAUNCH_MOST_BLOCKS <= MAX_BLOCKS, "each warp of a cluster needs its own count");
+static_assert(LAUNCH_MAX_BLOCKS <= MAX_BLOCKS, "each warp of a cluster needs its own count");
 static_assert(sizeof(Shared) <= 48 * 1024, "static shared memory ends at 48 KiB");
 
 // Orders as the scores do, with -0 equal to 0, and NaN lowest.
@@ -64,9 +64,9 @@ struct Stretch {
     UNROLL for (int i = 0; i < BATCH; ++i) keys[i] = key_of(loaded[i]);
   }
 
-  DEVICE Stretch(const float* scores, int length, int start, int most_steps)
+  DEVICE Stretch(const float* scores, int length, int start, int max_steps)
       : scores(scores), length(length), first(start + lane()),
-        steps(min(most_steps, (length - start + 31) / 32)) {
+        steps(min(max_steps, (length - start + 31) / 32)) {
     UNROLL for (int step = 0; step < KEPT; step += 2 * BATCH) {
       if (step + BATCH < steps) {
         load(kept + step, step);
@@ -195,7 +195,7 @@ topk_kernel(const __grid_constant__ Arguments a) {
     return;
   }
 
-  int sharing = length > MAX_ALONE ? a.blocks : 1;
+  int sharing = length > MAX_LENGTH_ALONE ? a.blocks : 1;
   int steps = ((length - 1) / (sharing * THREADS * BATCH) + 1) * BATCH;
   int blocks = (length - 1) / (steps * THREADS) + 1, own_warp = block * WARPS + warp();
   if (block >= blocks) return;

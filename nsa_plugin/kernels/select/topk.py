@@ -19,7 +19,7 @@ from nsa_plugin.kernels.common.operators import operator
 from nsa_plugin.kernels.select import portable
 from nsa_plugin.kernels.select.portable import Rows
 
-MAX_K, WIDEST = 8192, 2**30
+MAX_K, MAX_WIDTH = 8192, 2**30
 THREADS = (256, 1024)
 BLOCKS = (1, 2, 4, 8)
 
@@ -53,7 +53,7 @@ _Arguments = arguments.structure(
 SOURCE = cuda.Source(
     Path(__file__).with_suffix(".cu"),
     _Arguments,
-    lambda variant: {"MAX_K": MAX_K, "LAUNCH_MOST_BLOCKS": max(BLOCKS)},
+    lambda variant: {"MAX_K": MAX_K, "LAUNCH_MAX_BLOCKS": max(BLOCKS)},
 )
 
 
@@ -88,7 +88,7 @@ def select_topk(
     """
     check_tensor("scores", scores, (None, None), (torch.float32,), strided=True)
     (count, width), device = scores.shape, scores.device
-    check_int("the width of scores", width, 0, WIDEST)
+    check_int("the width of scores", width, 0, MAX_WIDTH)
     check_int("k", k, 0, MAX_K)
     check_int("page_size", page_size, 1)
     check_int("usual_length", usual_length or 0, 0)
