@@ -53,8 +53,8 @@ def compare_large(
     values = expected.take(first), actual.take(first)
 
     def explain() -> VerificationError:
-        entry = int(row), int(first) % width, values[0].item(), values[1].item()
-        return VerificationError(*place, name, *entry, int(count), note)
+        column, (wanted, found) = int(first) % width, (value.item() for value in values)
+        return VerificationError(*place, name, int(row), column, wanted, found, int(count), note)
 
     return Comparison(count > 0, explain)
 

@@ -15,7 +15,7 @@ from nsa_plugin.kernels.common.checks import (
     check_int,
     check_scale,
     check_tensor,
-    claim_output,
+    claim_outputs,
 )
 from nsa_plugin.kernels.layouts import FP8_DTYPES, V4_FP8
 
@@ -53,15 +53,16 @@ def pack(rows: CacheRows | None) -> ctypes.Structure:
     """Return what cache_rows.cuh reads. An absent cache has no entries."""
     if rows is None:
         return Packed(page_size=1)
+    cache, page_size, slots, lengths = rows
     return Packed(
-        cache=rows.cache.data_ptr(),
-        slots=rows.slots.data_ptr(),
-        lengths=None if rows.lengths is None else rows.lengths.data_ptr(),
-        page_stride=rows.cache.stride(0),
-        slots_row_stride=rows.slots.stride(0),
-        page_size=rows.page_size,
-        cache_slots=rows.cache.shape[0] * rows.page_size,
-        width=rows.slots.shape[1],
+        cache=cache.data_ptr(),
+        slots=slots.data_ptr(),
+        lengths=None if lengths is None else lengths.data_ptr(),
+        page_stride=cache.stride()[0],
+        slots_row_stride=slots.stride()[0],
+        page_size=page_size,
+        cache_slots=cache.shape[0] * page_size,
+        width=slots.shape[1],
     )
 
 
@@ -109,7 +110,7 @@ def checked_output(
         return q.new_empty(q.shape)
     check_tensor("out", out, q.shape, BF16, device, strided=True)
     check_aligned("out", out, 16)
-    claim_output("out", out, q=q, sinks=sinks, **inputs)
+    claim_outputs({"out": out}, {"q": q, "sinks": sinks, **inputs})
     return out
 
 

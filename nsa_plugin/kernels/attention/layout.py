@@ -31,7 +31,9 @@ def check_cache(
     check_tensor("kv_cache", kv_cache, (None, None), FP8 if fp8_only else (*BF16, *FP8), device)
     own = latent_layout(kv_cache.dtype in FP8, rotary)
     width = own.row_bytes if own.is_fp8 else own.channels
-    check_tensor("kv_cache", kv_cache, (None, width), (kv_cache.dtype,))
+    slots, columns = kv_cache.shape
+    if columns != width:
+        raise ValueError(f"kv_cache must have shape [any, {width}], got {[slots, columns]}")
     check_aligned("kv_cache", kv_cache, 16)
-    if len(kv_cache) >= 2**31:
-        raise ValueError(f"kv_cache must have fewer than 2**31 slots, got {len(kv_cache)}")
+    if slots >= 2**31:
+        raise ValueError(f"kv_cache must have fewer than 2**31 slots, got {slots}")

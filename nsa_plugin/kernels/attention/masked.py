@@ -106,7 +106,7 @@ def masked_attention(
     check_tensor("indices", indices, (new, None), INT32, device, strided=True)
     check_tensor("cu_seqlens_q", cu_seqlens_q, (None,), INT32, device)
     check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INT32, device)
-    check_int("the length of cu_seqlens_q", len(cu_seqlens_q), 1, MAX_REQUESTS + 1)
+    check_int("the length of cu_seqlens_q", cu_seqlens_q.shape[0], 1, MAX_REQUESTS + 1)
     check_scale("scale", scale)
     if max_seqlen_k is not None:
         check_int("max_seqlen_k", max_seqlen_k, 0)
@@ -119,7 +119,8 @@ def masked_attention(
         bounds = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
         claim_output("out", out, q=q, k=k, v=v, indices=indices, **bounds)
 
-    longest = len(k) if max_seqlen_k is None else min(max_seqlen_k, len(k))
+    total = k.shape[0]
+    longest = total if max_seqlen_k is None else min(max_seqlen_k, total)
     if not out.numel() or not longest:
         return out.zero_()
     run = _run_on_hopper if cuda.is_hopper(device) else portable.masked
@@ -150,8 +151,8 @@ def _check_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     if (widths := (q.shape[2], v.shape[2])) not in KEYS_PER_TILE:
         known = " or ".join(map(str, KEYS_PER_TILE))
         raise ValueError(f"q and v must have heads of {known} channels, got {widths}")
-    check_int("the length of q", len(q), 0, MAX_QUERIES)
-    check_int("the length of k", len(k), 0, 2**30)
+    check_int("the length of q", q.shape[0], 0, MAX_QUERIES)
+    check_int("the length of k", k.shape[0], 0, 2**30)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_aligned(name, tensor, 16)
 
@@ -168,7 +169,7 @@ def _run_on_hopper(
     out: torch.Tensor,
 ) -> None:
     (new, heads, key_width), value_width = q.shape, v.shape[2]
-    requests, spans = len(cu_seqlens_q) - 1, cdiv(longest, _SPAN)
+    requests, spans = cu_seqlens_q.shape[0] - 1, cdiv(longest, _SPAN)
     mask = indices.new_empty(new, spans * _SPAN // 32)
     packed = _Arguments(
         indices=indices.data_ptr(),

@@ -59,19 +59,19 @@ def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
     device, rotary = kv_cache.device, layout.has_rotary(kv_cache)
     layout.check_cache(kv_cache, device, rotary=rotary)
     check_tensor("slots", slots, (None,), INDEX, device)
-    rope = layout.ROPE * rotary
-    out = kv_cache.new_empty(len(slots), layout.LATENT + rope, dtype=torch.bfloat16)
-    if len(slots):
+    tokens, rope = slots.shape[0], layout.ROPE * rotary
+    out = kv_cache.new_empty(tokens, layout.LATENT + rope, dtype=torch.bfloat16)
+    if tokens:
         cache = kv_cache.view(torch.uint8)
         launch(
             _read_kernel,
-            (cdiv(len(slots), _TOKENS),),
+            (cdiv(tokens, _TOKENS),),
             device,
             cache=cache,
             slots=slots,
             out=out,
-            tokens=len(slots),
-            cache_slots=len(cache),
+            tokens=tokens,
+            cache_slots=cache.shape[0],
             LATENT=layout.LATENT,
             ROPE=rope,
             GROUP=128,

@@ -124,19 +124,21 @@ def _run_on_hopper(
     band_rows, shares = _BAND_HEADS // share, cdiv(heads, share)
     bands = cdiv(rows, band_rows)
     capacity = _TILE * max(1, cdiv(band_rows * cache_rows.entries(window, compressed), _TILE))
-    keys, tiles = window.slots.new_empty(bands, capacity), window.slots.new_empty(bands)
-    masks = torch.empty_like(keys, dtype=torch.uint8)
+    # One allocation holds [bands, capacity] int32 keys, as many bytes of masks, and [bands] int32.
+    entries = bands * capacity
+    scratch = q.new_empty(5 * entries + 4 * bands, dtype=torch.uint8)
+    keys, out_strides = scratch.data_ptr(), out.stride()
     packed = _Arguments(
         window=cache_rows.pack(window),
         compressed=cache_rows.pack(compressed),
         sinks=sinks.data_ptr(),
-        keys=keys.data_ptr(),
-        masks=masks.data_ptr(),
-        tiles=tiles.data_ptr(),
+        keys=keys,
+        masks=keys + 4 * entries,
+        tiles=keys + 5 * entries,
         out=out.data_ptr(),
         capacity=capacity,
-        out_row_stride=out.stride(0),
-        out_head_stride=out.stride(1),
+        out_row_stride=out_strides[0],
+        out_head_stride=out_strides[1],
         rows=rows,
         heads=heads,
         bands=bands,

@@ -12,6 +12,7 @@ INT32 = (torch.int32,)
 INDEX = (torch.int32, torch.int64)
 BF16 = (torch.bfloat16,)
 FLOAT = (torch.float32, torch.bfloat16, torch.float16)
+_NUMBER = (int, float)
 
 
 def check_int(name: str, value: object, least: int, most: int = 2**31 - 1) -> None:
@@ -59,14 +60,17 @@ def _fits(actual: torch.Size, wanted: Sequence[int | None]) -> bool:
 
 
 def check_scale(name: str, value: object) -> None:
-    if not isinstance(value, int | float) or not 1e-20 <= value <= 1e6:
+    if not isinstance(value, _NUMBER) or not 1e-20 <= value <= 1e6:
         raise ValueError(f"{name} must be a number from 1e-20 to 1e6, got {value!r}")
 
 
 def check_aligned(name: str, tensor: torch.Tensor, boundary: int) -> None:
     """Every run along the last axis must start at a multiple of `boundary` bytes."""
-    step, itemsize = tensor.data_ptr(), tensor.itemsize
-    for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False):
+    step, itemsize, strides = tensor.data_ptr(), tensor.itemsize, tensor.stride()[:-1]
+    if step % boundary == 0 and math.gcd(*strides) * itemsize % boundary == 0:
+        return
+    # The stride of an axis of one is never used, so it need not be aligned.
+    for size, stride in zip(tensor.shape, strides, strict=False):
         if size > 1:
             step = math.gcd(step, stride * itemsize)
     if step % boundary and tensor.numel():

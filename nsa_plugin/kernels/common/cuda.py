@@ -65,7 +65,8 @@ def compile_for_hopper(source: Source, **variant: int) -> bytes:
     path = source.path
     macros = {"SHARED_BYTES_LIMIT": _SHARED_BYTES_LIMIT, "NVRTC_VERSION": _nvrtc_version()}
     macros |= {**variant, **source.macros(variant)}
-    options = ["-arch=sm_90a", "-std=c++17", f"-I{path.parent}", f"-I{Path(__file__).parent}"]
+    options = ["-arch=sm_90a", "-std=c++17", "-lineinfo"]  # profilers then show source lines
+    options += [f"-I{path.parent}", f"-I{Path(__file__).parent}"]
     options += [f"-D{name}={int(value)}" for name, value in macros.items()]
     text = path.read_bytes() + assertions(source.arguments).encode()
     program = _checked(nvrtc.nvrtcCreateProgram(text, path.name.encode(), 0, [], []))
@@ -136,13 +137,7 @@ class CudaKernel:
         cluster: int = 1,
     ) -> None:
         """Run on the current stream. `cluster` blocks in a row share their shared memory."""
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared_bytes
-        config.hStream = driver.CUstream(_current_stream(self._device))
-        config.attrs = attributes = _launch_attributes(cluster)
-        config.numAttrs = len(attributes)
+        config = _launch_config(grid, threads, shared_bytes, cluster, _current_stream(self._device))
         addresses = (ctypes.c_void_p * len(arguments))(*map(_address_of, arguments))
         with on_device(self._device):
             _bind_context(self._device)
@@ -156,17 +151,30 @@ def tile_map(tensor: torch.Tensor, tokens: int, heads: int = 1) -> driver.CUtens
 
     A copy then brings 64 channels of so many tokens and heads, swizzled for the tensor cores.
     """
-    _bind_context(tensor.device)
+    address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
+    return _encode_tile_map(tensor.device, address, shape, strides, tokens, heads)
+
+
+@functools.lru_cache(maxsize=1024)
+def _encode_tile_map(
+    device: torch.device,
+    address: int,
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    tokens: int,
+    heads: int,
+) -> driver.CUtensorMap:
+    """A map holds only these numbers, and torch hands out the same addresses layer after layer."""
+    _bind_context(device)
     # The driver wants every stride aligned, but torch leaves that of an axis of one arbitrary.
-    shape, strides = tensor.shape, tensor.stride()
     steps = [strides[axis] if shape[axis] > 1 else shape[2] for axis in (1, 0)]
     return _checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             3,
-            tensor.data_ptr(),
+            address,
             [driver.cuuint64_t(size) for size in reversed(shape)],
-            [driver.cuuint64_t(step * tensor.itemsize) for step in steps],
+            [driver.cuuint64_t(step * torch.bfloat16.itemsize) for step in steps],
             [driver.cuuint32_t(size) for size in (64, heads, tokens)],
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -187,6 +195,21 @@ def _bind_context(device: torch.device) -> None:
     """A thread has no context until torch first calls CUDA's runtime from it."""
     if not int(_checked(driver.cuCtxGetCurrent())):
         torch.cuda.set_device(device)
+
+
+@functools.lru_cache(maxsize=4096)
+def _launch_config(
+    grid: tuple[int, int, int], threads: int, shared_bytes: int, cluster: int, stream: int
+) -> driver.CUlaunchConfig:
+    """Every layer of a batch launches alike, and the driver only reads a configuration."""
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = driver.CUstream(stream)
+    config.attrs = attributes = _launch_attributes(cluster)
+    config.numAttrs = len(attributes)
+    return config
 
 
 @functools.cache

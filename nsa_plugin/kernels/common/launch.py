@@ -52,7 +52,9 @@ def launch(
     """Run `kernel` on the current stream of `device`, and return its compiled form."""
     if device.type == "cuda" and not INTERPRETED:
         with on_device(device):
-            return kernel[grid](*args, **named)
+            compiled = kernel[grid](*args, **named)
+        _trust_constants(kernel)
+        return compiled
     if device.type not in ("cpu", "cuda") or not INTERPRETED:
         raise ValueError(
             f"the tensors are on device {device}: move them to a CUDA device, or set "
@@ -60,6 +62,15 @@ def launch(
         )
     with _interpreter_turn:
         return kernel[grid](*args, **named)
+
+
+def _trust_constants(kernel: Any) -> None:
+    """Stop Triton from comparing, at every launch, each global that a compiled kernel reads.
+
+    Ours never change, and the comparisons can cost the host as much as the rest of the launch.
+    """
+    if not torch.compiler.is_compiling():
+        kernel.used_global_vals = {}
 
 
 @functools.cache

@@ -39,7 +39,8 @@ def _check_operands(
     width = head * (2 if ratio == 4 else 1)
     check_tensor("kv_score", kv_score, [None, 2 * width], FLOAT)
     device = kv_score.device
-    check_tensor("norm_weight", norm_weight, [head], FLOAT, device)
+    if norm_weight.device != device:
+        raise ValueError(f"norm_weight must be on {device}, got {norm_weight.device}")
     check_tensor("state", state, [None, 2 * width], FLOAT, device)
     check_tensor("ape", ape, [ratio, width], FLOAT, device)
     check_tensor("freqs_cis", freqs_cis, [None, None], (torch.complex64,), device)

@@ -163,5 +163,5 @@ def run_plan(plan: Plan, rows: Rows, page_size: int, out: torch.Tensor) -> None:
         blocks=plan.blocks,
     )
     load(plan.threads, out.device).launch(
-        (len(out) * plan.blocks, 1, 1), plan.threads, [packed], cluster=plan.blocks
+        (out.shape[0] * plan.blocks, 1, 1), plan.threads, [packed], cluster=plan.blocks
     )
