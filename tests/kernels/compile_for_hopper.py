@@ -112,17 +112,10 @@ def main():
 
 
 def cuda_kernels():
-    from nsa_plugin.kernels.attention import masked, sparse_mla, v4_prefill, window
     from nsa_plugin.kernels.common.cuda import compile_for_hopper
-    from nsa_plugin.kernels.select import topk
+    from tests.kernels.cuda_variants import cuda_variants
 
-    builds = [(masked.SOURCE, masked.constants_for(*widths)) for widths in masked.KEYS_PER_TILE]
-    builds += [(sparse_mla.SOURCE, {"FP8": f, "HEADS": h}) for f in (0, 1) for h in (8, 16)]
-    builds += [(sparse_mla.SOURCE, {"FP8": 0, "ROTARY": 0, "HEADS": h}) for h in (8, 16)]
-    builds += [(window.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
-    builds += [(v4_prefill.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
-    builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]
-    cubins = [compile_for_hopper(source, **constants) for source, constants in builds]
+    cubins = [compile_for_hopper(source, **constants) for source, constants in cuda_variants()]
     return {name.decode() for cubin in cubins for name in re.findall(rb"\.text\.(\w+)", cubin)}
 
 

@@ -1,0 +1,15 @@
+"""Every variant of the CUDA kernels that a launcher may compile."""
+
+from nsa_plugin.kernels.attention import masked, sparse_mla, v4_prefill, window
+from nsa_plugin.kernels.select import topk
+
+
+def cuda_variants():
+    """Return each variant's source, and the macros that choose it."""
+    builds = [(masked.SOURCE, masked.constants_for(*widths)) for widths in masked.KEYS_PER_TILE]
+    builds += [(sparse_mla.SOURCE, {"FP8": f, "HEADS": h}) for f in (0, 1) for h in (8, 16)]
+    builds += [(sparse_mla.SOURCE, {"FP8": 0, "ROTARY": 0, "HEADS": h}) for h in (8, 16)]
+    builds += [(window.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
+    builds += [(v4_prefill.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
+    builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]
+    return builds
