@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import deep_gemm
 import torch
+from nsa_plugin.serving.dsa.indexer.front import FusedIndexer
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -16,7 +17,6 @@ from sglang.srt.runtime_context import get_parallel
 from benchmarks.timing import cold_us
 from nsa_plugin.bench.launcher import fill_weights
 from nsa_plugin.check.standin import model_runner
-from nsa_plugin.serving.dsa.indexer.front import FusedIndexer
 
 HIDDEN, RANK, CONTEXT, LAYERS, DRAFT_TOKENS = 7168, 1536, 163_840, 8, 4
 FRONT_ROWS = (4, 32, 128)

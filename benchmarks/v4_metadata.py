@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from nsa_plugin.serving.v4.adapter import V4Adapter
 
 from benchmarks.timing import gpu_us, host_us
 from nsa_plugin.check.standin import model_runner
-from nsa_plugin.serving.v4.adapter import V4Adapter
 from nsa_plugin.settings import Settings
 from tests.support.standin_v4 import GraphRunner, create_backends, v4_runner
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import tempfile
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
 SELECT = "NSA_PLUGIN_SELECT"
-FAST_PARTS = ("prefill", "decode", "indexer", "split", "metadata")
+FAST_SWITCHES = ("prefill", "decode", "indexer", "split", "metadata")
+_PREFIX = "NSA_PLUGIN_"
+_NAMES = ("FAST", "SELECT", "VERIFY", "ON_MISMATCH", "DUMP_DIR", "SHARE_STEPS", "FUSED_SOFTMAX")
 
 
 @dataclass(frozen=True)
@@ -20,22 +23,24 @@ class Settings:
     share_steps: bool
     fused_softmax: bool
     dump_dir: Path
-    fast: frozenset[str] = frozenset()
-    """Which of `FAST_PARTS` may round differently from stock."""
-    stop_on_mismatch: bool = True
-    imitated_ranks: int = 0
-    """For `nsa-plugin bench`: a lone worker does the work of one of this many ranks."""
+    fast: frozenset[str] = frozenset(FAST_SWITCHES)
+    """Which of `FAST_SWITCHES` are on."""
+    demanded: frozenset[str] = frozenset()
+    """Those that the operator turned on explicitly. If one cannot run, the server stops."""
+    stop_on_mismatch: bool | None = None
+    """By default a mismatch stops our backend, and not a backend of stock's that we audit."""
 
     @classmethod
     def from_env(cls) -> Settings:
+        demanded = _demanded_switches()
         return cls(
             verify_every=verify_every(),
             share_steps=_flag("NSA_PLUGIN_SHARE_STEPS", True),
             fused_softmax=_flag("NSA_PLUGIN_FUSED_SOFTMAX", False),
             dump_dir=expanded(os.environ.get("NSA_PLUGIN_DUMP_DIR") or tempfile.gettempdir()),
-            fast=_fast_parts(),
+            fast=frozenset(FAST_SWITCHES) if demanded is None else demanded,
+            demanded=demanded or frozenset(),
             stop_on_mismatch=_stop_on_mismatch(),
-            imitated_ranks=_imitated_ranks(),
         )
 
 
@@ -56,32 +61,41 @@ def verify_every() -> int:
     return int(_flag("NSA_PLUGIN_VERIFY", False, ", or N to check every Nth replay"))
 
 
-def _fast_parts() -> frozenset[str]:
-    parts = frozenset(map(str.strip, os.environ.get("NSA_PLUGIN_FAST", "").lower().split(",")))
-    if parts.issubset(FAST_PARTS):
-        return parts
-    everything = _flag("NSA_PLUGIN_FAST", False, f", or a list from {','.join(FAST_PARTS)}")
-    return frozenset(FAST_PARTS if everything else ())
+def misspelt() -> list[str]:
+    """Return a warning for each variable that looks like ours, and is not."""
+    warnings = []
+    for name in sorted(os.environ):
+        if name.startswith(_PREFIX) and (rest := name.removeprefix(_PREFIX)) not in _NAMES:
+            near = get_close_matches(rest, _NAMES, n=1)
+            advice = f": did you mean {_PREFIX}{near[0]}?" if near else ""
+            warnings.append(f"{name} is not a variable of ours, and has no effect{advice}")
+    return warnings
 
 
-def _imitated_ranks() -> int:
-    text = os.environ.get("NSA_PLUGIN_IMITATE_RANKS", "").strip() or "0"
-    if not (text.isascii() and text.isdigit()):
-        raise ValueError(f"NSA_PLUGIN_IMITATE_RANKS={text!r} is not understood: use a number")
-    if int(text) > 1 and verify_every():
-        raise ValueError(
-            "NSA_PLUGIN_VERIFY cannot be combined with NSA_PLUGIN_IMITATE_RANKS, under which the "
-            "other ranks' rows are made up"
-        )
-    return int(text)
+def needing_the_plugin() -> list[str]:
+    """Return the variables that ask for something which only a selected plugin gives."""
+    names = ("NSA_PLUGIN_FAST", "NSA_PLUGIN_FUSED_SOFTMAX")
+    return [name for name in names if os.environ.get(name, "").strip().lower() not in ("", *_OFF)]
 
 
-def _stop_on_mismatch() -> bool:
+def _demanded_switches() -> frozenset[str] | None:
+    """Return the words that `NSA_PLUGIN_FAST` turns on, or None if it is not set."""
+    text = os.environ.get("NSA_PLUGIN_FAST", "").strip().lower()
+    if not text:
+        return None
+    words = frozenset(map(str.strip, text.split(",")))
+    if words.issubset(FAST_SWITCHES):
+        return words
+    everything = _flag("NSA_PLUGIN_FAST", False, f", or a list from {','.join(FAST_SWITCHES)}")
+    return frozenset(FAST_SWITCHES if everything else ())
+
+
+def _stop_on_mismatch() -> bool | None:
     text = os.environ.get("NSA_PLUGIN_ON_MISMATCH", "")
-    action = text.strip().lower() or "stop"
-    if action not in ("stop", "warn"):
+    actions = {"stop": True, "warn": False, "": None}
+    if text.strip().lower() not in actions:
         raise ValueError(f"NSA_PLUGIN_ON_MISMATCH={text!r} is not understood: use stop or warn")
-    return action == "stop"
+    return actions[text.strip().lower()]
 
 
 def _flag(name: str, default: bool, hint: str = "") -> bool:

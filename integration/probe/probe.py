@@ -9,7 +9,6 @@ PROBE_STREAMS counts the layers of captured graphs whose top-k ran on another st
 PROBE_SWITCHES names a file of words that a test rewrites between requests: see `switches`.
 """
 
-import dataclasses
 import functools
 import os
 import pkgutil
@@ -34,6 +33,13 @@ def install():
 
     for name in ("dsa", "dsv4"):
         ATTENTION_BACKENDS[name] = functools.partial(create, ATTENTION_BACKENDS[name])
+    if FAULT == "settings":
+        around("nsa_plugin.settings._demanded_switches", off_on_rank_1)
+
+
+def off_on_rank_1(original):
+    is_rank_1 = torch.distributed.is_initialized() and torch.distributed.get_rank() == 1
+    return frozenset() if is_rank_1 else original()
 
 
 def around(path, hook):
@@ -45,10 +51,6 @@ def around(path, hook):
 
 
 def create(factory, runner):
-    if FAULT == "settings" and torch.distributed.get_rank() == 1:
-        from nsa_plugin.serving.runtime import runtime
-
-        runtime().settings = dataclasses.replace(runtime().settings, fast=frozenset())
     backend = factory(runner)
     if not runner.is_draft_worker:
         around("torch.cuda.CUDAGraph.replay", functools.partial(replay, backend))
@@ -62,12 +64,12 @@ def create(factory, runner):
         if FAULT == "window":
             metadata_fault.plant(around, switches)
         if FAULT == "bias":
-            around("nsa_plugin.serving.v4.backend.compress_into_cache", with_checkpoint_bias)
+            around("nsa_plugin.serving.v4.compressor.compress_into_cache", with_checkpoint_bias)
         if FAULT == "selection":
             around(f"{DSA}.attention.gathered.sparse_mla_attention", with_one_wrong_slot)
             around(f"{DSA}.attention.masked.masked_attention", with_one_wrong_bit)
         if os.environ.get("PROBE_STREAMS"):
-            around(f"{DSA}.indexer.topk.select_topk", note_stream)
+            around("nsa_plugin.serving.selection.topk.select_topk", note_stream)
             around(f"{DSA}.attention.gathered.sparse_mla_attention", compare_stream)
             around(f"{DSA}.attention.parts.attend_in_parts", compare_stream)
         if os.environ.get("PROBE_BESIDE_STOCK"):
@@ -97,7 +99,7 @@ def scores_are_split(*_):
 
 
 def switched_attention(original, batch, shape, ranks, others):
-    from nsa_plugin.serving.route import Attention
+    from nsa_plugin.serving.dsa.batch import Attention
 
     others = [form for form in others if form is Attention.SPLIT or batch.needs_scores]
     chosen = [form for form in (Attention.GATHERED, *others) if form.value in switches()]
@@ -172,11 +174,12 @@ def stable_topk(original, self, logits, **kwargs):
 
 
 def sorted_v4_topk(original, self, *args, **kwargs):
-    from nsa_plugin.serving.stock.flags import is_deterministic
+    from sglang.srt.runtime_context import get_exec
 
     original(self, *args, **kwargs)
     indices = self.forward_metadata.core_metadata.c4_sparse_page_indices
-    is_ours = is_deterministic() or self.forward_metadata.indexer_metadata is None
+    is_deterministic = get_exec().deterministic.enable_deterministic_inference
+    is_ours = is_deterministic or self.forward_metadata.indexer_metadata is None
     if indices is not None and not is_ours:
         indices.copy_(sort_full_rows(indices))
 
@@ -209,7 +212,7 @@ def beside_stock(original, self, **call):
     super(type(self), self)._forward_compress_all_in_one(**call | copies)
     original(self, **call)
     counts = torch.stack([(copies["kv_cache"] != other)[1:].sum() for other in (before, ours)])
-    mode = self._step.batch.forward_mode.name
+    mode = self.batch.place.mode
     kind = f"{mode}, ratio {call['compress_ratio']}, head {call['head_dim']}"
     with torch.inference_mode():
         CACHE_BYTES.setdefault(kind, torch.zeros_like(counts)).add_(counts)

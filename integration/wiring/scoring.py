@@ -9,7 +9,7 @@ from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 
 from integration.wiring.served_fast import INDEX_HEADS, TOP_K
 from nsa_plugin.reference import select
-from nsa_plugin.serving.dsa.indexer.prefill import call_selection
+from nsa_plugin.serving.dsa.indexer.in_graphs import call_selection
 
 
 class OnADevice(torch.Tensor):

@@ -3,38 +3,22 @@
 After reading what changed, bring both up to date with `python -m integration.wiring.seam_records`.
 """
 
-import ast
-import hashlib
-import inspect
 import json
 from collections import defaultdict
 from pathlib import Path
 
-from nsa_plugin.serving import entry
-from nsa_plugin.serving.runtime import all_features
-from nsa_plugin.serving.stock import seam
+from nsa_plugin.serving import entry, fit
+from nsa_plugin.serving.stock import digests, seam
 from nsa_plugin.serving.stock.seam import Use
 
 PAGE = Path(__file__).parents[2] / "docs/architecture.md"
-DIGESTS = Path(__file__).with_name("mirrored.json")
 START, END = "<!-- seams -->\n", "<!-- end of seams -->"
 
 
 def declared():
     entry.install()
-    all_features()
+    fit.misfits()
     return sorted(set(seam.DECLARED), key=lambda each: (each.path, each.reason))
-
-
-def digest(mirrored):
-    """Read the file, since the function itself may have been wrapped by now."""
-    owner, name = mirrored.locate()
-    owner = next(each for each in getattr(owner, "__mro__", [owner]) if name in vars(each))
-    source = Path(inspect.getsourcefile(owner)).read_text()
-    scope = ast.parse(source)
-    for part in [owner.__name__] * inspect.isclass(owner) + [name]:
-        scope = next(node for node in scope.body if getattr(node, "name", None) == part)
-    return hashlib.sha256(ast.get_source_segment(source, scope).encode()).hexdigest()[:12]
 
 
 def table():
@@ -52,7 +36,7 @@ def table():
         owners, names = (", ".join(dict.fromkeys(column)) for column in zip(*places, strict=True))
         lines.append(f"- {owners}: {use} {names}. {reason}")
     lines += ["", "These we only call or read:", ""]
-    lines += [f"- {owner}: {', '.join(names)}" for owner, names in used.items()]
+    lines += [f"- {owner}: {', '.join(dict.fromkeys(names))}" for owner, names in used.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -62,10 +46,10 @@ def published():
 
 if __name__ == "__main__":
     PAGE.write_text(PAGE.read_text().replace(START + published() + END, START + table() + END))
-    known = json.loads(DIGESTS.read_text())
-    digests = {
-        each.path: sorted({*known.get(each.path, ()), digest(each)})
+    known = digests.known()
+    read = {
+        each.path: sorted({*known.get(each.path, ()), digests.digest(each.owner, each.name)})
         for each in declared()
         if each.mirrored
     }
-    DIGESTS.write_text(json.dumps(digests, indent=1) + "\n")
+    digests.FILE.write_text(json.dumps(read, indent=1) + "\n")

@@ -10,19 +10,19 @@ from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import Ful
 
 from nsa_plugin import verify_metadata
 from nsa_plugin.check.cases.metadata import shuffled_pool
-from nsa_plugin.check.standin import capture, create_backends, model_runner
+from nsa_plugin.check.standin import model_runner
 from nsa_plugin.metadata import TOPK_LIMITS
 from nsa_plugin.reference import metadata as reference
-from nsa_plugin.serving import log
-from nsa_plugin.serving.dsa import stock as compat
-from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
+from nsa_plugin.serving import log, runtime
+from nsa_plugin.serving.dsa import stock as dsa
 from nsa_plugin.serving.dsa.metadata.buffers import as_metadata
-from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.serving.families import family_of
 from nsa_plugin.serving.stock.batches import graph_batch
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.serving.verifier.graphs import GraphWatcher
 from nsa_plugin.settings import Settings
 from nsa_plugin.verify.replays import ReplayVerifier
+from tests.support.standin_dsa import capture, create_backends
 
 
 @pytest.fixture
@@ -47,10 +47,9 @@ def start(arena, watcher, monkeypatch, tmp_path):
     log.warn_once.cache_clear()
 
     def start(steps=0, sizes=(4,), *, selected=True, verify=True, share=True, edit=None, **flags):
-        monkeypatch.setattr(runtime(), "adapters", {})
-        settings = Settings(int(verify), share, False, tmp_path, frozenset(flags.pop("fast", ())))
-        monkeypatch.setattr(runtime(), "settings", settings)
-        monkeypatch.setattr(runtime(), "watcher", watcher if verify else None)
+        fast = frozenset(flags.pop("fast", ()))
+        demanded = fast if flags.pop("is_demanded", False) else frozenset()
+        settings = Settings(int(verify), share, False, tmp_path, fast, demanded)
         monkeypatch.setenv("NSA_PLUGIN_VERIFY", str(verify))
         arena.random.manual_seed(0)
         expected = flags.pop("all_taken", True)
@@ -58,8 +57,9 @@ def start(arena, watcher, monkeypatch, tmp_path):
         runner = stack.enter_context(model_runner(pool, steps and steps + 1, **flags))
         if edit:
             edit(runner)
+        start_runtime(monkeypatch, runner, settings, watcher if verify else None, selected)
         backends = create_backends(runner, steps, selected)
-        taken = [isinstance(b, PluginBackend | PluginDraftBackend) for b in backends.values()]
+        taken = [type(b).__module__.startswith("nsa_plugin") for b in backends.values()]
         assert all(taken) == (selected and expected) and (selected or not any(taken))
         if sizes:
             capture(runner, backends, sizes)
@@ -67,6 +67,13 @@ def start(arena, watcher, monkeypatch, tmp_path):
 
     with contextlib.ExitStack() as stack:
         yield start
+
+
+def start_runtime(monkeypatch, runner, settings, watcher, selected=True):
+    """Give this process a fresh runtime, as a new worker would have."""
+    fresh = runtime.Runtime(family_of(runner.model_config), settings, watcher, selected)
+    monkeypatch.setattr(runtime, "current", fresh)
+    return fresh
 
 
 def plan_on_cpu(self, seqlens_expanded, limits=TOPK_LIMITS):
@@ -113,6 +120,6 @@ class Served:
                     as_metadata(step.forward_metadata, mode),
                     *inputs,
                     self.pool,
-                    length_offset=compat.length_offset(step),
-                    topk_limits=compat.topk_limits(step),
+                    length_offset=dsa.length_offset(step),
+                    topk_limits=dsa.topk_limits(step),
                 )

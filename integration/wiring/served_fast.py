@@ -18,9 +18,9 @@ from sglang.srt.runtime_context import get_parallel
 
 from nsa_plugin import Mode, counters
 from nsa_plugin.reference import attention, select
-from nsa_plugin.serving.dsa import costs, model
-from nsa_plugin.serving.runtime import runtime
-from nsa_plugin.settings import FAST_PARTS
+from nsa_plugin.serving import model, runtime
+from nsa_plugin.serving.dsa import costs
+from nsa_plugin.settings import FAST_SWITCHES
 
 TOP_K, SCALE, HIDDEN, INDEX_HEADS = 64, 192**-0.5, 128, 32
 
@@ -91,7 +91,7 @@ def start_fast(start, monkeypatch, arena):
             edit(runner)
 
     def start_fast(steps=0, edit=None, **flags):
-        flags = {"fast": FAST_PARTS, "heads": 16, "index_topk": TOP_K, "width": 2600} | flags
+        flags = {"fast": FAST_SWITCHES, "heads": 16, "index_topk": TOP_K, "width": 2600} | flags
         served = start(steps, edit=partial(with_a_layer, edit), device="cuda", **flags)
         served.layer = served.runner.model.attention
         return served
@@ -116,7 +116,7 @@ def route(monkeypatch):
 
 
 def features():
-    return {report["feature"]: report["reason"] for report in runtime().status()["features"]}
+    return {report["feature"]: report["reason"] for report in runtime.current.status()["features"]}
 
 
 def prefill_batch(served, new, total, padding=0):

@@ -24,8 +24,8 @@ from integration.wiring.scoring import OnADevice, scores
 from integration.wiring.served_fast import HIDDEN, INDEX_HEADS, TOP_K, prefill_batch
 from nsa_plugin import Mode, counters
 from nsa_plugin.check.cases.metadata import shuffled_pool
-from nsa_plugin.serving.dsa import model
-from nsa_plugin.settings import FAST_PARTS
+from nsa_plugin.serving import model
+from nsa_plugin.settings import FAST_SWITCHES
 
 LAYER, POOL, PAGE, WIDTH, SCALE = 3, 4, 256, 768, 256**-0.5
 COLUMNS = TOP_K + POOL - 1
@@ -157,7 +157,7 @@ def start_flash(start, monkeypatch, arena):
             edit(runner)
 
     def start_flash(steps=0, edit=None, **flags):
-        defaults = {"fast": FAST_PARTS, "heads": 2, "index_topk": TOP_K, "sizes": ()}
+        defaults = {"fast": FAST_SWITCHES, "heads": 2, "index_topk": TOP_K, "sizes": ()}
         flags = defaults | {"width": WIDTH, "all_taken": False} | flags
         served = start(steps, edit=partial(as_flash, edit), device="cuda", **flags)
         served.layer = served.runner.model.attention

@@ -12,11 +12,10 @@ from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.model_executor.cuda_graph_config import default_cuda_graph_config
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from integration.wiring.served import start_runtime
 from nsa_plugin import counters
 from nsa_plugin.check.standin import model_runner
-from nsa_plugin.serving import log
-from nsa_plugin.serving.v4 import model
-from nsa_plugin.serving.v4.adapter import V4Adapter
+from nsa_plugin.serving import log, model
 from nsa_plugin.settings import Settings
 from nsa_plugin.verify.replays import ReplayVerifier
 
@@ -64,7 +63,7 @@ def kv_pool(device):
 
 @pytest.fixture
 def start_v4(hopper, arena, watcher, monkeypatch, tmp_path):
-    """Return a function that gives the adapter and its backend. The layers have `RATIOS`."""
+    """Return a function that gives the runtime and its backend. The layers have `RATIOS`."""
     monkeypatch.setattr(model, "is_hopper", lambda device: True)
     monkeypatch.setattr(counters.BATCHES, "_events", {})
     watcher.verifier = ReplayVerifier(1, tmp_path)
@@ -74,7 +73,9 @@ def start_v4(hopper, arena, watcher, monkeypatch, tmp_path):
         table = torch.zeros(4, TOKENS, dtype=torch.int32, device=arena.device)
         flags["cuda_graph_config"] = default_cuda_graph_config()
         flags["cuda_graph_config"].prefill.backend = "breakable"
-        runner = stack.enter_context(model_runner(table, attention_backend="dsv4", **flags))
+        runner = stack.enter_context(
+            model_runner(table, attention_backend="dsv4", heads=heads, **flags)
+        )
         vars(runner).update(page_size=256, token_to_kv_pool=kv_pool(arena.device))
         runner.spec_algorithm = SpeculativeAlgorithm.NONE
         vars(runner.model_config).update(head_dim=512, v_head_dim=512)
@@ -89,12 +90,12 @@ def start_v4(hopper, arena, watcher, monkeypatch, tmp_path):
         runner.model = torch.nn.ModuleList([*layers, indexer])
         if edit:
             edit(runner)
-        backend = DeepseekV4AttnBackend(runner)
         settings = Settings(int(verify), True, False, tmp_path, frozenset(fast))
-        adapter = V4Adapter(settings, watcher if verify else None, True)
-        adapter.serve(backend, runner, "target")
+        runtime = start_runtime(monkeypatch, runner, settings, watcher if verify else None)
+        runtime.serve(lambda: DeepseekV4AttnBackend(runner), runner, "target")
+        backend = runtime.backends["target"]
         return SimpleNamespace(
-            adapter=adapter, backend=backend, runner=runner, layers=layers, indexer=indexer
+            runtime=runtime, backend=backend, runner=runner, layers=layers, indexer=indexer
         )
 
     with contextlib.ExitStack() as stack:
@@ -102,4 +103,4 @@ def start_v4(hopper, arena, watcher, monkeypatch, tmp_path):
 
 
 def reasons(served):
-    return {report.feature: report.reason for report in served.adapter.reports()}
+    return {report.feature: report.reason for report in served.runtime.reports()}

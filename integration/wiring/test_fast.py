@@ -4,6 +4,7 @@ import operator
 
 import pytest
 import torch
+from nsa_plugin.serving.route import Attention, Route
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
@@ -15,7 +16,6 @@ from nsa_plugin.serving.dsa import adapter, model
 from nsa_plugin.serving.dsa.attention import gathered
 from nsa_plugin.serving.dsa.indexer import pairs
 from nsa_plugin.serving.feature import Feature
-from nsa_plugin.serving.route import Attention, Route
 from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.serving.stock import seam
 from nsa_plugin.serving.stock.batches import FORWARD_MODES

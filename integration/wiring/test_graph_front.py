@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from nsa_plugin.serving.dsa.indexer.graph_front import GraphFront
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
     breakable_cuda_graph,
@@ -12,7 +13,6 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
 
 from integration.wiring.served_fast import TOP_K, features, prefilling
 from nsa_plugin.serving.dsa.indexer import graph_front
-from nsa_plugin.serving.dsa.indexer.graph_front import GraphFront
 from nsa_plugin.serving.stock import flags
 
 PADDED = 80

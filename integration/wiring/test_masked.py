@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from nsa_plugin.serving.route import Attention
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
     enable_breakable_cuda_graph,
 )
@@ -24,7 +25,6 @@ from nsa_plugin.reference import attention
 from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.attention import masked
 from nsa_plugin.serving.dsa.attention.masked import IN_GRAPHS, MaskedPrefill
-from nsa_plugin.serving.route import Attention
 
 HEADS, PADDING = 2, 3
 

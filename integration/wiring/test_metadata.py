@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -19,7 +20,6 @@ from nsa_plugin.check.standin import capture, create_backends
 from nsa_plugin.kernels.metadata import build as metadata_build
 from nsa_plugin.metadata import TOPK_LIMITS
 from nsa_plugin.serving.dsa import stock as compat
-from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
 from nsa_plugin.serving.dsa.metadata.buffers import as_metadata
 from nsa_plugin.serving.runtime import Runtime, runtime
 from nsa_plugin.settings import Settings

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+from nsa_plugin.serving.dsa.adapter import DsaAdapter
 
 from nsa_plugin.kernels.common import cuda
 from nsa_plugin.serving import entry
-from nsa_plugin.serving.dsa.adapter import DsaAdapter
 
 
 @pytest.mark.parametrize(("flags", "held"), [("--tp-size 2", 0), ("--pp-size 2", 32)])

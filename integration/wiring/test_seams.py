@@ -7,15 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from nsa_plugin.serving.dsa.fast import PluginFastBackend
+from nsa_plugin.serving.dsa.indexer.front import FusedIndexer
+from nsa_plugin.serving.dsa.metadata.backend import PluginDraftBackend
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 
 from integration.wiring import seam_records
 from nsa_plugin import serving
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
-from nsa_plugin.serving.dsa.fast import PluginFastBackend
-from nsa_plugin.serving.dsa.indexer.front import FusedIndexer
 from nsa_plugin.serving.dsa.indexer.topk import RoutedMetadata
-from nsa_plugin.serving.dsa.metadata.backend import PluginDraftBackend
 from nsa_plugin.serving.stock import seam
 from nsa_plugin.serving.v4.backend import PluginV4Backend
 

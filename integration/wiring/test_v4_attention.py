@@ -6,6 +6,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+from nsa_plugin.serving.route import WORK, Work
 from sglang.srt.layers.attention.deepseek_v4_backend import DSV4AttnMetadata, DSV4Metadata
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
@@ -17,7 +18,6 @@ from integration.wiring.served_v4 import RATIOS, SCALE, reasons
 from nsa_plugin import VerificationError, counters
 from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import window as reference
-from nsa_plugin.serving.route import WORK, Work
 from nsa_plugin.serving.v4 import attention, costs, graphs, route
 from nsa_plugin.settings import FAST_PARTS
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from nsa_plugin.serving.v4.adapter import V4Adapter
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention import deepseek_v4_backend as stock
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -21,7 +22,6 @@ from nsa_plugin.check.cases.v4_metadata import shuffled_mapping
 from nsa_plugin.check.standin import model_runner
 from nsa_plugin.serving.feature import NO_DECODE_GRAPHS
 from nsa_plugin.serving.v4 import model
-from nsa_plugin.serving.v4.adapter import V4Adapter
 from nsa_plugin.serving.v4.metadata.graph import GRAPH
 from nsa_plugin.serving.v4.metadata.rejected import RejectedDrafts
 from nsa_plugin.settings import Settings

@@ -1,25 +1,20 @@
-"""SGLang's backends and kernels without a server, for `nsa-plugin check`, tests and benchmarks."""
+"""Stock's kernels behind our ops' signatures, and as much of a server as they need."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from sglang.kernels.ops.attention import dsv4
-from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 from sglang.srt.runtime_context import get_context, get_parallel
 
 from nsa_plugin.metadata import Metadata, Mode
 from nsa_plugin.serving.dsa.stock import FIELD_NAMES
-from nsa_plugin.serving.entry import install
-from nsa_plugin.serving.flags import SELECTED
 from nsa_plugin.serving.stock.batches import graph_batch
-from nsa_plugin.serving.stock.drafts import draft_factory
 
 
 @contextlib.contextmanager
@@ -72,6 +67,7 @@ def model_runner(
                 hf_text_config=config,
                 context_len=req_to_token.shape[1],
                 num_attention_heads=heads,
+                is_multimodal=False,
                 dtype=torch.bfloat16,
                 v_head_dim=128,
                 qk_nope_head_dim=128,
@@ -79,31 +75,6 @@ def model_runner(
                 kv_lora_rank=512,
             ),
         )
-
-
-def create_backends(runner: SimpleNamespace, steps: int, selected: bool) -> dict[Mode, Any]:
-    """Create a server's backends through SGLang's factories, by the mode of their graphs."""
-    install()
-    SELECTED.put(runner.server_args, selected)
-    target = ATTENTION_BACKENDS["dsa"](runner)
-    if not steps:
-        return {Mode.DECODE: target}
-    factory = draft_factory(runner, steps)
-    draft = {Mode.DECODE: factory.create_decode_backend()} if steps > 1 else {}
-    return draft | {
-        Mode.TARGET_VERIFY: target,
-        Mode.DRAFT_EXTEND: factory.create_draft_extend_backend(),
-    }
-
-
-def capture(runner: SimpleNamespace, backends: dict[Mode, Any], batch_sizes: Sequence[int]) -> None:
-    """Take the backends through graph capture, as SGLang's graph runners do."""
-    for mode, backend in backends.items():
-        width = 1 if mode is Mode.DECODE else backend.speculative_num_draft_tokens
-        backend.init_cuda_graph_state(max(batch_sizes), max(batch_sizes) * width)
-        for size in sorted(batch_sizes, reverse=True):
-            ones = torch.ones(size, dtype=torch.int64, device=runner.device)
-            backend.init_forward_metadata_out_graph(graph_batch(mode, ones, ones - 1), True)
 
 
 def stock_build_metadata(

@@ -76,12 +76,14 @@ def _describe_machine() -> dict[str, Any]:
     report |= {"sglang_sees_plugin": None, "problems": [], "not_run": [], "ops_not_run": []}
     if versions["sglang"]:
         try:
-            from nsa_plugin.serving.entry import require_visible
+            from nsa_plugin.serving import fit
 
-            require_visible()
+            fit.require_visible()
         except Exception as error:
             report["problems"].append(f"SGLang cannot use the plugin: {error}")
         report["sglang_sees_plugin"] = not report["problems"]
+        if report["sglang_sees_plugin"]:
+            report["problems"] += fit.misfits()
     return report
 
 

@@ -1,8 +1,33 @@
-"""The model families that the plugin serves."""
+"""The model families. Every SGLang process imports this module, so it imports little of them."""
 
-from nsa_plugin.serving.dsa.adapter import DsaAdapter
-from nsa_plugin.serving.family import Adapter
-from nsa_plugin.serving.v4.adapter import V4Adapter
+from __future__ import annotations
 
-FAMILIES: tuple[type[Adapter], ...] = (V4Adapter, DsaAdapter)
-"""A model belongs to the first family that recognises it."""
+import functools
+from typing import TYPE_CHECKING
+
+from nsa_plugin.serving.dsa import stock as dsa
+from nsa_plugin.serving.stock import batches, flags, parallel
+from nsa_plugin.serving.stock.protocols import ModelConfig
+from nsa_plugin.serving.v4 import stock as v4
+
+if TYPE_CHECKING:
+    from nsa_plugin.serving.family import Family
+
+FACTORIES = (*dsa.FACTORIES, *v4.FACTORIES)
+"""Where stock builds a target model's backend, for any family."""
+BACKEND_NAMES = (*dsa.BACKEND_NAMES, *v4.BACKEND_NAMES)
+FOUNDATION = (*flags.SEAMS, *batches.SEAMS, parallel.PARALLEL, dsa.IS_DSA, v4.IS_V4)
+"""Without any of these seams, the whole server is left to stock."""
+
+
+@functools.cache
+def families() -> tuple[Family, ...]:
+    """A model belongs to the first that recognises it."""
+    from nsa_plugin.serving.dsa.family import DsaFamily, PooledKeysFamily
+    from nsa_plugin.serving.v4.family import V4Family, V41Family
+
+    return V41Family(), V4Family(), PooledKeysFamily(), DsaFamily()
+
+
+def family_of(model_config: ModelConfig) -> Family | None:
+    return next((family for family in families() if family.recognises(model_config)), None)

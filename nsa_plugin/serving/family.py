@@ -1,118 +1,122 @@
-"""What a model family provides. The runtime and the flags know families by this alone."""
+"""What a model family declares, and the one start-up that every family's models go through."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from nsa_plugin.serving.feature import DETERMINISTIC, FastPath, Feature, Report
+from nsa_plugin.serving.choice import Chooser
+from nsa_plugin.serving.feature import Feature, Obstacle, Report, refuse, refuse_determinism
+from nsa_plugin.serving.launch import Conflict, Launch
 from nsa_plugin.serving.log import warn_once
-from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner, ResolvedFlags
-from nsa_plugin.serving.stock.seam import Seam
-from nsa_plugin.settings import Settings
+from nsa_plugin.serving.model import Model
+from nsa_plugin.serving.ranks import agreement
+from nsa_plugin.serving.softmax import FusedSoftmax
+from nsa_plugin.serving.stock.factories import Factory
+from nsa_plugin.serving.stock.protocols import ModelConfig, ModelRunner
+from nsa_plugin.serving.stock.seam import Seam, first_misfit
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.verifier.graphs import GraphWatcher
+    from nsa_plugin.serving.verifier.metadata import MetadataWatcher
+    from nsa_plugin.verify.replays import ReplayVerifier
 
 
-def refuse_determinism(cause: str) -> NoReturn:
-    raise ValueError(f"nsa_plugin cannot honour {DETERMINISTIC}: {cause}")
-
-
-class Adapter(ABC):
-    """Takes over one family's backends in one worker, and reports what it took.
-
-    Every SGLang process imports the adapters, so they import their backends only when used.
-    """
+class Family(ABC):
+    """It has no state. What belongs to one loaded model is in its `Model`."""
 
     models: ClassVar[str]
     """The family's models, as operators call them."""
     backend_names: ClassVar[tuple[str, ...]]
     """Stock's names for the family's backend."""
-    draft_factories: ClassVar[Mapping[str, Seam]] = {}
-    """By role, the methods that build the draft's backends without asking the registry."""
+    draft_factories: ClassVar[tuple[Factory, ...]] = ()
+    seams: ClassVar[tuple[Seam, ...]]
+    """What the family's backend class needs, whichever features run."""
+    model: ClassVar[type[Model]]
+    features: ClassVar[tuple[type[Feature], ...]]
+    """Each comes after those that it needs."""
+    conflicts: ClassVar[tuple[Conflict, ...]] = ()
+    """What keeps the whole fast path from its models."""
+    left_to_stock: ClassVar[tuple[Report, ...]] = ()
+    """What operators might expect of us, and the family has no feature for."""
 
-    def __init__(self, settings: Settings, watcher: GraphWatcher | None, selected: bool) -> None:
-        """Unless it is `selected`, an adapter only lets `watcher` audit stock."""
-        self.settings, self.watcher, self.selected = settings, watcher, selected
-        self.backends: dict[str, object] = {}
-        """By role, every backend that was served, taken over or not."""
-        self.fast: dict[str, FastPath] = {}
-        """The fast features by model: "target" or "draft"."""
-        self._declined: dict[str, str] = {}
-
-    @staticmethod
     @abstractmethod
-    def recognises(config: HfConfig) -> bool:
+    def recognises(self, model_config: ModelConfig) -> bool:
         """Whether the model is of this family."""
 
-    @staticmethod
     @abstractmethod
-    def features() -> list[Feature]:
-        """Return everything that we can take over for the family."""
+    def foreign(self, backend: Any) -> str | None:
+        """Say why a new backend of stock's is not one that ours can extend."""
 
-    @staticmethod
     @abstractmethod
-    def check_flags(resolved: ResolvedFlags, config: HfConfig, settings: Settings) -> None:
-        """Raise for what the plugin cannot serve. This runs before any weights are loaded."""
+    def take_over(self, backend: Any, model: Any) -> None:
+        """Turn a new backend of stock's into ours."""
 
-    @classmethod
-    def refuse_what_varies(cls, resolved: ResolvedFlags, settings: Settings) -> None:
-        """Under deterministic inference, raise for what no family can make invariant."""
-        if not resolved.enable_deterministic_inference:
-            return
-        if settings.fused_softmax:
+    def audit(self, backend: Any, verifier: ReplayVerifier) -> MetadataWatcher | None:
+        """Have the verifier check the replay metadata of a backend, be it ours or stock's."""
+        return None
+
+    def other_backend(self, flag: str, name: str | None) -> str | None:
+        """Say why a flag cannot name this backend beside ours."""
+        if name is None or name in self.backend_names:
+            return None
+        return f"serves prefill and decode together, and cannot be combined with {flag} {name}"
+
+    def check(self, launch: Launch) -> None:
+        """Raise for what was asked for and cannot be served. This needs no weights."""
+        if launch.deterministic:
+            self._refuse_what_varies(launch)
+        if misfit := first_misfit(self.seams):
+            return self.stop_if_asked_for(launch, "its backend", Obstacle(misfit, is_misfit=True))
+        if launch.deterministic or launch.settings.demanded or launch.settings.fused_softmax:
+            chooser = self.chooser(launch)
+            for kind in self.all_features():
+                if obstacle := kind.applies_to(launch) and chooser.by_flags(kind):
+                    kind.stop_if_asked_for(launch, obstacle)
+
+    def stop_if_asked_for(self, launch: Launch, what: str, obstacle: Obstacle) -> None:
+        """This is called before a whole backend is left to stock."""
+        if launch.deterministic:
+            refuse_determinism(f"{what} is stock's ({obstacle.reason})")
+        if obstacle.is_misfit and launch.settings.demanded:
+            refuse("NSA_PLUGIN_FAST", what, obstacle.reason)
+
+    def all_features(self) -> tuple[type[Feature], ...]:
+        return (*self.features, FusedSoftmax)
+
+    def chooser(self, launch: Launch) -> Chooser:
+        return Chooser(launch, self.conflicts)
+
+    def start(
+        self,
+        launch: Launch,
+        runner: ModelRunner,
+        backend: Any,
+        watcher: GraphWatcher | None,
+        topic: str,
+    ) -> Model:
+        """Choose a model's features, agree on them with the other ranks, and install them.
+
+        `topic` names the model among the ranks.
+        """
+        model = self.model(launch, runner, backend, agreement.attention_group(), watcher)
+        chooser = self.chooser(launch)
+        chooser.choose(model, self.all_features())
+        if difference := agreement.agree(model, topic):
+            for kind in agreement.splitting(model):
+                chooser.leave(model, kind, Obstacle(difference, is_misfit=True))
+        for kind, obstacle in model.obstacles.items():
+            if obstacle and obstacle.is_misfit:
+                warn_once(f"left to stock: {kind.name} ({obstacle.reason})")
+        for feature in model.features.values():
+            feature.install()
+        return model
+
+    def _refuse_what_varies(self, launch: Launch) -> None:
+        if launch.settings.fused_softmax:
             refuse_determinism(
                 "NSA_PLUGIN_FUSED_SOFTMAX has not been shown to be invariant in a server"
             )
-        draft = resolved.speculative_draft_attention_backend
-        if draft not in (None, *cls.backend_names):
+        draft = launch.flags.speculative_draft_attention_backend
+        if draft not in (None, *self.backend_names):
             refuse_determinism(f"the draft model would run on {draft}")
-
-    @staticmethod  # noqa: B027 (most families need none)
-    def add_graphs(resolved: ResolvedFlags, config: HfConfig, settings: Settings) -> None:
-        """Add to the graphs that SGLang would capture. The operator has left those to it."""
-
-    @abstractmethod
-    def serve(self, backend: object, runner: ModelRunner, role: str) -> None:
-        """Turn a new stock backend into ours, and have it watched if the verifier is on."""
-
-    def after_capture(self) -> None:
-        """Finish starting, now that the graphs have taken their memory."""
-        for fast in self.fast.values():
-            fast.after_capture()
-
-    @abstractmethod
-    def reports(self) -> list[Report]:
-        """Say what runs and what is left to stock. This is asked once graphs are captured."""
-
-    @abstractmethod
-    def is_verified(self) -> bool:
-        """Whether the verifier has anything to check."""
-
-    def is_fast(self) -> bool:
-        """Whether any feature of `NSA_PLUGIN_FAST` runs."""
-        return any(fast.active for fast in self.fast.values())
-
-    def status(self) -> dict[str, object]:
-        """Return the family's own entries for /server_info."""
-        group = self.fast["target"].model.group if "target" in self.fast else None
-        return {"ranks": group.report()} if group else {}
-
-    def token_table_bytes(self) -> int:
-        return 0
-
-    def decline(self, feature: str, reason: str) -> None:
-        """Leave something to stock that would have been ours, and warn of it."""
-        self._declined[feature] = reason
-        warn_once(f"left to stock, and not verified: {feature} ({reason})")
-
-    def declined(self) -> list[Report]:
-        return [Report.left(feature, reason) for feature, reason in self._declined.items()]
-
-    def can_run(self, feature: Feature) -> bool:
-        """Whether a feature that is on by default has its seams. If not, it is declined."""
-        if obstacle := feature.obstacle():
-            self.decline(feature.name, obstacle)
-        return not obstacle

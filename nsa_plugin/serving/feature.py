@@ -1,21 +1,23 @@
-"""A feature, the seams that it needs, and the loop that chooses and installs the fast ones."""
+"""A feature is one thing that we take over from stock. It declares what it needs to run.
+
+One rule holds for all. A feature that does not fit is left to stock by name, and so are those that
+need it. Only what the operator explicitly asked for stops the server.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 
-from nsa_plugin.serving.stock.protocols import HfConfig
+from nsa_plugin.serving.launch import Conflict, Launch
 from nsa_plugin.serving.stock.seam import Seam
 
 if TYPE_CHECKING:
-    import torch
-
-    from nsa_plugin.serving.ranks.group import Group
+    from nsa_plugin.serving.model import Model
 
 DETERMINISTIC = "--enable-deterministic-inference"
 NO_DECODE_GRAPHS = "no decode CUDA graph was captured"
+M = TypeVar("M", bound="Model")
 
 
 @dataclass(frozen=True)
@@ -38,67 +40,50 @@ class Report:
         return cls.left(feature, reason) if reason else cls.running(feature)
 
 
-@dataclass(frozen=True)
-class Feature:
-    name: str
-    seams: tuple[Seam, ...]
-
-    def obstacle(self) -> str | None:
-        """Describe the first seam that does not fit this SGLang."""
-        return next(filter(None, (seam.obstacle() for seam in self.seams)), None)
-
-    def require(self, switch: str) -> None:
-        """Stop if the feature cannot run. `switch` is how the operator asked for it."""
-        if obstacle := self.obstacle():
-            raise RuntimeError(f"{switch} needs {self.name}, which cannot run: {obstacle}")
+class Obstacle(NamedTuple):
+    reason: str
+    is_misfit: bool = False
+    """Whether our code does not fit this SGLang or machine, where it was meant to run."""
 
 
-class Model(Protocol):
-    """A family's description of one loaded model, the target or the draft."""
-
-    config: HfConfig
-    deterministic: bool
-    is_draft: bool
-    device: torch.device
-    group: Group | None
-
-    def obstacle(self) -> str | None:
-        """Say what keeps every fast feature from this model."""
-
-
-M = TypeVar("M", bound=Model)
-F = TypeVar("F", bound="FastFeature")
-
-
-class FastFeature(Generic[M]):
-    """One thing that `NSA_PLUGIN_FAST` takes over. An instance serves one model."""
+class Feature(Generic[M]):
+    """An instance serves one loaded model."""
 
     name: ClassVar[str]
-    part: ClassVar[str]
-    """The word that selects it in `NSA_PLUGIN_FAST`."""
-    seams: ClassVar[tuple[Seam, ...]]
+    switch: ClassVar[str | None]
+    """Its word in `NSA_PLUGIN_FAST`. Without one it is no part of the fast path, and always on."""
+    seams: ClassVar[tuple[Seam, ...]] = ()
+    needs: ClassVar[tuple[type[Feature], ...]] = ()
+    """Other features, which the family lists before this one."""
+    conflicts: ClassVar[tuple[Conflict, ...]] = ()
 
-    def __init__(self, model: M, fast: FastPath[M]) -> None:
-        self.model, self.fast = model, fast
+    def __init__(self, model: M) -> None:
+        self.model = model
 
-    @staticmethod
-    def mismatch(config: HfConfig) -> str | None:
-        """Say why the feature is not for models of this config. Those need none of its seams."""
-        return None
+    @classmethod
+    def applies_to(cls, launch: Launch) -> bool:
+        """Whether the launch has the work at all. If not, the feature goes unmentioned."""
+        return True
 
     def applies(self) -> bool:
-        """Whether the deployment has the work at all. If not, the feature goes unmentioned."""
+        """The same, for what only the loaded model can tell."""
         return True
 
     def obstacle(self) -> str | None:
-        """Say why the feature is left to stock. Earlier features have been chosen by now."""
+        """Give a reason that only the loaded model shows. Earlier features are chosen by now."""
         return None
 
-    def install(self) -> None:
-        """Change the model's layers. Every feature has been chosen by now."""
+    @classmethod
+    def stop_if_asked_for(cls, launch: Launch, obstacle: Obstacle) -> None:
+        """This is called before the feature is left to stock."""
+        if obstacle.is_misfit and cls.switch in launch.settings.demanded:
+            refuse("NSA_PLUGIN_FAST", cls.name, obstacle.reason)
 
     def warm_up(self) -> None:
         """Compile every variant of the kernels that a worker can meet. This runs on a GPU only."""
+
+    def install(self) -> None:
+        """Change the model's layers. Every feature is chosen by now."""
 
     def after_capture(self) -> None:
         """Finish starting, now that the graphs have taken their memory."""
@@ -107,81 +92,28 @@ class FastFeature(Generic[M]):
         """Say what runs, once graphs are captured."""
         return [Report.running(self.name)]
 
-
-def parts_of(asked: frozenset[str], deterministic: bool) -> frozenset[str]:
-    """Deterministic inference needs all our kernels. By default it has the exact parts too."""
-    if not deterministic:
-        return asked
-    exact = asked or frozenset(["split", "metadata"])
-    return exact | {"prefill", "decode", "indexer", "deterministic"}
+    def status(self) -> dict[str, object]:
+        """Return the feature's own entries for /server_info."""
+        return {}
 
 
-def switch_of(deterministic: bool) -> str:
-    """Return how the operator asked for the fast features."""
-    return DETERMINISTIC if deterministic else "NSA_PLUGIN_FAST"
+class DeterministicInference(Feature[M]):
+    """A family's own names the features whose stock forms would follow the batch."""
+
+    name, switch = "deterministic inference", "decode"
+
+    @classmethod
+    def applies_to(cls, launch: Launch) -> bool:
+        return launch.deterministic
+
+    @classmethod
+    def stop_if_asked_for(cls, launch: Launch, obstacle: Obstacle) -> None:
+        refuse_determinism(obstacle.reason)
 
 
-def require_seams(
-    features: Sequence[type[FastFeature]], config: HfConfig, parts: frozenset[str], switch: str
-) -> None:
-    """Stop unless this SGLang fits the features that were asked for. It needs no weights."""
-    for feature in features:
-        if feature.part in parts and not feature.mismatch(config):
-            Feature(feature.name, feature.seams).require(switch)
+def refuse(asked_by: str, what: str, reason: str) -> NoReturn:
+    raise RuntimeError(f"{asked_by} needs {what}, which cannot run: {reason}")
 
 
-class FastPath(Generic[M]):
-    """The fast features of one model."""
-
-    def __init__(
-        self, model: M, features: Sequence[type[FastFeature[M]]], parts: frozenset[str]
-    ) -> None:
-        """Choose, in the order given. Nothing is changed until `install`."""
-        self.model = model
-        self.active: dict[type, FastFeature[M]] = {}
-        self.obstacles: dict[type[FastFeature[M]], str | None] = {}
-        for kind in features:
-            feature = kind(model, self)
-            if not feature.applies():
-                continue
-            if kind.part not in parts:
-                obstacle: str | None = f"NSA_PLUGIN_FAST does not list {kind.part}"
-            else:
-                obstacle = model.obstacle() or kind.mismatch(model.config) or feature.obstacle()
-            self.obstacles[kind] = obstacle
-            if not obstacle:
-                self.active[kind] = feature
-
-    def get(self, kind: type[F]) -> F | None:
-        """Return the feature if it runs."""
-        return self.active.get(kind)  # type: ignore[return-value]
-
-    def install(self, warm_up: bool) -> None:
-        for feature in self.active.values():
-            feature.install()
-            if warm_up:
-                feature.warm_up()
-
-    def after_capture(self) -> None:
-        for feature in self.active.values():
-            feature.after_capture()
-
-    def reports(self) -> list[Report]:
-        reports = []
-        for kind, obstacle in self.obstacles.items():
-            reports += (
-                [Report.left(kind.name, obstacle)] if obstacle else self.active[kind].reports()
-            )
-        return reports
-
-
-def reports_with_draft(by_model: Mapping[str, FastPath]) -> list[Report]:
-    """Return the target's reports, and what the draft leaves to stock besides."""
-    reports = by_model["target"].reports()
-    active = {report.feature for report in reports if report.active}
-    drafts = by_model["draft"].obstacles if "draft" in by_model else {}
-    return reports + [
-        Report.left(f"the draft's {feature.name}", obstacle)
-        for feature, obstacle in drafts.items()
-        if obstacle and feature.name in active
-    ]
+def refuse_determinism(cause: str) -> NoReturn:
+    raise ValueError(f"nsa_plugin cannot honour {DETERMINISTIC}: {cause}")

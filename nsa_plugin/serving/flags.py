@@ -1,8 +1,8 @@
 """Recognise `nsa_plugin` in the server's flags, and carry that choice to the workers.
 
-SGLang decides many things by the name "dsa", most of them silently. So the name is rewritten to
-that before the flags are resolved, and the choice travels to the workers as an attribute.
-`NSA_PLUGIN_SELECT` makes the same choice for flags that name stock's backend, or none.
+SGLang decides many things by its own backends' names, most of them silently. So our name is taken
+out before the flags are resolved, SGLang chooses its usual backend for the model, and the choice
+travels to the workers as an attribute. `NSA_PLUGIN_SELECT` makes the same choice without the flag.
 """
 
 from __future__ import annotations
@@ -11,136 +11,130 @@ import multiprocessing
 import re
 import sys
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
-from nsa_plugin.serving.families import FAMILIES
-from nsa_plugin.serving.family import Adapter
+from nsa_plugin import settings as variables
+from nsa_plugin.serving.families import BACKEND_NAMES, FOUNDATION, families, family_of
 from nsa_plugin.serving.log import warn_once
 from nsa_plugin.serving.stock import changes, flags, release
-from nsa_plugin.serving.stock.protocols import ModelRunner, ServerArgs
-from nsa_plugin.serving.stock.seam import writes
+from nsa_plugin.serving.stock.factories import REGISTRY
+from nsa_plugin.serving.stock.protocols import ServerArgs
+from nsa_plugin.serving.stock.seam import first_misfit, writes
 from nsa_plugin.settings import SELECT, Settings, is_selected_by_variable
+
+if TYPE_CHECKING:
+    from nsa_plugin.serving.family import Family
+    from nsa_plugin.serving.launch import Launch
 
 NAME = "nsa_plugin"
 SELECTED: changes.Mark[bool] = changes.Mark("_nsa_plugin_selected")
-"""It is false for a model that the variable left to stock, and absent if nothing asked for us."""
+"""It is false where the choice was left to stock, and absent if nothing asked for us."""
 _TARGET_FLAGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 _DRAFT_FLAG = "speculative_draft_attention_backend"
 _FLAG_SEAMS = {
-    flag: writes(f"{flags.MODULE}.ServerArgs.{flag}", "Our name is replaced by stock's.")
+    flag: writes(f"{flags.MODULE}.ServerArgs.{flag}", "Our name is taken out, for stock to choose.")
     for flag in (*_TARGET_FLAGS, _DRAFT_FLAG)
 }
-_MEMORY_FLAGS = (
-    "cuda_graph_config",
-    "cuda_graph_bs_prefill",
-    "cuda_graph_max_bs_prefill",
-    "mem_fraction_static",
-)
-"""With any of these, the operator has chosen the prefill graphs, or the room that they have."""
-_STOCK_NAMES = {name for family in FAMILIES for name in family.backend_names}
 _selected_models: set[str] = set()
+Resolve = Callable[[ServerArgs], None]
 
 
-def is_selected(runner: ModelRunner) -> bool:
-    return bool(SELECTED.of(runner.server_args))
-
-
-def resolve_flags(resolve: Callable[[ServerArgs], None], server_args: ServerArgs) -> None:
-    """Give stock its own name for the backend, and refuse what the plugin cannot serve."""
-    given = {flag: getattr(server_args, flag, None) for flag in (*_TARGET_FLAGS, _DRAFT_FLAG)}
-    is_named = NAME in given.values()
-    if not is_named and not (is_selected_by_variable() and flags.needs_resolving(server_args)):
-        _warn_if_copied(server_args)
-        _warn_if_overruled(server_args)
+def resolve_flags(resolve: Resolve, server_args: ServerArgs) -> None:
+    """Let stock resolve the flags as its own, and refuse what the plugin cannot serve."""
+    given = {flag: getattr(server_args, flag, None) for flag in _FLAG_SEAMS}
+    is_named, is_new = NAME in given.values(), flags.needs_resolving(server_args)
+    if is_new and multiprocessing.parent_process() is None:
+        for warning in variables.misspelt():
+            warn_once(warning)
+    if not is_named and not (is_new and is_selected_by_variable()):
+        if not SELECTED.of(server_args):
+            _warn_if_meant_for_us(server_args, is_new)
         return resolve(server_args)
+
     release.require_supported()
     settings = Settings.from_env()
-    if is_named:
-        _refuse_other_backends(given, NAME)
-        _name_stocks_backend(server_args)
-    is_memory_tuned = any(getattr(server_args, flag) is not None for flag in _MEMORY_FLAGS)
-    with flags.deterministic_backends(_STOCK_NAMES):  # each family then answers for itself
+    for flag, name in given.items():
+        if name == NAME or (is_named and flag in _TARGET_FLAGS and name in BACKEND_NAMES):
+            changes.write(server_args, _FLAG_SEAMS[flag], None)
+    if misfit := first_misfit((REGISTRY, *FOUNDATION)):
+        return _leave_everything(resolve, server_args, settings, misfit)
+    _resolve_as_ours(resolve, server_args, settings, given)
+
+
+def _resolve_as_ours(
+    resolve: Resolve, server_args: ServerArgs, settings: Settings, given: Mapping[str, str | None]
+) -> None:
+    from nsa_plugin.serving.graphs.default import GraphPlanner
+    from nsa_plugin.serving.launch import Launch
+
+    graphs = GraphPlanner(server_args, settings, family_of)
+    with flags.deterministic_backends(BACKEND_NAMES), graphs.while_resolving():
         resolve(server_args)
-    config = flags.hf_config(server_args)
-    family = next((family for family in FAMILIES if family.recognises(config)), None)
+    launch, is_named = Launch.of_flags(server_args, settings), NAME in given.values()
+    family = family_of(launch.model_config)
     SELECTED.put(server_args, family is not None)
     if family is None:
-        return _leave_other_model(server_args, is_named)
-    _refuse_other_backends(given, f"{NAME}, which {SELECT} selects,")
+        return _leave_other_model(server_args, launch, is_named)
+    _refuse_other_backends(family, given, NAME if is_named else f"{NAME}, which {SELECT} selects,")
     _selected_models.add(server_args.model_path)
-    _check_flags(server_args, family, settings)
-    if not is_memory_tuned:
-        family.add_graphs(flags.resolved(server_args), flags.hf_config(server_args), settings)
+    if launch.flags.attention_backend not in family.backend_names:
+        warn_once(
+            f"nothing is active: SGLang chose the attention backend "
+            f"{launch.flags.attention_backend} for {launch.config.architectures}"
+        )
+    if settings.verify_every:
+        from nsa_plugin.serving.verifier.graphs import require_verifier
+
+        require_verifier()
+    family.check(launch)
+    graphs.finish(family, launch)
 
 
-def _refuse_other_backends(given: Mapping[str, str | None], plugin: str) -> None:
+def _refuse_other_backends(family: Family, given: Mapping[str, str | None], plugin: str) -> None:
     for flag in _TARGET_FLAGS:
-        if given[flag] not in (None, NAME, *_STOCK_NAMES):
-            raise ValueError(
-                f"{plugin} serves prefill and decode together, and cannot be combined with "
-                f"--{flag.replace('_', '-')} {given[flag]}. Give {NAME} there instead"
-            )
+        name = None if given[flag] in (NAME, *BACKEND_NAMES) else given[flag]
+        if reason := family.other_backend(f"--{flag.replace('_', '-')}", name):
+            raise ValueError(f"{plugin} {reason}. Give {NAME} there instead")
 
 
-def _name_stocks_backend(server_args: ServerArgs) -> None:
-    for flag in _TARGET_FLAGS:
-        name = "dsa" if flag == "attention_backend" else None
-        changes.write(server_args, _FLAG_SEAMS[flag], name)
-    if getattr(server_args, _DRAFT_FLAG) == NAME:
-        changes.write(server_args, _FLAG_SEAMS[_DRAFT_FLAG], None)
+def _leave_everything(
+    resolve: Resolve, server_args: ServerArgs, settings: Settings, misfit: str
+) -> None:
+    """Without us, SGLang itself refuses deterministic inference for these models."""
+    if settings.demanded or settings.verify_every:
+        asked_by = "NSA_PLUGIN_FAST" if settings.demanded else "NSA_PLUGIN_VERIFY"
+        raise RuntimeError(f"{asked_by} needs {NAME}, which cannot run: {misfit}")
+    warn_once(f"nothing is active, and everything is left to stock: {misfit}")
+    SELECTED.put(server_args, False)
+    resolve(server_args)
 
 
-def _leave_other_model(server_args: ServerArgs, is_named: bool) -> None:
+def _leave_other_model(server_args: ServerArgs, launch: Launch, is_named: bool) -> None:
     """The variable reaches all of a job's servers, such as that of a reward model."""
-    models = "; ".join(family.models for family in FAMILIES)
     reason = (
-        f"needs a model with DeepSeek sparse attention ({models}), but "
-        f"{server_args.model_path} is {flags.hf_config(server_args).architectures} without it"
+        f"does not serve {server_args.model_path}, which is {launch.config.architectures}. It "
+        f"serves these models with sparse attention: {'; '.join(f.models for f in families())}"
     )
     if is_named:
         raise ValueError(f"{NAME} {reason}")
-    warn_once(f"nothing is active: {SELECT} {reason}")
+    warn_once(f"nothing is active: {NAME}, which {SELECT} selects, {reason}")
 
 
-def _warn_if_copied(server_args: ServerArgs) -> None:
-    """A copy of resolved arguments has stock's name for the backend, and has lost our mark."""
-    looks_copied = (
-        server_args.model_path in _selected_models and server_args.attention_backend in _STOCK_NAMES
-    )
-    if looks_copied and not SELECTED.of(server_args):
+def _warn_if_meant_for_us(server_args: ServerArgs, is_new: bool) -> None:
+    """These flags do not select the plugin. Say so if the operator seems to expect that they do."""
+    backend = server_args.attention_backend
+    if server_args.model_path in _selected_models and backend in (None, *BACKEND_NAMES):
         warn_once(
-            f"these ServerArgs select stock's {server_args.attention_backend}, but earlier ones "
-            f"for this model selected {NAME}. A copy loses that choice: to keep it, pass "
-            f'attention_backend="{NAME}" again'
+            f"these ServerArgs select stock's backend, but earlier ones for this model selected "
+            f'{NAME}. A copy loses that choice: to keep it, pass attention_backend="{NAME}" again'
         )
-
-
-def _warn_if_overruled(server_args: ServerArgs) -> None:
-    """Of two equal flags SGLang keeps the later, and many launch lines already name its backend."""
-    is_first_resolution = not _selected_models and multiprocessing.parent_process() is None
-    if is_first_resolution and re.search(f"attention-backend[ =]{NAME}", " ".join(sys.argv)):
+    if not is_new or _selected_models or multiprocessing.parent_process() is not None:
+        return
+    if re.search(f"attention-backend[ =]{NAME}", " ".join(sys.argv)):
+        # Of two equal flags SGLang keeps the later, and many launch lines already name its backend.
         warn_once(
             f"nothing is active: the command line names {NAME}, but the attention backend is "
-            f"{server_args.attention_backend}. If the line gives that flag twice, remove the other"
+            f"{backend}. If the line gives that flag twice, remove the other"
         )
-
-
-def _check_flags(server_args: ServerArgs, family: type[Adapter], settings: Settings) -> None:
-    config, resolved = flags.hf_config(server_args), flags.resolved(server_args)
-    if resolved.attention_backend not in _STOCK_NAMES:
-        warn_once(
-            f"nothing is active: SGLang's overrides for {config.architectures} replaced the "
-            f"attention backend with {resolved.attention_backend}"
-        )
-    family.check_flags(resolved, config, settings)
-    _require_neutral_seams(settings)
-
-
-def _require_neutral_seams(settings: Settings) -> None:
-    if settings.verify_every:
-        from nsa_plugin.serving.verifier.graphs import VERIFIER
-
-        VERIFIER.require("NSA_PLUGIN_VERIFY")
-    if settings.fused_softmax:
-        from nsa_plugin.serving.softmax import FUSED_SOFTMAX
-
-        FUSED_SOFTMAX.require("NSA_PLUGIN_FUSED_SOFTMAX")
+    elif idle := variables.needing_the_plugin():
+        warn_once(f"{', '.join(idle)} has no effect without --attention-backend {NAME}")

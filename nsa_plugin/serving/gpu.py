@@ -19,7 +19,7 @@ class Gpu(NamedTuple):
 
     @classmethod
     def of(cls, device: torch.device) -> Gpu:
-        """Nothing is timed, so ranks with the same GPU come to the same routes."""
+        """Nothing is timed, so every start of a server comes to the same routes."""
         if device.type != "cuda":
             return cls()
         properties = torch.cuda.get_device_properties(device)

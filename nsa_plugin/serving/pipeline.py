@@ -7,13 +7,12 @@ tokens on a stream of its own, where it may spin before that batch's layers have
 """
 
 from nsa_plugin.kernels.common import cuda
-from nsa_plugin.serving.stock import flags
-from nsa_plugin.serving.stock.protocols import ServerArgs
+from nsa_plugin.serving.launch import Launch
 
 RECEIVE_SMS = 32
 """A receive holds an SM for each NCCL channel that it uses. We allow for this many."""
 
 
-def leave_room_for_receives(server_args: ServerArgs) -> None:
-    if flags.resolved(server_args).pp_size > 1:
+def leave_room_for_receives(launch: Launch) -> None:
+    if launch.flags.pp_size > 1:
         cuda.expect_held_sms(RECEIVE_SMS)

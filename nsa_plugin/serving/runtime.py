@@ -1,165 +1,196 @@
-"""The plugin's state in one worker: its adapters, its verifier, and what they report."""
+"""The plugin's state in one worker: its models, its verifier, and what they report."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from nsa_plugin import counters
-from nsa_plugin.serving import softmax
-from nsa_plugin.serving.families import FAMILIES
-from nsa_plugin.serving.family import Adapter
-from nsa_plugin.serving.feature import Feature, Report
-from nsa_plugin.serving.flags import is_selected
+from nsa_plugin.serving import status
+from nsa_plugin.serving.families import FOUNDATION, family_of
+from nsa_plugin.serving.family import Family
+from nsa_plugin.serving.feature import Obstacle, Report
+from nsa_plugin.serving.graphs.default import withdraw_unused_graphs
+from nsa_plugin.serving.launch import Launch
 from nsa_plugin.serving.log import warn_once
-from nsa_plugin.serving.status import announce, verifier_state
-from nsa_plugin.serving.stock import changes, drafts, flags, invariance, release
-from nsa_plugin.serving.stock.graphs import LARGE_GRAPHS
-from nsa_plugin.serving.stock.protocols import DraftFactory, ModelRunner, StateReply
-from nsa_plugin.serving.stock.seam import wraps
-from nsa_plugin.serving.verifier import graphs
+from nsa_plugin.serving.model import Model
+from nsa_plugin.serving.pipeline import leave_room_for_receives
+from nsa_plugin.serving.ranks import agreement
+from nsa_plugin.serving.stock import changes, release
+from nsa_plugin.serving.stock.drafts import steps_of
+from nsa_plugin.serving.stock.factories import Factory
+from nsa_plugin.serving.stock.protocols import ModelRunner, StateReply
+from nsa_plugin.serving.stock.seam import first_misfit, wraps
+from nsa_plugin.serving.verifier.graphs import GraphWatcher, start_watcher
+from nsa_plugin.serving.verifier.metadata import MetadataWatcher
 from nsa_plugin.settings import Settings
 from nsa_plugin.verify import origin
-from nsa_plugin.verify.replays import ReplayVerifier
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _READY = wraps(
     f"{_SCHEDULER}.get_init_info", "...", "It is called once graphs are captured, so we log then."
 )
 _STATE = wraps(f"{_SCHEDULER}.get_internal_state", "...", "It puts our status in /server_info.")
-START_UP_LOG = Feature("the start-up log", (_READY,))
-SERVER_INFO = Feature("the status in /server_info", (_STATE,))
+HOOKS = {"the start-up log": _READY, "the status in /server_info": _STATE}
+current: Runtime | None = None
+"""It is made when stock is about to build this worker's first backend."""
+_hooked: set[Factory] = set()
 
 
-def all_features() -> list[Feature]:
-    """Return every feature of the plugin. This imports their code, and much of SGLang."""
-    neutral = [START_UP_LOG, SERVER_INFO, graphs.VERIFIER, softmax.FUSED_SOFTMAX, LARGE_GRAPHS]
-    return neutral + [feature for family in FAMILIES for feature in family.features()]
-
-
-@functools.cache
-def runtime() -> Runtime:
-    return Runtime(Settings.from_env())
+def serve(build: Callable[[], object], runner: ModelRunner, role: str, is_selected: bool) -> None:
+    global current
+    if current is None:
+        misfit = first_misfit(FOUNDATION)
+        family = None if misfit else family_of(runner.model_config)
+        if family is None:  # the flags have refused this, unless only the verifier led here
+            warn_once(f"cannot audit this server: {misfit or 'it does not serve this model'}")
+            build()
+            return
+        settings = Settings.from_env()
+        current = Runtime(family, settings, start_watcher(settings, is_selected), is_selected)
+    current.serve(build, runner, role)
 
 
 class Runtime:
-    def __init__(self, settings: Settings) -> None:
-        release.require_supported()
-        release.warn_if_unfamiliar()
-        self.settings = settings
-        self.adapters: dict[type[Adapter], Adapter] = {}
-        self._exports_metrics = False
-        self.softmax: softmax.FusedSoftmax | None = None
-        self.watcher = self._start_watcher() if settings.verify_every else None
-        for family in FAMILIES:
-            for role, factory in family.draft_factories.items():
-                if not factory.obstacle():  # else its adapter says so
-                    changes.wrap(factory, functools.partial(self._serve_draft, family, role))
-        self._hook(START_UP_LOG, self._finish_start_up)
-        self._hook(SERVER_INFO, self._add_status)
+    def __init__(
+        self, family: Family, settings: Settings, watcher: GraphWatcher | None, is_selected: bool
+    ) -> None:
+        """Unless the plugin `is_selected`, it only lets `watcher` audit stock."""
+        self.family, self.settings, self.watcher = family, settings, watcher
+        self.is_selected = is_selected
+        self.backends: dict[str, object] = {}
+        """By role, every backend that stock built, taken over or not."""
+        self.models: dict[int, Model] = {}
+        """By the identity of its runner, the target and then each draft."""
+        self._declined: dict[str, str] = {}
+        self._audits: list[MetadataWatcher] = []
 
-    def serve(
-        self, family: type[Adapter], backend: object, runner: ModelRunner, role: str | None = None
-    ) -> object:
-        """Hand a new stock backend to its family's adapter, and return it."""
-        if role is None:
-            role = "draft_prefill" if getattr(runner, "is_draft_worker", False) else "target"
-        if family not in self.adapters:
-            self.adapters[family] = family(self.settings, self.watcher, is_selected(runner))
-        if runner.server_args.enable_metrics and not self._exports_metrics:
-            self._exports_metrics = True
-            for tally in counters.TALLIES:
-                tally.export(origin.worker())
-        adapter = self.adapters[family]
-        adapter.serve(backend, runner, role)
-        adapter.backends[role] = backend
-        if self.settings.fused_softmax and adapter.selected and not self.softmax:
-            self.softmax = softmax.FusedSoftmax()
-        return backend
+    def serve(self, build: Callable[[], object], runner: ModelRunner, role: str) -> None:
+        """Have stock build a backend, and hand that to the family."""
+        launch = Launch.of_runner(runner, self.settings)
+        if not self.backends:
+            self._start(launch)
+        backend = self.backends[role] = build()
+        misfit = first_misfit(self.family.seams)
+        if reason := misfit or self.family.foreign(backend):
+            self._decline(launch, f"the {role} backend", Obstacle(reason, is_misfit=bool(misfit)))
+            if id(runner) not in self.models:
+                agreement.abstain(self._topic(launch))
+        else:
+            self._take(backend, launch, runner)
+        if role == "target":
+            withdraw_unused_graphs(runner.server_args, self.models.get(id(runner)))
 
     def reports(self) -> list[Report]:
-        selected = [adapter for adapter in self.adapters.values() if adapter.selected]
-        reports = [report for adapter in selected for report in adapter.reports()]
-        if self.softmax:
-            reports.append(Report.running(softmax.FUSED_SOFTMAX.name))
-        return reports
-
-    def announce(self) -> None:
-        selected = any(adapter.selected for adapter in self.adapters.values())
-        announce(selected, self.reports(), self._verifier_state())
+        if not self.is_selected:
+            return []
+        declined = [Report.left(name, reason) for name, reason in self._declined.items()]
+        never = self.family.left_to_stock if self.models else ()
+        return [*status.reports_of(list(self.models.values())), *never, *declined]
 
     def status(self) -> dict[str, object]:
-        adapters = self.adapters.values()
-        status: dict[str, object] = {
-            "backends": {
-                role: type(backend).__name__
-                for adapter in adapters
-                for role, backend in adapter.backends.items()
-            },
+        models = self.models.values()
+        features = [feature for model in models for feature in model.features.values()]
+        entries: dict[str, object] = {
+            "version": status.VERSION,
+            "backends": {role: type(backend).__name__ for role, backend in self.backends.items()},
             "features": [dataclasses.asdict(report) for report in self.reports()],
-            "fast": any(adapter.is_fast() for adapter in adapters),
+            "fast": self._is_fast(),
             "verifier": self._verifier_state(),
-            "token_table_bytes": sum(adapter.token_table_bytes() for adapter in adapters),
+            "token_table_bytes": sum(map(status.token_table_bytes, self.backends.values())),
             "batches": {" ".join(key): count for key, count in counters.BATCHES.counts.items()},
         }
-        for adapter in adapters:
-            status |= adapter.status()
-        if self.watcher:
-            status["replays"] = self.watcher.verifier.replays
-            status["verified"] = dict(self.watcher.verifier.verified)
-            status["verified_calls"] = dict(self.watcher.verifier.verified_calls)
-            status["mismatches"] = self.watcher.verifier.mismatches
-            status["broken_checks"] = self.watcher.verifier.broken_checks
-        if self.softmax:
-            status["fused_softmax_calls"] = self.softmax.calls
-        return status
+        for feature in features:
+            entries |= feature.status()
+        if group := next((model.group for model in models), None):
+            entries["ranks"] = group.report()
+        return entries | (status.verifier_counts(self.watcher.verifier) if self.watcher else {})
 
-    def _start_watcher(self) -> graphs.GraphWatcher:
-        if flags.is_on("SGLANG_ENABLE_METADATA_GLUE_GRAPH"):
-            raise ValueError(
-                "NSA_PLUGIN_VERIFY cannot be combined with SGLANG_ENABLE_METADATA_GLUE_GRAPH: "
-                "that graph replays the refresh without running the code that checks it"
+    def finish_start_up(self) -> None:
+        for model in self.models.values():
+            for feature in model.features.values():
+                feature.after_capture()
+        status.announce(self.is_selected, self.reports(), self._verifier_state())
+
+    def _start(self, launch: Launch) -> None:
+        if not release.is_familiar():
+            warn_once(
+                f"no server has been run on SGLang {release.SGLANG}, only on "
+                f"{', '.join(release.SERVED)}. Try it with NSA_PLUGIN_VERIFY=1 first."
             )
-        verifier = ReplayVerifier(
-            self.settings.verify_every,
-            self.settings.dump_dir,
-            self.settings.stop_on_mismatch,
-            around_checks=invariance.torchs_own_operators,
+        leave_room_for_receives(launch)
+        if launch.flags.enable_metrics:
+            for tally in counters.TALLIES:
+                tally.export(origin.worker())
+        for (name, seam), hook in zip(HOOKS.items(), (_finish_start_up, _add_status), strict=True):
+            if misfit := seam.misfit():
+                warn_once(f"{name} is missing: {misfit}")
+            else:
+                changes.wrap(seam, hook)
+        self._hook_draft_factories(launch)
+
+    def _hook_draft_factories(self, launch: Launch) -> None:
+        factories, named = (
+            self.family.draft_factories,
+            launch.flags.speculative_draft_attention_backend,
         )
-        return graphs.GraphWatcher(verifier)
+        if named not in (None, *self.family.backend_names):
+            self._declined["the draft model"] = f"on {named}, as requested"
+        if misfit := first_misfit(factory.seam for factory in factories):
+            if launch.flags.speculative_num_draft_tokens:
+                self._decline(launch, "the draft model", Obstacle(misfit, is_misfit=True))
+            return
+        for factory in set(factories) - _hooked:
+            factory.hook(_serve_draft)
+            _hooked.add(factory)
+
+    def _take(self, backend: object, launch: Launch, runner: ModelRunner) -> None:
+        if self.is_selected:
+            if id(runner) not in self.models:
+                first, topic = steps_of(backend)[0], self._topic(launch)
+                model = self.family.start(launch, runner, first, self.watcher, topic)
+                self.models[id(runner)] = model
+            self.family.take_over(backend, self.models[id(runner)])
+        if self.watcher and (audit := self.family.audit(backend, self.watcher.verifier)):
+            self._audits.append(audit)
+
+    def _decline(self, launch: Launch, what: str, obstacle: Obstacle) -> None:
+        if self.is_selected:
+            self.family.stop_if_asked_for(launch, what, obstacle)
+        self._declined[what] = obstacle.reason
+        warn_once(f"left to stock, and not verified: {what} ({obstacle.reason})")
+
+    def _topic(self, launch: Launch) -> str:
+        return f"draft {len(self.models)}" if launch.is_draft else "target"
+
+    def _is_fast(self) -> bool:
+        return any(kind.switch for model in self.models.values() for kind in model.features)
 
     def _verifier_state(self) -> str:
-        has_work = any(adapter.is_verified() for adapter in self.adapters.values())
-        return verifier_state(self.settings.verify_every, has_work)
+        has_work = self.watcher is not None and (
+            self._is_fast()
+            or self.watcher.has_recordings()
+            or any(audit.has_graphs() for audit in self._audits)
+        )
+        return status.verifier_state(self.settings.verify_every, has_work)
 
-    @staticmethod
-    def _hook(feature: Feature, hook: Callable[..., Any]) -> None:
-        if obstacle := feature.obstacle():
-            warn_once(f"{feature.name} is missing: {obstacle}")
-        else:
-            (seam,) = feature.seams
-            changes.wrap(seam, hook)
 
-    def _serve_draft(
-        self,
-        family: type[Adapter],
-        role: str,
-        create_stock: Callable[[DraftFactory], object],
-        factory: DraftFactory,
-    ) -> object:
-        created = create_stock(factory)
-        self.serve(family, drafts.backend_in(created), factory.draft_model_runner, role)
-        return created
+def _serve_draft(build: Callable[[], object], runner: ModelRunner, role: str) -> None:
+    if current is None:
+        build()
+    else:
+        current.serve(build, runner, role)
 
-    def _finish_start_up(self, get_info: Callable[..., object], *args: object) -> object:
-        for adapter in self.adapters.values():
-            adapter.after_capture()
-        self.announce()
-        return get_info(*args)
 
-    def _add_status(self, get_state: Callable[..., StateReply], *args: object) -> StateReply:
-        reply = get_state(*args)
-        reply.internal_state["nsa_plugin"] = self.status()
-        return reply
+def _finish_start_up(get_info: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    if current:
+        current.finish_start_up()
+    return get_info(*args, **kwargs)
+
+
+def _add_status(get_state: Callable[..., StateReply], *args: Any, **kwargs: Any) -> StateReply:
+    reply = get_state(*args, **kwargs)
+    if current:
+        reply.internal_state["nsa_plugin"] = current.status()
+    return reply

@@ -10,21 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from nsa_plugin.kernels.common.checks import FLOAT
 from nsa_plugin.kernels.softmax import log_softmax, softmax
-from nsa_plugin.serving.feature import Feature
+from nsa_plugin.serving.feature import Feature, Obstacle, refuse
+from nsa_plugin.serving.launch import Launch
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.seam import wraps
 
-FUSED_SOFTMAX = Feature(
-    "fused softmax",
-    tuple(
-        wraps(path, "...", "It calls torch's softmax inline, so nothing narrower can be replaced.")
-        for path in (
-            "sglang.srt.layers.sampler.Sampler.forward",
-            "sglang.srt.speculative.eagle_worker_v2.renorm_draft_probs",
-            "sglang.srt.speculative.eagle_worker_v2.sample_draft_proposal",
-        )
-    ),
-)
 _OURS: dict[Callable, Callable[[torch.Tensor], torch.Tensor]] = {
     torch.softmax: softmax,
     torch.nn.functional.softmax: softmax,
@@ -33,19 +23,43 @@ _OURS: dict[Callable, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-class FusedSoftmax(TorchFunctionMode):
-    """While active, torch's softmaxes over the rows of a 2-D tensor run our kernel."""
+class FusedSoftmax(Feature):
+    name, switch = "fused softmax", None
+    seams = tuple(
+        wraps(path, "...", "It calls torch's softmax inline, so nothing narrower can be replaced.")
+        for path in (
+            "sglang.srt.layers.sampler.Sampler.forward",
+            "sglang.srt.speculative.eagle_worker_v2.renorm_draft_probs",
+            "sglang.srt.speculative.eagle_worker_v2.sample_draft_proposal",
+        )
+    )
 
-    def __init__(self) -> None:
-        super().__init__()
-        FUSED_SOFTMAX.require("NSA_PLUGIN_FUSED_SOFTMAX")
-        self.calls = 0
-        for sampler in FUSED_SOFTMAX.seams:
+    @classmethod
+    def applies_to(cls, launch: Launch) -> bool:
+        """The target's serves the draft's sampling too."""
+        return launch.settings.fused_softmax and not launch.is_draft
+
+    @classmethod
+    def stop_if_asked_for(cls, launch: Launch, obstacle: Obstacle) -> None:
+        refuse("NSA_PLUGIN_FUSED_SOFTMAX", cls.name, obstacle.reason)
+
+    def install(self) -> None:
+        self._mode = _OurSoftmaxes()
+        for sampler in self.seams:
             changes.wrap(sampler, self._sample)
 
+    def status(self) -> dict[str, object]:
+        return {"fused_softmax_calls": self._mode.calls}
+
     def _sample(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self:
+        with self._mode:
             return sample(*args, **kwargs)
+
+
+class _OurSoftmaxes(TorchFunctionMode):
+    """While active, torch's softmaxes over the rows of a 2-D tensor run our kernel."""
+
+    calls = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

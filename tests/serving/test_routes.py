@@ -1,4 +1,5 @@
 import pytest
+from nsa_plugin.serving.route import Attention
 
 from nsa_plugin.serving.dsa.costs import (
     Heads,
@@ -8,7 +9,6 @@ from nsa_plugin.serving.dsa.costs import (
     splitting_scores_wins,
 )
 from nsa_plugin.serving.gpu import Gpu
-from nsa_plugin.serving.route import Attention
 
 V32, GLM = Heads(16, 192, 128, "bf16"), Heads(8, 256, 256, "FP8")
 GATHERED, MASKED, SPLIT = Attention.GATHERED, Attention.MASKED, Attention.SPLIT

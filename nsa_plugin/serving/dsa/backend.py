@@ -1,7 +1,8 @@
-"""The backend under `NSA_PLUGIN_FAST`. It gives each batch its route, and dispatches on it.
+"""Our backend for DeepSeek-V3.2 and GLM. It is stock's, with each method that we touch overridden.
 
-Stock still builds the batch's metadata, writes the cache and calls its FlashAttention 3 method,
-which is replaced here. Masked attention is reached from the layer: see `attention/masked.py`.
+Stock still builds a prefill's metadata, writes the cache and calls its FlashAttention 3 method,
+which leads to our kernels here. Masked attention is reached from the layer instead: see
+`attention/masked.py`. Where its feature does not run, an override passes on any arguments.
 """
 
 from __future__ import annotations
@@ -10,135 +11,182 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 
-from nsa_plugin.serving.dsa import costs
-from nsa_plugin.serving.dsa.attention import gathered, parts, split
-from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill, Site
-from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
+from nsa_plugin.serving.batch import Counts
+from nsa_plugin.serving.dsa import route, stock
+from nsa_plugin.serving.dsa.attention import gathered
+from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
 from nsa_plugin.serving.dsa.attention.parts import AttentionInParts
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
-from nsa_plugin.serving.dsa.counted import CountedBackend
+from nsa_plugin.serving.dsa.batch import Attention, DsaBatch
 from nsa_plugin.serving.dsa.indexer.overlap import Overlap
-from nsa_plugin.serving.dsa.indexer.pairs import PairedScores, Pairs
-from nsa_plugin.serving.dsa.indexer.pooled import SplitPooledIndexer
-from nsa_plugin.serving.dsa.indexer.prefill import SplitIndexer, TopkPrefill
-from nsa_plugin.serving.dsa.indexer.topk import RoutedMetadata, Selecting, TopkDecode
+from nsa_plugin.serving.dsa.indexer.pairs import PairedScores
+from nsa_plugin.serving.dsa.indexer.topk import TopkDecode, TopkPrefill, routed
+from nsa_plugin.serving.dsa.metadata.draft import DraftMetadata
+from nsa_plugin.serving.dsa.metadata.replay import ReplayMetadata
+from nsa_plugin.serving.dsa.metadata.slots import SlotGathering
 from nsa_plugin.serving.dsa.model import DsaModel
-from nsa_plugin.serving.feature import FastPath
-from nsa_plugin.serving.route import Attention, Route
 from nsa_plugin.serving.stock import changes
-from nsa_plugin.serving.stock.batches import MODES
-from nsa_plugin.serving.stock.protocols import ForwardBatch, ForwardMode
+from nsa_plugin.serving.stock.batches import decode_mode, is_prefill
+from nsa_plugin.serving.stock.drafts import step_number
+from nsa_plugin.serving.stock.protocols import ForwardBatch
 
-_ATTEND = {
-    Attention.GATHERED: gathered.attend,
-    Attention.SPLIT: split.attend,
-    Attention.PARTS: parts.attend,
-}
+_Stock: Any = stock.BACKEND_CLASS.get()
+_StockDraft: Any = stock.DRAFT_BACKEND_CLASS.get()
 
 
-class PluginAttentionBackend(CountedBackend):
-    """It works over stock's replay metadata or ours. `fast.PluginFastBackend` has ours."""
+class PluginDsaBackend(_Stock):
+    """Serves the target model, the draft's prefill or extend step, or one draft step."""
 
-    stocks_parts: tuple[str, ...] = ()
-    use_mha: bool
+    def setup(self, model: DsaModel, may_refresh_graphs: bool = True) -> None:
+        """Stands in for a constructor: the object is stock's, with its class replaced."""
+        self.served_model, self.batch = model, DsaBatch.before_any()
+        metadata = model.get(ReplayMetadata) if may_refresh_graphs else None
+        slots, pairs = model.get(SlotGathering), model.get(PairedScores)
+        self._slots = slots if slots and slots.serves(self) else None
+        self.graphs = metadata.for_backend(self, bool(self._slots)) if metadata else None
+        self.pairs = pairs.for_backend(self) if pairs else None
+        self._overlap = model.get(Overlap)
+        self._prefill, self._decode = model.get(GatheredPrefill), model.get(GatheredDecode)
+        self._kernels: dict[Attention, gathered.SlotAttention | None] = {
+            Attention.GATHERED: self._decode or self._prefill,
+            Attention.SPLIT: model.get(SplitAttention),
+            Attention.PARTS: model.get(AttentionInParts),
+        }
+        for feature in filter(None, (self._prefill, self._decode)):
+            feature.redirect(self)
+        self._graph_batches: dict[tuple[object, int], DsaBatch] = {}
+        self._attending_layer: int | None = None
+        """The layer of the attention call in progress, until a kernel of ours takes it."""
 
-    def setup_fast(self, fast: FastPath[DsaModel]) -> None:
-        """This must come before graph state is built, which depends on the decode kernel."""
-        self.fast, self.checks = fast, fast.model.spot_checks()
-        if fast.model.pools_keys:  # that indexer's top-k does not pass through us
-            self.stocks_parts = ("top-k",)
-        self.overlap = fast.get(Overlap)
-        paired = fast.get(PairedScores)
-        self.pairs: Pairs | None = paired.for_backend(self) if paired else None
-        for feature in (fast.get(GatheredDecode), fast.get(GatheredPrefill)):
-            if feature:
-                feature.redirect(self)
-        self._gathering = Attention.PARTS if fast.get(AttentionInParts) else Attention.GATHERED
-        self._prefill_route = Route(Attention.STOCK, exact_topk=False)
-        self._site: Site | None = None
-        """The layer and the batch of the attention call in progress."""
+    # A batch begins when stock builds or refreshes its metadata.
 
-    def route_of(self, mode: ForwardMode | None) -> Route:
-        """Return the current batch's route. A decode's follows from its number of rows."""
-        if mode not in MODES:
-            return self._prefill_route
-        rows, topk = len(self.forward_metadata.dsa_seqlens_expanded), self.fast.get(TopkDecode)
-        attention = self._gathering if self.fast.get(GatheredDecode) else Attention.STOCK
-        return Route(attention, exact_topk=topk is not None and topk.serves(rows))
+    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
+        self.batch = DsaBatch(forward_batch, step_number(self), Counts(is_graph=False))
+        super().init_forward_metadata(forward_batch)
+        self._finish_batch("stock")
 
-    def set_dsa_prefill_impl(self, forward_batch: ForwardBatch | None = None) -> None:
-        """Stock calls this before it builds a batch's metadata, so the route is made here."""
-        super().set_dsa_prefill_impl(forward_batch)
-        if self.fast.model.deterministic:
+    def set_dsa_prefill_impl(self, *args: Any, **kwargs: Any) -> None:
+        """Stock calls this before it builds a batch's metadata, which depends on our route."""
+        super().set_dsa_prefill_impl(*args, **kwargs)
+        if self.served_model.deterministic:
             changes.write(self, gathered.DENSE_FORM, False)
-        if forward_batch is not None and forward_batch.forward_mode not in MODES:
-            self._prefill_route = self._route_prefill(forward_batch)
+        forward_batch = args[0] if args else kwargs.get("forward_batch")
+        if forward_batch is not None and self.batch.is_prefill:
+            route.route_prefill(self.served_model, self, self.batch, forward_batch)
 
-    def _route_prefill(self, batch: ForwardBatch) -> Route:
-        fast, model = self.fast, self.fast.model
-        lengths = costs.Prefill(batch.extend_seq_lens_cpu, batch.seq_lens_cpu.tolist(), model.top_k)
-        is_plain = batch.forward_mode.is_extend_without_speculative() and sum(lengths.new) > 0
-        masked, topk = fast.get(MaskedPrefill), fast.get(TopkPrefill)
-        split_indexer = fast.get(SplitIndexer) or fast.get(SplitPooledIndexer)
-        others = []
-        if is_plain and masked and masked.can_serve(self, lengths):
-            others.append(Attention.MASKED)
-        if is_plain and fast.get(SplitAttention):
-            others.append(Attention.SPLIT)
+    def init_cuda_graph_state(self, *args: Any, **kwargs: Any) -> None:
+        self._graph_batches = {}
+        allocate = self.graphs.allocate if self.graphs else super().init_cuda_graph_state
+        allocate(*args, **kwargs)
 
-        attention = self._gathering
-        if self.use_mha:  # stock's dense form, for requests within top-k
-            attention = Attention.STOCK
-        elif others:
-            attention = costs.fastest_attention(lengths, model.shape, model.ranks(), others)
-        if attention is Attention.GATHERED and not fast.get(GatheredPrefill):
-            attention = Attention.STOCK
-        return Route(
-            attention,
-            exact_topk=topk is not None and topk.serves(self, lengths),
-            split_indexer=is_plain and split_indexer is not None and split_indexer.serves(lengths),
-        )
+    def init_forward_metadata_out_graph(
+        self, forward_batch: ForwardBatch, in_capture: bool = False
+    ) -> None:
+        mode = decode_mode(forward_batch)
+        if mode and self.graphs:
+            self.graphs.refresh(forward_batch, mode)
+        else:
+            super().init_forward_metadata_out_graph(forward_batch, in_capture)
+        self.enter_graph(forward_batch, mode)
+        if not in_capture:
+            self.batch.counts.replay.add()
 
-    def get_topk_transform_method(self, forward_mode: ForwardMode | None = None) -> Any:
-        if forward_mode not in MODES and self._prefill_route.attention is Attention.MASKED:
-            return TopkTransformMethod.RAGGED  # rows of the expanded keys
-        return super().get_topk_transform_method(forward_mode)
+    def enter_graph(
+        self, forward_batch: ForwardBatch, mode: object, counts: Counts | None = None
+    ) -> None:
+        """Turn to the batch of a graph whose metadata is current. Draft steps share `counts`."""
+        key = mode, forward_batch.batch_size
+        if key in self._graph_batches:
+            self.batch = self._graph_batches[key]
+            return
+        batch = DsaBatch(forward_batch, step_number(self), counts or Counts(is_graph=True))
+        self.batch = self._graph_batches[key] = batch
+        self._finish_batch("fused" if mode and self.graphs else "stock")
 
-    def get_indexer_metadata(self, layer_id: int, forward_batch: ForwardBatch) -> RoutedMetadata:
-        stock = super().get_indexer_metadata(layer_id, forward_batch)
+    def _finish_batch(self, metadata_by: str) -> None:
+        batch = self.batch
+        batch.metadata = self.forward_metadata
+        if not batch.is_prefill:
+            route.route_decode(self.served_model, batch)
+        batch.count("metadata", metadata_by)
+        if not batch.route.exact_topk:
+            batch.count("top-k", "stock")
+
+    # Selection.
+
+    def get_topk_transform_method(self, *args: Any, **kwargs: Any) -> Any:
+        forward_mode = args[0] if args else kwargs.get("forward_mode")
+        if self.batch.route.attention is Attention.MASKED and is_prefill(forward_mode):
+            return stock.TOPK_FORMS.get().RAGGED  # rows of the expanded keys
+        return super().get_topk_transform_method(*args, **kwargs)
+
+    def get_indexer_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        metadata = super().get_indexer_metadata(*args, **kwargs)
+        batch, model = self.batch, self.served_model
+        if not (self.pairs or batch.route.exact_topk or batch.split):
+            return metadata
+        layer_id = args[0] if args else kwargs["layer_id"]
         if self.pairs:
-            self.pairs.expect(layer_id, forward_batch)
-        route, place = self.route_of(forward_batch.forward_mode), self.place_of(forward_batch)
-        selecting = Selecting(self, route, layer_id, place, self.checks)
-        return RoutedMetadata(**vars(stock), selecting=selecting)
+            self.pairs.expect(layer_id, batch)
+        topk = model.get(TopkPrefill) if batch.is_prefill else model.get(TopkDecode)
+        if batch.route.exact_topk or batch.split:
+            return routed(metadata, batch, layer_id, topk if batch.route.exact_topk else None)
+        return metadata
 
-    def _attend(self, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        layer, batch = self.layer_and_batch(args, kwargs)
-        route = self.route_of(batch.forward_mode)
-        if self.overlap and not self.use_fused_topk:
-            self.overlap.join()  # its positions are about to be turned into slots
-        site = self._site = Site(route, layer.layer_id, self.place_of(batch))
-        try:
-            result = super()._attend(forward, *args, **kwargs)
-        finally:
-            unclaimed, self._site = self._site is site, None
-        if unclaimed:
-            self.launched("attention", "stock")
+    def _get_fused_topk_page_table(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self._slots:
+            return args[0] if args else kwargs["topk_indices"]
+        return super()._get_fused_topk_page_table(*args, **kwargs)
+
+    # Attention.
+
+    def forward_decode(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._attend(super().forward_decode, args, kwargs)
+
+    def forward_extend(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._attend(super().forward_extend, args, kwargs)
+
+    def _attend(self, forward: Callable[..., torch.Tensor], args: tuple, kwargs: dict) -> Any:
+        layer_id = (args[3] if len(args) > 3 else kwargs["layer"]).layer_id
+        if self._overlap and not self.use_fused_topk:
+            self._overlap.join()  # its positions are about to be turned into slots
+        self._attending_layer = layer_id
+        if self._slots:
+            result = self._slots.attend(self, self.batch, layer_id, forward, args, kwargs)
+        else:
+            result = forward(*args, **kwargs)
+        if self._attending_layer is not None:
+            self.batch.count("attention", "stock")
         return result
 
-    def _forward_fa3(self, **call: Any) -> torch.Tensor:
-        """The seam's check has seen that `call` has no argument that we do not know."""
-        if self.overlap:
-            self.overlap.join()
-        site = self._site
-        if site is None or site.route.attention is Attention.STOCK:
-            return super()._forward_fa3(**call)
-        self._site = None
+    def _forward_fa3(self, *args: Any, **call: Any) -> torch.Tensor:
+        """For a kernel of ours, the seam's check has seen that we know all of `call`."""
+        if self._overlap:
+            self._overlap.join()
+        batch, layer_id = self.batch, self._attending_layer
+        kernel = self._kernels.get(batch.route.attention)
+        if kernel is None or layer_id is None:
+            return super()._forward_fa3(*args, **call)
+        self._attending_layer = None
         q_nope, q_rope, scale = call["q_nope"], call["q_rope"], call["sm_scale"]
-        cache, slots = call["kv_cache"].flatten(1), call["page_table"][: len(q_nope)]
-        out = _ATTEND[site.route.attention](self, q_nope, q_rope, cache, slots, scale)
-        if self.checks:
-            gathered.check(self.checks, site, q_nope, q_rope, cache, slots, scale, out)
-        return out
+        cache, slots = call["kv_cache"].flatten(1), call["page_table"][: q_nope.shape[0]]
+        return kernel.attend(batch, layer_id, gathered.Call(q_nope, q_rope, cache, slots, scale))
+
+
+class PluginDraftBackend(_StockDraft):
+    """Holds a `PluginDsaBackend` for each draft step, and refreshes their graphs together."""
+
+    def setup(self, metadata: DraftMetadata) -> None:
+        """Stands in for a constructor, once every step is ours."""
+        self.graphs = metadata.for_steps(self.attn_backends)
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        self.graphs.allocate(max_bs, max_num_tokens)
+
+    def init_forward_metadata_out_graph(
+        self, forward_batch: ForwardBatch, in_capture: bool = False
+    ) -> None:
+        counts = self.graphs.refresh(forward_batch)
+        if not in_capture:
+            counts.replay.add()

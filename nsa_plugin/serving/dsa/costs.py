@@ -11,7 +11,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention.parts import FLASHMLA_HEADS
+from nsa_plugin.serving.dsa.batch import Attention
 from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.ranks.costs import (
     COPIED_BYTE_NS,
@@ -22,7 +24,6 @@ from nsa_plugin.serving.ranks.costs import (
     split_wins,
 )
 from nsa_plugin.serving.ranks.links import NVLINK
-from nsa_plugin.serving.route import Attention
 
 MAX_GATHERED_HEADS = {"bf16": 16, "FP8": 32}
 """With more, stock's kernels waste little on padding, and read each token less often."""
@@ -30,7 +31,7 @@ MAX_MASKED_HEADS = 64
 WORKSPACE_BYTES = 2**29
 """The most that a batch's expanded keys, values and mask may take, or its dequantised keys."""
 MAX_STOCK_GRAPH_TOKENS = 2048
-"""Up to here a prefill graph keeps stock's pause for attention, which has fewer launches."""
+"""Up to here a prefill graph keeps stock's break for attention, which has fewer launches."""
 MAX_TOPK_DECODE_ROWS = 16
 """Up to here our top-k costs a layer little or nothing, and gives a rerun the same bits."""
 MAX_TOPK_ROW = 8192
@@ -101,7 +102,7 @@ def splitting_scores_wins(batch: Prefill, index_heads: int, ranks: Ranks, pool: 
 
 
 def _gathered_ns(batch: Prefill, shape: Heads, gpu: Gpu) -> float:
-    heads = 8 * math.ceil(shape.heads / 8)
+    heads = 8 * cdiv(shape.heads, 8)
     reads = _GATHERED_ROW_NS.get((shape.kv, heads), _OTHER_ROW_NS[shape.kv])
     products = heads * _FULL_ROW * _ABSORBED_MULTIPLY_ADDS * _MULTIPLY_ADD_NS * gpu.matrix_slowdown
     return batch.full_rows() * max(reads, products)
@@ -114,7 +115,7 @@ def _masked_ns(batch: Prefill, shape: Heads, gpu: Gpu) -> float:
         return math.inf
     pairs = 0
     for queries, keys in zip(batch.new, batch.total, strict=True):
-        tiles = math.ceil(queries / _QUERY_TILE)
+        tiles = cdiv(queries, _QUERY_TILE)
         pairs += tiles * _QUERY_TILE * (keys - max(queries - _QUERY_TILE, 0) // 2)
     # A tile runs on one SM, so the longest one is a floor.
     work = max(pairs * shape.heads, _QUERY_TILE * max(batch.total) * gpu.sms)
@@ -128,9 +129,9 @@ def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
         return math.inf
     rows = sum(batch.new)
     # The slowest rank's rows are as long as any, and its blocks run in whole waves.
-    blocks = math.ceil(rows / ranks.size) * math.ceil(shape.heads * ranks.size / FLASHMLA_HEADS)
+    blocks = cdiv(rows, ranks.size) * cdiv(shape.heads * ranks.size, FLASHMLA_HEADS)
     fullness = min(max(batch.total), batch.top_k) / _FULL_ROW
-    in_whole_waves = math.ceil(blocks / ranks.gpu.sms) * ranks.gpu.sms
+    in_whole_waves = cdiv(blocks, ranks.gpu.sms) * ranks.gpu.sms
     kernel = in_whole_waves * fullness * _FLASHMLA_ROW_NS * ranks.gpu.matrix_slowdown
     exchanged = [rows * shape.heads * width for width in (_QUERY_BYTES, _OUTPUT_BYTES)]
     link = sum(map(NVLINK.all_to_all_seconds, exchanged)) * 1e9 * ranks.slowdown

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from nsa_plugin.serving.dsa import stock
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
-from nsa_plugin.serving.dsa.indexer.front import IndexerFront, is_fused_by_stock
-from nsa_plugin.serving.dsa.indexer.prefill import TopkPrefill
-from nsa_plugin.serving.dsa.indexer.topk import TopkDecode
+from nsa_plugin.serving.dsa.indexer.projections import FusedProjections, is_fused_by_stock
+from nsa_plugin.serving.dsa.indexer.topk import TopkDecode, TopkPrefill
+from nsa_plugin.serving.dsa.metadata.draft import DraftMetadata
 from nsa_plugin.serving.dsa.model import DsaModel
-from nsa_plugin.serving.feature import FastFeature
+from nsa_plugin.serving.feature import DeterministicInference
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.seam import writes
 
@@ -18,20 +18,16 @@ _SMALL_BATCH_GEMM = writes(
 )
 
 
-class Deterministic(FastFeature[DsaModel]):
-    name, part, seams = "deterministic inference", "deterministic", (_SMALL_BATCH_GEMM,)
-
-    def applies(self) -> bool:
-        return self.model.deterministic
+class Deterministic(DeterministicInference[DsaModel]):
+    seams = (_SMALL_BATCH_GEMM,)
+    needs = (GatheredDecode, GatheredPrefill, TopkDecode, TopkPrefill, DraftMetadata)
 
     def obstacle(self) -> str | None:
-        obstacles = self.fast.obstacles
-        for needed in (GatheredDecode, GatheredPrefill, TopkDecode, TopkPrefill):
-            if obstacles[needed]:
-                return f"{needed.name} cannot run ({obstacles[needed]})"
-        if obstacles[IndexerFront] and not is_fused_by_stock(self.model):
-            return f"the indexer is stock's ({obstacles[IndexerFront]})"
-        if any(map(stock.quantises_whole_batches, self.model.layers)):
+        model = self.model
+        if not (model.get(FusedProjections) or is_fused_by_stock(model)):
+            obstacle = model.obstacles.get(FusedProjections)
+            return f"the indexer is stock's ({obstacle.reason if obstacle else 'it is unfused'})"
+        if any(map(stock.quantises_whole_batches, model.layers)):
             return "kv_b_proj has one FP8 scale, so attention's input is scaled by batch"
         return None
 

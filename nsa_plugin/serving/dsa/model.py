@@ -1,86 +1,75 @@
-"""What the fast features know of one loaded model, the target or the draft."""
+"""What the features know of one loaded DeepSeek-V3.2 or GLM, the target or the draft."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 import torch
-from packaging.version import Version
-from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
-from sglang.srt.layers.attention.dsa.utils import is_dsa_enable_prefill_cp
 
 from nsa_plugin.kernels.attention import layout
-from nsa_plugin.kernels.common.cuda import is_hopper
+from nsa_plugin.serving.batch import Batch
 from nsa_plugin.serving.dsa import costs, stock
-from nsa_plugin.serving.gpu import Gpu
-from nsa_plugin.serving.ranks.costs import Ranks
-from nsa_plugin.serving.ranks.group import Group
-from nsa_plugin.serving.stock import flags, release
-from nsa_plugin.serving.stock.protocols import ModelRunner
-from nsa_plugin.serving.verifier.spot_checks import SpotChecks
+from nsa_plugin.serving.model import Model
+from nsa_plugin.serving.stock import flags
 
-if TYPE_CHECKING:
-    from nsa_plugin.serving.verifier.graphs import GraphWatcher
-
-_KNOWN_ARCHITECTURES = (
-    "Deepseek",
-    "GlmMoeDsa",
-    "Glm5Next",
-    "MistralLarge3",
-    "Pixtral",
-    "Longcat",
-    "Dots3Note",
-    "HYV4ForCausalLM",
-)
-"""SGLang 1.0.1 serves more on this backend, with layers that share KV, or gate their indexers."""
-_OLDEST_FOR_POOLED_KEYS = Version("0.5.22")
+_DENSE_LIMIT = "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"
 
 
-class DsaModel:
-    def __init__(
-        self,
-        backend: Any,
-        runner: ModelRunner,
-        deterministic: bool,
-        group: Group | None,
-        watcher: GraphWatcher | None,
-    ) -> None:
-        """`backend` is the model's first. What may differ among them, each decides for itself."""
-        self.backend, self.runner, self.group, self.watcher = backend, runner, group, watcher
-        self.deterministic, self.is_draft = deterministic, runner.is_draft_worker
-        self.config, self.flags = runner.model_config.hf_config, flags.resolved(runner.server_args)
-        self.device: torch.device = backend.req_to_token.device
-        self.gpu = Gpu.of(self.device)
-        self.top_k: int = backend.dsa_index_topk
-        self.pools_keys = stock.pools_keys(backend)
-        self.has_rope: bool = backend.qk_rope_head_dim > 0
-        modules: list[Any] = list(runner.model.modules())
-        self.layers = [module for module in modules if hasattr(module, "attn_mha")]
-        self.indexers = [module for module in modules if isinstance(module, Indexer)]
-        self.selecting = [layer for layer in self.layers if not layer.skip_topk] or self.layers
+class DsaModel(Model):
+    @cached_property
+    def layers(self) -> list[Any]:
+        return [module for module in self.modules if hasattr(module, "attn_mha")]
+
+    @cached_property
+    def indexers(self) -> list[Any]:
+        return [each for each in self.modules if isinstance(each, stock.INDEXER_CLASS.get())]
+
+    @cached_property
+    def selecting(self) -> list[Any]:
         """The layers that run an indexer. The others reuse the last selection."""
-        self.shape = costs.Heads(
+        return [layer for layer in self.layers if not layer.skip_topk] or self.layers
+
+    @cached_property
+    def selecting_layers(self) -> list[int]:
+        return [layer.layer_id for layer in self.selecting]
+
+    @property
+    def attending_layers(self) -> list[int]:
+        """Layers that share an index run only some of our kernels, so they are not sampled."""
+        return self.selecting_layers
+
+    @cached_property
+    def shape(self) -> costs.Heads:
+        backend = self.backend
+        return costs.Heads(
             backend.num_q_heads,
             backend.qk_nope_head_dim + backend.qk_rope_head_dim,
-            runner.model_config.v_head_dim,
+            self.runner.model_config.v_head_dim,
             "FP8" if backend.dsa_kv_cache_store_fp8 else "bf16",
         )
 
+    @property
+    def top_k(self) -> int:
+        return self.backend.dsa_index_topk
+
+    @property
+    def has_rope(self) -> bool:
+        return self.backend.qk_rope_head_dim > 0
+
+    def lengths(self, batch: Batch) -> costs.Prefill:
+        return costs.Prefill(batch.new, batch.total, self.top_k)
+
     def obstacle(self) -> str | None:
-        architecture = self.config.architectures[0]
-        if not is_hopper(self.device):
-            return "the kernels are for Hopper GPUs"
-        if not architecture.startswith(_KNOWN_ARCHITECTURES):
-            return f"the fast path has not been tried with {architecture}"
-        if self.pools_keys and release.SGLANG < _OLDEST_FOR_POOLED_KEYS:
-            return f"pooled index keys lie in other pages before SGLang {_OLDEST_FOR_POOLED_KEYS}"
-        if self.runner.model_config.dtype != torch.bfloat16:
-            return f"the model runs in {self.runner.model_config.dtype}"
-        if is_dsa_enable_prefill_cp():
+        if obstacle := super().obstacle():
+            return obstacle
+        if stock.PREFILL_CP():
             return "context parallelism"
-        if self.backend.hisparse_coordinator is not None:
-            return "HiSparse"
         return None if self.layers else "the model's attention is not DeepSeek's"
+
+    def route_variables(self) -> dict[str, str]:
+        fused = str(self.backend.use_fused_topk)
+        return {_DENSE_LIMIT: str(flags.variable(_DENSE_LIMIT)), "SGLANG_DSA_FUSE_TOPK": fused}
 
     def attention_obstacle(self) -> str | None:
         """Name what our attention kernels lack for this model's cache or softmax."""
@@ -100,14 +89,14 @@ class DsaModel:
             return "the model caps its attention scores"
         return None
 
+    def unfused_topk(self) -> str | None:
+        return None if self.backend.use_fused_topk else "SGLANG_DSA_FUSE_TOPK is off"
+
     def first_cache(self) -> torch.Tensor:
         """Return the first layer's KV cache, with a row for each slot."""
         return self.backend.token_to_kv_pool.get_key_buffer(self.layers[0].layer_id).flatten(1)
 
-    def ranks(self) -> Ranks:
-        return Ranks.of(self.group, self.gpu)
-
-    def spot_checks(self) -> SpotChecks | None:
-        """Layers that share an index run only some of our kernels, so they are not sampled."""
-        layer_ids = [layer.layer_id for layer in self.selecting]
-        return SpotChecks(self.watcher, layer_ids) if self.watcher else None
+    def serving_backend(self) -> Any:
+        """Return the backend of the forward pass in progress, if it is ours for this model."""
+        backend = stock.current_backend()
+        return backend if getattr(backend, "served_model", None) is self else None

@@ -34,12 +34,6 @@ class StockMetadata(Protocol):
     flashmla_metadata: FlashMlaSchedule | None
 
 
-class AttentionLayer(Protocol):
-    layer_id: int
-    scaling: float
-    logit_cap: float
-
-
 class Backend(Protocol):
     """`DeepseekSparseAttnBackend`."""
 

@@ -8,18 +8,48 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nsa_plugin.serving.dsa.protocols import Backend
-from nsa_plugin.serving.stock.protocols import HfConfig, ModelConfig
+from nsa_plugin.serving.stock import context
+from nsa_plugin.serving.stock.factories import DraftMethod, RegistryEntry
+from nsa_plugin.serving.stock.protocols import ModelConfig
+from nsa_plugin.serving.stock.seam import calls, reads
 
 if TYPE_CHECKING:
     from nsa_plugin.metadata import TopkLimits
 
 MODULE = "sglang.srt.layers.attention.dsa_backend"
 BACKEND = f"{MODULE}.DeepseekSparseAttnBackend"
+DRAFT_BACKEND = f"{MODULE}.DeepseekSparseAttnMultiStepBackend"
 METADATA = f"{MODULE}.DSAMetadata"
 INDEXER_MODULE = "sglang.srt.layers.attention.dsa.dsa_indexer"
 INDEXER = f"{INDEXER_MODULE}.Indexer"
 LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
-POOLED_KEYS = "pooled index keys"
+
+BACKEND_NAMES = ("dsa", "nsa")
+FACTORIES = tuple(map(RegistryEntry, BACKEND_NAMES))
+DRAFT_FACTORIES = DraftMethod.pair("dsa")
+_MODELS = "sglang.srt.configs.model_config"
+IS_DSA = calls(f"{_MODELS}.is_deepseek_dsa", "config", "It recognises the family's models.")
+SKIPS_TOPK = calls(
+    f"{_MODELS}.dsa_layer_skips_topk", "config, layer_id", "It says which layers share an index."
+)
+BACKEND_CLASS = reads(BACKEND, "Our backend extends it.")
+DRAFT_BACKEND_CLASS = reads(DRAFT_BACKEND, "It holds a backend for each draft step.")
+INDEXER_CLASS = reads(INDEXER, "It is DeepSeek's indexer, which some of our features extend.")
+TOPK_FORMS = reads(
+    "sglang.srt.layers.attention.dsa.dsa_topk_backend.TopkTransformMethod",
+    "It says whether a selection names slots, or rows of a batch's keys.",
+)
+PREFILL_CP = calls(
+    "sglang.srt.layers.attention.dsa.utils.is_dsa_enable_prefill_cp",
+    "",
+    "It says whether context parallelism is on.",
+)
+PLAN_IS_WRITTEN = calls(
+    "sglang.kernels.ops.attention.dsv4.topk.topk_v2_plan_is_written",
+    "...",
+    "It says which batches have a plan for top-k.",
+    optional=True,
+)
 
 FIELD_NAMES = {
     "cache_seqlens": "cache_seqlens_int32",
@@ -52,11 +82,9 @@ def topk_limits(backend: Backend) -> TopkLimits:
 @functools.cache
 def uses_topk_plan(rows: int, device: torch.device) -> bool:
     """Later planners neither write nor read the plan of a small or very large batch."""
-    from sglang.kernels.ops.attention.dsv4 import topk
-
-    if device.type != "cuda" or not hasattr(topk, "topk_v2_plan_is_written"):
+    if device.type != "cuda" or not PLAN_IS_WRITTEN.exists():
         return True
-    return topk.topk_v2_plan_is_written(torch.ones(rows, dtype=torch.int32, device=device))
+    return PLAN_IS_WRITTEN(torch.ones(rows, dtype=torch.int32, device=device))
 
 
 def page_size(backend: Backend) -> int:
@@ -68,18 +96,9 @@ def length_offset(backend: Backend) -> int:
     return getattr(backend, "draft_decode_len", 0)
 
 
-def pools_keys(backend: Backend) -> bool:
-    """Whether the indexer scores groups of tokens, as GLM-5.3-Flash's does."""
-    return getattr(backend, "dsa_index_kpool", 1) > 1
-
-
-def config_pools_keys(config: HfConfig) -> bool:
-    """This is `pools_keys` before there is a backend."""
-    return (getattr(config, "index_kpool", None) or 1) > 1
-
-
-def sparse_backend(backend: Any) -> Any:
+def current_backend() -> Any:
     """A model with linear attention has its sparse layers' backend inside a hybrid one."""
+    backend = context.ATTENTION_BACKEND()
     return getattr(backend, "full_attn_backend", backend)
 
 
@@ -100,10 +119,8 @@ def foreign_layout(backend: Backend) -> str | None:
 
 def shares_indices(model: ModelConfig) -> bool:
     """Whether any layer, in any pipeline stage, reuses the selection of the one before it."""
-    from sglang.srt.configs.model_config import dsa_layer_skips_topk
-
     config = model.hf_config
-    skips = (dsa_layer_skips_topk(config, layer) for layer in range(config.num_hidden_layers))
+    skips = (SKIPS_TOPK(config, layer) for layer in range(config.num_hidden_layers))
     return getattr(config, "cli_factor", 1) not in (None, 1) or any(skips)
 
 

@@ -2,40 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
-from nsa_plugin.serving.feature import FastPath
 from nsa_plugin.serving.gpu import Gpu
-from nsa_plugin.serving.stock.parallel import attention_group
-from nsa_plugin.settings import Settings
+from nsa_plugin.serving.ranks.costs import Ranks
+from nsa_plugin.serving.ranks.group import Group
+from nsa_plugin.serving.ranks.imitation import imitated_group
+from nsa_plugin.serving.stock import release
+from nsa_plugin.serving.stock.parallel import attention_coordinator
+
+if TYPE_CHECKING:
+    from nsa_plugin.serving.feature import Feature
+    from nsa_plugin.serving.model import Model
 
 
-def announce_default(model: str) -> None:
-    """Tell any rank that would split its rows that this one runs no fast path."""
-    if group := attention_group(0):
-        group.agree(model, {"NSA_PLUGIN_FAST": ""}, depends_on_others=False)
+def attention_group() -> Group | None:
+    """Return the ranks that split a layer's heads, or None if this rank has them all."""
+    coordinator = attention_coordinator()
+    return imitated_group() if coordinator is None else _group_of(coordinator)
 
 
-def agree(fast: FastPath, settings: Settings, others: Mapping[str, str]) -> None:
-    """Stop unless the ranks agree on what routes depend on, and connect them if they split.
+def splitting(model: Model) -> list[type[Feature]]:
+    """Return the model's features that depend on other ranks."""
+    return [kind for kind in model.features if kind.switch == "split"]
 
-    `others` has what only this family's routes depend on.
+
+def abstain(topic: str) -> None:
+    """Tell any rank that would split its rows that this one runs nothing of ours."""
+    if group := attention_group():
+        group.publish(topic, {"the backend": "stock's"})
+
+
+def agree(model: Model, topic: str) -> str | None:
+    """Give the model routes that all ranks share, or say how the ranks differ.
+
+    If any two differ, then every rank finds one that differs from it. So either all split, or none.
+    Their GPUs may differ: routes are made for the slowest.
     """
-    group, device = fast.model.group, fast.model.device
+    group = model.group
     if group is None:
-        return
-    gpu = Gpu.of(device)
+        return None
     facts = {
-        "NSA_PLUGIN_FAST": ",".join(sorted(settings.fast)),
-        "NSA_PLUGIN_VERIFY": "on" if settings.verify_every else "off",
-        **others,
-        "the GPU": f"{gpu.name} with {gpu.sms} SMs",
+        "the backend": "ours",
+        "NSA_PLUGIN_FAST": ",".join(sorted(model.launch.switches)),
+        "NSA_PLUGIN_VERIFY": "on" if model.watcher else "off",
+        **model.route_variables(),
         "the plugin's version": version("nsa-plugin"),
-        "SGLang's version": version("sglang"),
-        "the list of active features": ", ".join(each.name for each in fast.active.values()),
+        "SGLang's version": str(release.SGLANG),
+        "the list of active features": ", ".join(kind.name for kind in model.features),
     }
-    splits = any(feature.part == "split" for feature in fast.active.values())
-    group.agree("draft" if fast.model.is_draft else "target", facts, depends_on_others=splits)
-    if splits:
-        group.connect(device)
+    group.publish(topic, facts | {"gpu": model.gpu.name, "sms": str(model.gpu.sms)})
+    if not splitting(model):
+        return None
+    others = group.facts_of_others(topic)
+    for rank, theirs in others.items():
+        for name, own in facts.items():
+            if theirs.get(name) != own:
+                return (
+                    f"ranks that split rows must agree, but {name} is {own!r} on rank "
+                    f"{group.rank} and {theirs.get(name)!r} on rank {rank}"
+                )
+    gpus = [model.gpu, *(Gpu(theirs["gpu"], int(theirs["sms"])) for theirs in others.values())]
+    group.connect(model.device)
+    slowest = max(gpus, key=lambda gpu: (gpu.matrix_slowdown, gpu))
+    model.ranks = Ranks(group.size, group.slowdown or 1, slowest)
+    return None
+
+
+@functools.cache
+def _group_of(coordinator: Any) -> Group:
+    """The target and the draft then share one."""
+    return Group(coordinator.device_group, coordinator.cpu_group)

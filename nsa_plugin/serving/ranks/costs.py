@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nsa_plugin.serving.gpu import Gpu
-from nsa_plugin.serving.ranks.group import Group
 from nsa_plugin.serving.ranks.links import NVLINK
 
 COPIED_BYTE_NS = 5.5e-4
@@ -23,10 +22,7 @@ class Ranks(NamedTuple):
     slowdown: int = 1
     """How many times slower than NVLink their link is."""
     gpu: Gpu = Gpu()
-
-    @classmethod
-    def of(cls, group: Group | None, gpu: Gpu) -> Ranks:
-        return cls(group.size, group.slowdown or 1, gpu) if group else cls(gpu=gpu)
+    """The slowest among them."""
 
 
 def causal_pairs(new: Sequence[int], total: Sequence[int]) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 import time
@@ -15,8 +14,8 @@ import torch.distributed as dist
 
 from nsa_plugin.serving.ranks.links import NVLINK
 
-AGREEMENT_TIMEOUT = timedelta(seconds=120)
-"""SGLang's ranks have waited for each other's weights by then, so they come close together."""
+AGREEMENT_TIMEOUT = timedelta(seconds=300)
+"""SGLang's ranks have waited for each other's weights by then, but each has kernels to compile."""
 PROBE_BYTES = 2**25
 Facts = Mapping[str, str]
 
@@ -46,15 +45,20 @@ class Group:
         totals = {name: self._totals[name] for name in names}
         return {"rank": self.rank, "size": self.size, "slowdown": self.slowdown or 1} | totals
 
-    def agree(self, topic: str, facts: Mapping[str, str], depends_on_others: bool) -> None:
-        """Publish this rank's `facts`, and if it depends on the others, require theirs to be equal.
+    def gather_checksums(self, own: torch.Tensor) -> torch.Tensor:
+        """Return a row for each rank, with its vector. These few bytes are not counted."""
+        whole = own.new_empty(self.size, len(own))
+        self._all_gather(whole, own[None])
+        return whole
 
-        This goes through the group's store, because a collective would hang if one rank did not
-        join it.
-        """
-        store = self._cpu_group.get_group_store()
-        store.set(f"nsa_plugin/{topic}/{self.rank}", json.dumps(facts))
-        for rank in range(self.size) if depends_on_others else ():
+    def publish(self, topic: str, facts: Facts) -> None:
+        """This goes through the group's store: a collective would hang if one rank did not join."""
+        self._cpu_group.get_group_store().set(f"nsa_plugin/{topic}/{self.rank}", json.dumps(facts))
+
+    def facts_of_others(self, topic: str) -> dict[int, Facts]:
+        """Wait for what each other rank publishes."""
+        store, facts = self._cpu_group.get_group_store(), {}
+        for rank in sorted(set(range(self.size)) - {self.rank}):
             key = f"nsa_plugin/{topic}/{rank}"
             try:
                 store.wait([key], AGREEMENT_TIMEOUT)
@@ -63,13 +67,8 @@ class Group:
                     f"nsa_plugin splits rows across ranks, but rank {rank} did not report its "
                     f"settings within {AGREEMENT_TIMEOUT.seconds} s: is the plugin selected there?"
                 ) from error
-            theirs = json.loads(store.get(key))
-            for name, own in facts.items():
-                if theirs.get(name) != own:
-                    raise ValueError(
-                        f"nsa_plugin splits rows across ranks, so they must agree, but {name} is "
-                        f"{own!r} on rank {self.rank} and {theirs.get(name)!r} on rank {rank}"
-                    )
+            facts[rank] = json.loads(store.get(key))
+        return facts
 
     def connect(self, device: torch.device) -> None:
         """Run each collective, since NCCL connects and allocates on first use, and time the link.
@@ -101,26 +100,3 @@ class Group:
 
     def _all_to_all(self, received: torch.Tensor, sent: torch.Tensor) -> None:
         dist.all_to_all_single(received, sent, group=self._device_group)
-
-
-class LocalCopies(Group):
-    """For `nsa-plugin bench` on one GPU: rank 0's true work, with made-up rows from the others."""
-
-    def __init__(self, size: int) -> None:
-        self.rank, self.size, self.slowdown, self._totals = 0, size, 1, Counter()
-
-    def agree(self, topic: str, facts: Mapping[str, str], depends_on_others: bool) -> None:
-        """There is nobody to disagree with."""
-
-    def _all_gather(self, whole: torch.Tensor, share: torch.Tensor) -> None:
-        """Each rank's share is ours rotated. Plain copies would let attention's reads hit in L2."""
-        torch.index_select(share, 0, _rotations(len(share), self.size, share.device), out=whole)
-
-    def _all_to_all(self, received: torch.Tensor, sent: torch.Tensor) -> None:
-        received.copy_(sent)
-
-
-@functools.lru_cache(maxsize=16)
-def _rotations(rows: int, ranks: int, device: torch.device) -> torch.Tensor:
-    shifts = torch.arange(ranks, device=device)[:, None] * math.ceil(rows / ranks)
-    return ((torch.arange(rows, device=device) + shifts) % rows).flatten()

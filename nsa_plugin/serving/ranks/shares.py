@@ -2,16 +2,39 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention.exchange import pack_queries
 from nsa_plugin.serving.ranks.group import Group
 
 STRIPE = 4
 """DeepGEMM scores up to 4 neighbouring rows together, over the keys that any of them sees."""
+
+
+class Rows(NamedTuple):
+    """Some of a batch's rows, by their ascending places in it."""
+
+    on_host: torch.Tensor
+    on_device: torch.Tensor
+
+    @classmethod
+    def at(cls, places: torch.Tensor, device: torch.device) -> Rows:
+        return cls(places, to_device(places, device))
+
+    def of_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return these rows of a tensor that has all of the batch's."""
+        if tensor.dtype is torch.float8_e4m3fn:  # which torch cannot index
+            return tensor.view(torch.uint8).index_select(0, self.on_device).view(tensor.dtype)
+        return tensor.index_select(0, self.on_device)
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a tensor from the host, without waiting for the device."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class Stripes:
@@ -22,24 +45,25 @@ class Stripes:
 
     def __init__(self, rows: int, group: Group, device: torch.device) -> None:
         self.rows, self._group = rows, group
-        self._rounds = math.ceil(rows / (STRIPE * group.size))
-        self.own = self.rows_of(group.rank, device)
-        gathered = self._places(device).view(group.size, self._rounds, STRIPE)
-        self._sources = gathered.transpose(0, 1).flatten()[:rows]
+        self._rounds = cdiv(rows, STRIPE * group.size)
+        self._places = torch.arange(self._rounds * group.size * STRIPE, device="cpu")
+        own = self.rows_of(group.rank)
+        sources = self._places.view(group.size, self._rounds, STRIPE).transpose(0, 1).flatten()
+        both = to_device(torch.cat([own, sources[:rows]]), device)
+        self.own, self._sources = Rows(own, both[: len(own)]), both[len(own) :]
+        self.has_others = bool(self.others_rows(1))
+        """Whether any other rank has a real row."""
 
-    def rows_of(self, rank: int, device: torch.device) -> torch.Tensor:
-        """Return a rank's rows, ascending."""
-        dealt = self._places(device).view(self._rounds, self._group.size, STRIPE)
+    def rows_of(self, rank: int) -> torch.Tensor:
+        """Return a rank's rows, ascending and on the host."""
+        dealt = self._places.view(self._rounds, self._group.size, STRIPE)
         return dealt[:, rank].clamp(max=self.rows - 1).flatten()
 
-    def _places(self, device: torch.device) -> torch.Tensor:
-        return torch.arange(self._rounds * self._group.size * STRIPE, device=device)
-
-    def gather(self, share: torch.Tensor, out: torch.Tensor) -> None:
-        """Write every rank's results to the [rows, ...] `out`. `share` has those of `own`."""
-        whole = share.new_empty(self._group.size * len(share), *share.shape[1:])
+    def gather(self, share: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Return every rank's results as [rows, width]. `share` has those of `own`."""
+        whole = share.new_empty(self._places.shape[0], share.shape[1])
         self._group.all_gather(whole, share)
-        torch.index_select(whole, 0, self._sources, out=out)
+        return torch.index_select(whole, 0, self._sources, out=out)
 
     def others_rows(self, count: int) -> list[int]:
         """Return up to `count` rows that other ranks own, spread over the ranks and the batch."""

@@ -5,19 +5,39 @@ from __future__ import annotations
 from types import SimpleNamespace
 
 import torch
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from nsa_plugin.metadata import Mode
-from nsa_plugin.serving.stock.protocols import ForwardBatch
+from nsa_plugin.serving.stock.protocols import ForwardBatch, ForwardMode
+from nsa_plugin.serving.stock.seam import reads
 from nsa_plugin.verify.report import Place
 
-FORWARD_MODES = {
-    Mode.DECODE: ForwardMode.DECODE,
-    Mode.TARGET_VERIFY: ForwardMode.TARGET_VERIFY,
-    Mode.DRAFT_EXTEND: ForwardMode.DRAFT_EXTEND_V2,
+_NAMES = {
+    Mode.DECODE: "DECODE",
+    Mode.TARGET_VERIFY: "TARGET_VERIFY",
+    Mode.DRAFT_EXTEND: "DRAFT_EXTEND_V2",
 }
-MODES = {theirs: ours for ours, theirs in FORWARD_MODES.items()} | {ForwardMode.IDLE: Mode.DECODE}
-"""The modes that decode graphs serve. Every other is a prefill."""
+_MODES = {name: mode for mode, name in _NAMES.items()} | {"IDLE": Mode.DECODE}
+_FORWARD_MODES = {
+    name: reads(
+        f"sglang.srt.model_executor.forward_batch_info.ForwardMode.{name}",
+        "Decode graphs serve this mode.",
+    )
+    for name in _MODES
+}
+SEAMS = tuple(_FORWARD_MODES.values())
+
+
+def decode_mode(batch: ForwardBatch) -> Mode | None:
+    """Return the batch's mode if decode graphs serve it. Every other batch is a prefill."""
+    return _MODES.get(batch.forward_mode.name)
+
+
+def is_prefill(forward_mode: ForwardMode | None) -> bool:
+    return forward_mode is None or forward_mode.name not in _MODES
+
+
+def forward_mode_of(mode: Mode) -> ForwardMode:
+    return _FORWARD_MODES[_NAMES[mode]].get()
 
 
 def graph_batch(
@@ -26,7 +46,7 @@ def graph_batch(
     """Return a batch as SGLang's graph runners pass it, with no CPU copy of the lengths."""
     return SimpleNamespace(
         batch_size=len(seq_lens) if size is None else size,
-        forward_mode=FORWARD_MODES[mode],
+        forward_mode=forward_mode_of(mode),
         seq_lens=seq_lens,
         req_pool_indices=req_pool_indices,
         seq_lens_cpu=None,
@@ -39,5 +59,5 @@ def graph_batch(
 
 
 def place_of(batch: ForwardBatch, draft_step: int | None = None) -> Place:
-    mode = MODES.get(batch.forward_mode)
+    mode = decode_mode(batch)
     return Place(mode.value if mode else "prefill", batch.batch_size, draft_step)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import importlib
 import os
-import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from types import ModuleType
@@ -24,7 +24,7 @@ def wrap(seam: Seam, hook: Hook) -> None:
     """Put `hook` round a function of a module or a class. Doing so again changes nothing."""
     if (seam, hook) in _wrapped:
         return
-    owner, name = seam.locate()
+    owner, name = seam.owner, seam.name
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -82,7 +82,7 @@ def written(instance: object, seam: Seam, value: object) -> Iterator[None]:
 
 def replaced(seam: Seam, function: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Put `function` in the place of a module's, for the time of a block."""
-    return written(seam.locate()[0], seam, function)
+    return written(seam.owner, seam, function)
 
 
 @contextlib.contextmanager
@@ -109,7 +109,7 @@ def once_imported(name: str, action: Callable[[], None]) -> None:
     An import hook would come too late, since that import has usually begun.
     """
     package_name, _, attribute = name.rpartition(".")
-    package = sys.modules[package_name]
+    package = importlib.import_module(package_name)
     if attribute in vars(package):
         return action()
 

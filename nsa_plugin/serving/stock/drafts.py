@@ -1,13 +1,17 @@
-"""How a release builds the draft model's backends."""
+"""The draft model's backends and its depth."""
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
-from nsa_plugin.serving.stock.protocols import DraftFactory, ModelRunner, ResolvedFlags
+from nsa_plugin.serving.stock.protocols import ResolvedFlags
+from nsa_plugin.serving.stock.seam import calls
 
-FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory"
+ADAPTIVE_STEPS = calls(
+    "sglang.srt.speculative.adaptive_spec_params.resolve_candidate_steps_from_config",
+    "cfg_path",
+    "It says how deep adaptive speculation may draft.",
+)
 
 
 def steps_of(backend: Any) -> list[Any]:
@@ -15,22 +19,10 @@ def steps_of(backend: Any) -> list[Any]:
     return getattr(backend, "attn_backends", [backend])
 
 
-def draft_factory(runner: ModelRunner, steps: int) -> DraftFactory:
-    from sglang.srt.speculative.draft_utils import DraftBackendFactory
-
-    if "server_args" in inspect.signature(DraftBackendFactory).parameters:
-        return DraftBackendFactory(runner.server_args, runner, 1, steps)
-    return DraftBackendFactory(runner, 1, steps)
+def step_number(backend: Any) -> int | None:
+    """Return which of the draft's steps a backend serves, if it serves one."""
+    return backend.speculative_step_id if backend.speculative_num_steps else None
 
 
-def most_adaptive_tokens(flags: ResolvedFlags) -> int:
-    from sglang.srt.speculative.adaptive_spec_params import resolve_candidate_steps_from_config
-
-    return max(resolve_candidate_steps_from_config(flags.speculative_adaptive_config)) + 1
-
-
-def backend_in(created: object) -> object:
-    """Return the backend from a draft factory's result, which may be (name, backend)."""
-    if isinstance(created, tuple):
-        _name, created = created
-    return created
+def max_adaptive_tokens(flags: ResolvedFlags) -> int:
+    return max(ADAPTIVE_STEPS(flags.speculative_adaptive_config)) + 1

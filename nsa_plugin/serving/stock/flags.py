@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from nsa_plugin.serving.stock import changes
-from nsa_plugin.serving.stock.protocols import HfConfig, ResolvedFlags, ServerArgs
-from nsa_plugin.serving.stock.seam import wraps, writes
+from nsa_plugin.serving.stock.protocols import ModelConfig, ResolvedFlags, ServerArgs
+from nsa_plugin.serving.stock.seam import calls, first_misfit, reads, wraps, writes
 
 MODULE = "sglang.srt.server_args"
 RESOLVER = wraps(
     f"{MODULE}.ServerArgs.resolve_once|__post_init__",
     "",
-    "Our name must become stock's before SGLang derives anything from it.",
+    "Our name must be out of the flags before SGLang derives anything from them.",
 )
-_DETERMINISTIC_LISTS = (
+_MODEL_CONFIG = calls(
+    "sglang.srt.arg_groups.model_override_base.model_config_of",
+    "server_args?",
+    "It describes the model.",
+    older_path=f"{MODULE}.ServerArgs.get_model_config",
+)
+_RESOLVED = calls(
+    "sglang.srt.arg_groups.overrides.resolved_view", "server_args", "It shows the resolved flags."
+)
+_VARIABLES = reads("sglang.srt.environ.envs", "It has SGLang's environment variables.")
+SEAMS = (_MODEL_CONFIG, _RESOLVED, _VARIABLES)
+DETERMINISTIC_LISTS = (
     writes(
         f"{MODULE}.DETERMINISTIC_ATTENTION_BACKEND_CHOICES",
         "While our flags resolve, it admits the sparse backends.",
@@ -33,33 +45,18 @@ def needs_resolving(server_args: ServerArgs) -> bool:
     return not is_placeholder and not getattr(server_args, "_resolution_finished", False)
 
 
-def hf_config(server_args: ServerArgs) -> HfConfig:
-    if hasattr(server_args, "get_model_config"):
-        return server_args.get_model_config().hf_config
-    from sglang.srt.arg_groups.model_override_base import model_config_of
-
-    return model_config_of(server_args).hf_config
+def model_config(server_args: ServerArgs) -> ModelConfig:
+    return _MODEL_CONFIG(server_args)
 
 
 def resolved(server_args: ServerArgs) -> ResolvedFlags:
-    from sglang.srt.arg_groups.overrides import resolved_view
-
-    return resolved_view(server_args)
+    return _RESOLVED(server_args)
 
 
-def has_dp_attention(flags: ResolvedFlags) -> bool:
+def attention_dp_size(flags: ResolvedFlags) -> int:
     """Older releases have a switch, and newer ones a size."""
-    return getattr(flags, "enable_dp_attention", False) or getattr(flags, "attn_dp_size", 1) > 1
-
-
-def has_lora(flags: ResolvedFlags) -> bool:
-    return bool(flags.enable_lora or flags.lora_paths)
-
-
-def is_deterministic() -> bool:
-    from sglang.srt.runtime_context import get_exec
-
-    return get_exec().deterministic.enable_deterministic_inference
+    switched = flags.dp_size if getattr(flags, "enable_dp_attention", False) else 1
+    return max(switched, getattr(flags, "attn_dp_size", 1))
 
 
 @contextlib.contextmanager
@@ -68,14 +65,17 @@ def deterministic_backends(names: Collection[str]) -> Iterator[None]:
 
     Only for now: afterwards it must go on refusing stock's backends of the same names.
     """
-    accepted, with_prefix_cache = _DETERMINISTIC_LISTS
-    with changes.extended(accepted, names), changes.extended(with_prefix_cache, names):
+    with contextlib.ExitStack() as extended:
+        for seam in () if first_misfit(DETERMINISTIC_LISTS) else DETERMINISTIC_LISTS:
+            extended.enter_context(changes.extended(seam, names))
         yield
 
 
-def is_on(variable: str) -> bool:
-    """Whether one of SGLang's environment switches is. A release may not have it."""
-    from sglang.srt.environ import envs
+def variable(name: str) -> Any:
+    """Return the value of one of SGLang's environment variables, or None if it has none such."""
+    declared = getattr(_VARIABLES.get(), name, None)
+    return None if declared is None else declared.get()
 
-    switch = getattr(envs, variable, None)
-    return switch is not None and bool(switch.get())
+
+def is_on(name: str) -> bool:
+    return bool(variable(name))

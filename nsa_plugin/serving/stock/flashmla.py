@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import importlib.util
 import math
 from typing import Any, NamedTuple
 
@@ -12,8 +10,18 @@ import torch
 
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.attention.parts import PARTS, Parts
+from nsa_plugin.serving.stock.seam import calls
 
 _PAGE_SIZE = 64
+_SPARSE, _METADATA, _WITH_CACHE = SEAMS = tuple(
+    calls(
+        f"sglang.kernels.ops.attention.flash_mla_interface.{name}",
+        "...",
+        "It attends to the fixed parts of each row.",
+        older_path=f"sgl_kernel.flash_mla.{name}",
+    )
+    for name in ("flash_mla_sparse_fwd", "get_mla_metadata", "flash_mla_with_kvcache")
+)
 
 
 class Attended(NamedTuple):
@@ -21,14 +29,6 @@ class Attended(NamedTuple):
     log_sums: torch.Tensor
     base: float
     """The logarithms' base."""
-
-
-@functools.cache
-def library() -> Any:
-    """FlashMLA moved from sgl-kernel to a wheel of its own, behind the same signatures."""
-    newer = "sglang.kernels.ops.attention.flash_mla_interface"
-    is_there = importlib.util.find_spec(newer)
-    return importlib.import_module(newer if is_there else "sgl_kernel.flash_mla")
 
 
 class UnsplitAttention:
@@ -43,16 +43,16 @@ class UnsplitAttention:
         """The first call must not be in a graph's capture, since its schedule is kept."""
         if self._fp8:
             return self._attend_to_fp8(parts, cache, scale)
-        values, _, log_sums = library().flash_mla_sparse_fwd(
+        values, _, log_sums = _SPARSE(
             parts.queries, cache[:, None], parts.slots[:, None], scale, topk_length=parts.lengths
         )
         return Attended(values, log_sums, base=2)
 
     def _attend_to_fp8(self, parts: Parts, cache: torch.Tensor, scale: float) -> Attended:
         """All rows are one request's queries, so one schedule fits any number of them."""
-        kept: Any = self._schedule or library().get_mla_metadata()[0]
+        kept: Any = self._schedule or _METADATA()[0]
         schedule = self._schedule = dataclasses.replace(kept, have_initialized=False)
-        values, log_sums = library().flash_mla_with_kvcache(
+        values, log_sums = _WITH_CACHE(
             q=parts.queries[None],
             k_cache=cache.view(-1, _PAGE_SIZE, 1, cache.shape[1]),
             block_table=None,

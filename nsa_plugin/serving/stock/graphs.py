@@ -1,75 +1,65 @@
-"""Prefill graphs for the fast path, where SGLang's default has none or stops at 2,048 tokens.
-
-Without a graph, the host can take longer to launch a layer than the GPU takes to run it.
-"""
+"""Where SGLang keeps its choice of prefill graphs, and how it comes to have none for a model."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Sequence
 
-import torch
-
-from nsa_plugin.kernels.common.cuda import is_hopper
-from nsa_plugin.serving.feature import Feature
-from nsa_plugin.serving.log import warn_once
-from nsa_plugin.serving.stock import changes
-from nsa_plugin.serving.stock.flags import has_dp_attention
-from nsa_plugin.serving.stock.protocols import ResolvedFlags
-from nsa_plugin.serving.stock.seam import writes
+from nsa_plugin.serving.stock import changes, flags
+from nsa_plugin.serving.stock.protocols import PhaseGraphs, ServerArgs
+from nsa_plugin.serving.stock.seam import calls, wraps, writes
 
 _PHASE = "sglang.srt.model_executor.cuda_graph_config.PhaseConfig"
-_SIZE_LIST = writes(f"{_PHASE}.bs", "The fast path adds larger prefill graphs.")
+_SIZES = writes(f"{_PHASE}.bs", "It lists the prefill graphs that the fast path chose.")
 _LARGEST = writes(f"{_PHASE}.max_bs", "It follows that list.")
-_KIND = writes(f"{_PHASE}.backend", "The fast path turns on DeepSeek-V4's prefill graphs.")
-_SWITCHES = ("cuda_graph_backend_prefill", "disable_cuda_graph", "disable_prefill_cuda_graph")
-LARGE_GRAPHS = Feature("larger prefill graphs", (_SIZE_LIST, _LARGEST))
-MAX_TOKENS = 8192
-_SIZES = (*range(2304, 4096, 256), *range(4096, MAX_TOKENS + 1, 512))
-"""A batch is padded to the next one, so by an eighth at most."""
+_KIND = writes(f"{_PHASE}.backend", "Graphs that we turned on go off again if they cannot run.")
+_PUBLISHED = calls("sglang.srt.runtime_context.get_exec", "", "It has a worker's choice of graphs.")
+SEAMS = (_SIZES, _LARGEST, _KIND, _PUBLISHED)
+
+RULES = wraps(
+    "sglang.srt.arg_groups.cuda_graph_hook.disable_breakable_cudagraph_if_incompatible",
+    "server_args?",
+    "Of its rules against prefill graphs, we lift those for V4's cache and for images.",
+    mirrored=True,
+    older_path=f"{flags.MODULE}.ServerArgs._disable_breakable_cudagraph_if_incompatible",
+)
+_MODELS = "sglang.srt.configs.model_config"
+_HAS_V4_CACHE = writes(
+    f"{_MODELS}.uses_compressed_kv_attention|is_deepseek_v4", "Those rules hear no from it."
+)
+_GRAPHS_TAKE_IMAGES = writes(
+    f"{_MODELS}.ModelConfig.is_multimodal_breakable_cuda_graph_supported",
+    "Those rules hear yes from it, since we keep batches with images out of graphs.",
+)
+RULE_SEAMS = (RULES, _HAS_V4_CACHE, _GRAPHS_TAKE_IMAGES)
 
 
-def add_large_graphs(resolved: ResolvedFlags) -> None:
-    LARGE_GRAPHS.require("NSA_PLUGIN_FAST")
-    graphs = resolved.cuda_graph_config.prefill
-    if graphs.backend != "breakable" or not graphs.bs or not _is_plain(resolved):
-        return
-    limit = min(resolved.chunked_prefill_size, resolved.max_total_tokens or MAX_TOKENS)
-    added = [size for size in _SIZES if max(graphs.bs) < size <= limit]
-    if added and is_hopper(torch.device(resolved.device)):
-        warn_once(
-            f"the fast path adds prefill graphs of up to {added[-1]:,} tokens, which take more "
-            f"memory. To keep SGLang's default, pass --cuda-graph-max-bs-prefill {graphs.max_bs}"
-        )
-        changes.write(graphs, _SIZE_LIST, [*graphs.bs, *added])
-        changes.write(graphs, _LARGEST, added[-1])
+def apply_other_rules(rules: changes.Hook, server_args: ServerArgs) -> None:
+    """Call stock's `RULES` as for a model without V4's cache, and without images."""
+    model_config = flags.model_config(server_args)
+    with (
+        changes.replaced(_HAS_V4_CACHE, lambda config: False),
+        changes.written(model_config, _GRAPHS_TAKE_IMAGES, True),
+    ):
+        rules(server_args)
 
 
-def enable_graphs(resolved: ResolvedFlags, only: Container[int] = range(MAX_TOKENS + 1)) -> None:
-    """Turn on the prefill graphs that SGLang has turned off for the model's sake alone.
+def is_sized_by_operator(server_args: ServerArgs) -> bool:
+    chosen = getattr(server_args, "_cuda_graph_config_locked", ())
+    return ("prefill", "bs") in chosen or ("prefill", "max_bs") in chosen
 
-    Of SGLang's sizes, those in `only` are kept.
-    """
-    graphs = resolved.cuda_graph_config.prefill
-    is_chosen = any(getattr(resolved, flag) for flag in _SWITCHES)
-    if graphs.backend != "disabled" or is_chosen or not _is_plain(resolved):
-        return
-    sizes = [size for size in graphs.bs or () if size in only]
-    if sizes and is_hopper(torch.device(resolved.device)):
-        Feature("prefill graphs", (*LARGE_GRAPHS.seams, _KIND)).require("NSA_PLUGIN_FAST")
-        warn_once(
-            f"the fast path turns on prefill graphs of up to {sizes[-1]:,} tokens, which take "
-            "memory. To keep SGLang's default, pass --cuda-graph-backend-prefill disabled"
-        )
-        changes.write(graphs, _KIND, "breakable")
-        changes.write(graphs, _SIZE_LIST, sizes)
+
+def in_flags(server_args: ServerArgs) -> PhaseGraphs:
+    return flags.resolved(server_args).cuda_graph_config.prefill
+
+
+def in_worker() -> PhaseGraphs:
+    return _PUBLISHED().graph.cuda_graph_config.prefill
+
+
+def set_sizes(graphs: PhaseGraphs, sizes: Sequence[int]) -> None:
+    """Without any size, the graphs are turned off."""
+    if sizes:
+        changes.write(graphs, _SIZES, list(sizes))
         changes.write(graphs, _LARGEST, sizes[-1])
-
-
-def _is_plain(resolved: ResolvedFlags) -> bool:
-    """Otherwise graphs cannot mask, or SGLang has sized other buffers by them."""
-    return (
-        not resolved.enable_deterministic_inference
-        and not has_dp_attention(resolved)
-        and resolved.pp_size == resolved.attn_cp_size == 1
-        and resolved.moe_a2a_backend == "none"
-    )
+    else:
+        changes.write(graphs, _KIND, "disabled")

@@ -20,13 +20,13 @@ SEAMS = (_IS_ON, _DISABLE, _ENABLE)
 @contextlib.contextmanager
 def torchs_own_operators() -> Iterator[None]:
     """SGLang has such a context too, but on 0.5.17 it does not put its operators back."""
-    if not _IS_ON.get()():
+    if not _IS_ON():
         yield
         return
     bmm = torch.bmm
-    _DISABLE.get()()
+    _DISABLE()
     replaces_bmm = torch.bmm is not bmm
     try:
         yield
     finally:
-        _ENABLE.get()(enable_bmm=replaces_bmm)
+        _ENABLE(enable_bmm=replaces_bmm)

@@ -10,19 +10,18 @@ import torch
 class ServerArgs(Protocol):
     model_path: str
     attention_backend: str | None
-    enable_metrics: bool
-    speculative_draft_attention_backend: str | None
 
 
 class PhaseGraphs(Protocol):
     backend: str
     bs: list[int]
     """In prefill, each graph's tokens."""
-    max_bs: int
+    max_bs: int | None
 
 
 class GraphConfig(Protocol):
     prefill: PhaseGraphs
+    decode: PhaseGraphs
 
 
 class ResolvedFlags(Protocol):
@@ -35,12 +34,14 @@ class ResolvedFlags(Protocol):
     speculative_adaptive: bool
     speculative_adaptive_config: str | None
     enable_deterministic_inference: bool
+    enable_metrics: bool
     device: str
     cuda_graph_config: GraphConfig
     chunked_prefill_size: int
     max_total_tokens: int | None
     enable_return_indexer_topk: bool
     tp_size: int
+    dp_size: int
     pp_size: int
     attn_cp_size: int
     moe_a2a_backend: str
@@ -50,6 +51,7 @@ class ResolvedFlags(Protocol):
     enable_torch_compile: bool
     enable_memory_saver: bool
     enable_hisparse: bool
+    enable_multi_layer_eagle: bool
     enable_deepseek_v4_fp4_indexer: bool
     dsa_topk_backend: str
     disaggregation_mode: str
@@ -58,20 +60,23 @@ class ResolvedFlags(Protocol):
 class HfConfig(Protocol):
     architectures: list[str]
     num_hidden_layers: int
-    num_attention_heads: int
+    hidden_size: int
 
 
 class ModelConfig(Protocol):
     hf_config: HfConfig
     hf_text_config: Any
     dtype: torch.dtype
+    num_attention_heads: int
     v_head_dim: int
+    is_multimodal: bool
 
 
 class ModelRunner(Protocol):
     server_args: ServerArgs
     model_config: ModelConfig
     model: torch.nn.Module
+    device: str
     is_draft_worker: bool
 
 
@@ -83,6 +88,8 @@ class DraftFactory(Protocol):
 
 
 class ForwardMode(Protocol):
+    name: str
+
     def is_idle(self) -> bool: ...
     def is_target_verify(self) -> bool: ...
     def is_extend_without_speculative(self) -> bool: ...
@@ -99,6 +106,8 @@ class ForwardBatch(Protocol):
     extend_prefix_lens_cpu: list[int]
     global_num_tokens_cpu: list[int] | None
     extend_num_tokens: int | None
+
+    def contains_mm_inputs(self) -> bool: ...
 
 
 class StateReply(Protocol):

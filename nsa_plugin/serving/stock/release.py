@@ -4,22 +4,21 @@ from importlib.metadata import version
 
 from packaging.version import Version
 
-from nsa_plugin.serving.log import warn_once
-
 SGLANG = Version(version("sglang"))
-OLDEST = Version("0.5.17")
-RUN = (OLDEST, Version("0.5.23"), Version("1.0.1"))
+OLDEST = "0.5.17"
+SERVED = (OLDEST, "0.5.23", "1.0.1")
 """The releases on which live-server tests have run."""
 
 
+def is_before(release: str) -> bool:
+    """SGLang's development images call themselves 0.0.0, and so are before nothing."""
+    return any(SGLANG.release) and Version(release) > SGLANG
+
+
+def is_familiar() -> bool:
+    return SGLANG in map(Version, SERVED)
+
+
 def require_supported() -> None:
-    if SGLANG < OLDEST:
+    if is_before(OLDEST):
         raise RuntimeError(f"nsa_plugin needs SGLang {OLDEST} or newer, but {SGLANG} is installed")
-
-
-def warn_if_unfamiliar() -> None:
-    if SGLANG not in RUN:
-        warn_once(
-            f"no server has been run on SGLang {SGLANG}, only on {', '.join(map(str, RUN))}. "
-            "Try it with NSA_PLUGIN_VERIFY=1 first."
-        )

@@ -1,7 +1,7 @@
 """A seam is a place where we depend on SGLang's internals. This module says whether one still fits.
 
-Each is declared beside the code that uses it. `changes.py` makes every change through one, and
-docs/architecture.md lists them.
+Each is declared beside the code that uses it, and `serving/` imports nothing from SGLang in any
+other way. `changes.py` makes every change through a seam, and docs/architecture.md lists them.
 """
 
 from __future__ import annotations
@@ -10,10 +10,11 @@ import enum
 import functools
 import inspect
 import pkgutil
-from collections.abc import Iterator
-from dataclasses import dataclass
-from importlib.metadata import version
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
+
+from nsa_plugin.serving.stock import digests, release
 
 
 class Use(enum.Enum):
@@ -36,58 +37,91 @@ class Seam:
     parameters: str | None = None
     """A function's parameters in order, without `self`. "name?" exists only in some releases, and
     a last "..." stands for any others, which we pass on unread."""
+    _: KW_ONLY
     mirrored: bool = False
     """Whether our code does this function's work in its place, and so must follow its body."""
     optional: bool = False
-    """Whether older releases lack it, and need nothing in its place."""
+    """Whether our code works without it too."""
+    since: str | None = None
+    """The first release that is sure to have it. Before that, its absence is no surprise."""
+    older_path: str | None = None
+    """Where older releases keep it, if that is another module or class."""
 
     def __post_init__(self) -> None:
         DECLARED.append(self)
 
-    def locate(self) -> tuple[Any, str]:
-        """Return the module or class that has the seam, and the seam's name in this release."""
-        owner_path, _, names = self.path.rpartition(".")
-        owner = _resolve(owner_path)
-        for name in names.split("|"):
-            if hasattr(owner, name) or (self.parameters is None and name in _fields(owner)):
-                return owner, name
-        raise AttributeError(self.path)
-
-    @functools.cached_property
-    def name(self) -> str:
-        return self.locate()[1]
-
-    def exists(self) -> bool:
-        try:
-            self.locate()
-        except AttributeError:
-            return False
-        return True
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(*self._place)(*args, **kwargs)
 
     def get(self) -> Any:
-        return getattr(*self.locate())
+        return getattr(*self._place)
+
+    @property
+    def owner(self) -> Any:
+        """The module or class that has the seam."""
+        return self._place[0]
+
+    @property
+    def name(self) -> str:
+        """The seam's name in this release."""
+        return self._place[1]
 
     @functools.cached_property
     def parameter_names(self) -> list[str]:
         return list(self._signature())
 
-    def _signature(self) -> dict[str, inspect.Parameter]:
-        parameters = inspect.signature(self.get()).parameters
-        return {name: parameter for name, parameter in parameters.items() if name != "self"}
-
-    def obstacle(self) -> str | None:
-        """Say why we cannot use the seam in this SGLang, if we cannot."""
-        sglang = f"SGLang {version('sglang')}"
+    def exists(self) -> bool:
         try:
-            self.locate()
+            self._locate()
+        except (AttributeError, ImportError):
+            return False
+        return True
+
+    def is_too_new(self) -> bool:
+        """Whether this release is known to lack the seam."""
+        return self.since is not None and release.is_before(self.since) and not self.exists()
+
+    def misfit(self) -> str | None:
+        """Say why we cannot use the seam in this SGLang, if we cannot."""
+        sglang = f"SGLang {release.SGLANG}"
+        if self.is_too_new():
+            return f"it needs SGLang {self.since} or newer"
+        try:
+            owner, name = self._locate()
         except AttributeError:
             return None if self.optional else f"{sglang} has no {self.path}"
-        except ImportError as error:
+        except Exception as error:  # importing a module runs it
             return f"{sglang} cannot import the module of {self.path}: {error}"
-        if self.parameters is None or self._fits(self.parameters):
-            return None
-        actual = ", ".join(self._signature())
-        return f"{sglang}'s {self.path} takes ({actual}), where we know ({self.parameters})"
+        if self.parameters is not None and not self._fits(self.parameters):
+            actual = ", ".join(self._signature())
+            return f"{sglang}'s {self.path} takes ({actual}), where we know ({self.parameters})"
+        if self.mirrored and digests.digest(owner, name) not in digests.known().get(self.path, ()):
+            return f"{sglang} has changed the body of {self.path}"
+        return None
+
+    @functools.cached_property
+    def _place(self) -> tuple[Any, str]:
+        return self._locate()
+
+    def _locate(self) -> tuple[Any, str]:
+        try:
+            return self._find(self.path)
+        except (AttributeError, ImportError):
+            if self.older_path is None:
+                raise
+            return self._find(self.older_path)
+
+    def _find(self, path: str) -> tuple[Any, str]:
+        owner_path, _, names = path.rpartition(".")
+        owner = _resolve(owner_path)
+        for name in names.split("|"):
+            if hasattr(owner, name) or (self.parameters is None and name in _fields(owner)):
+                return owner, name
+        raise AttributeError(path)
+
+    def _signature(self) -> dict[str, inspect.Parameter]:
+        parameters = inspect.signature(getattr(*self._locate())).parameters
+        return {name: parameter for name, parameter in parameters.items() if name != "self"}
 
     def _fits(self, parameters: str) -> bool:
         declared = self._signature()
@@ -97,35 +131,39 @@ class Seam:
         if actual[: len(expected)] != expected:
             return False
         others = actual[len(expected) :]
-        if self.use is Use.CALL:
-            return all(declared[name].default is not inspect.Parameter.empty for name in others)
-        return not others or parameters.endswith("...")
+        if parameters.endswith("...") or not others:
+            return True
+        has_defaults = all(declared[name].default is not inspect.Parameter.empty for name in others)
+        return self.use is Use.CALL and has_defaults
 
 
 DECLARED: list[Seam] = []
 """The seams of every module that has been imported."""
 
 
-def wraps(
-    path: str, parameters: str, reason: str, *, mirrored: bool = False, optional: bool = False
-) -> Seam:
-    return Seam(Use.WRAP, path, reason, parameters, mirrored, optional)
+def first_misfit(seams: Iterable[Seam]) -> str | None:
+    """Describe the first of the seams that does not fit this SGLang."""
+    return next(filter(None, (seam.misfit() for seam in seams)), None)
 
 
-def overrides(path: str, parameters: str, reason: str, *, mirrored: bool = False) -> Seam:
-    return Seam(Use.OVERRIDE, path, reason, parameters, mirrored)
+def wraps(path: str, parameters: str, reason: str, **options: Any) -> Seam:
+    return Seam(Use.WRAP, path, reason, parameters, **options)
 
 
-def writes(path: str, reason: str, *, optional: bool = False) -> Seam:
-    return Seam(Use.WRITE, path, reason, optional=optional)
+def overrides(path: str, parameters: str, reason: str, **options: Any) -> Seam:
+    return Seam(Use.OVERRIDE, path, reason, parameters, **options)
 
 
-def calls(path: str, parameters: str, reason: str) -> Seam:
-    return Seam(Use.CALL, path, reason, parameters)
+def calls(path: str, parameters: str, reason: str, **options: Any) -> Seam:
+    return Seam(Use.CALL, path, reason, parameters, **options)
 
 
-def reads(path: str, reason: str, *, mirrored: bool = False) -> Seam:
-    return Seam(Use.READ, path, reason, mirrored=mirrored)
+def writes(path: str, reason: str, **options: Any) -> Seam:
+    return Seam(Use.WRITE, path, reason, **options)
+
+
+def reads(path: str, reason: str, **options: Any) -> Seam:
+    return Seam(Use.READ, path, reason, **options)
 
 
 def _resolve(path: str) -> Any:

@@ -1,154 +1,222 @@
-"""The backend for DeepSeek-V4: stock's, with our compressor under its plans and paged state."""
+"""Our backend for DeepSeek-V4 and V4.1. It is stock's, with each method that we touch overridden.
+
+Where its feature does not run, an override passes on any arguments.
+"""
 
 from __future__ import annotations
 
-import math
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from sglang.srt.environ import envs
-from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
-from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
-from nsa_plugin.counters import BATCHES
-from nsa_plugin.kernels.compress import compress_into_cache
-from nsa_plugin.serving.family import refuse_determinism
-from nsa_plugin.serving.log import warn_once
-from nsa_plugin.serving.route import WORK, Work
-from nsa_plugin.serving.stock.batches import MODES
+from nsa_plugin.metadata import Mode
+from nsa_plugin.serving.batch import Counts
+from nsa_plugin.serving.stock.batches import decode_mode, is_prefill
+from nsa_plugin.serving.stock.drafts import step_number
 from nsa_plugin.serving.stock.protocols import ForwardBatch
-from nsa_plugin.serving.v4 import stock as compat
-from nsa_plugin.verify.compress import check_compress
-from nsa_plugin.verify.report import Place
+from nsa_plugin.serving.v4 import stock
+from nsa_plugin.serving.v4.attention import ATTENTION, WindowDecode, WindowPrefill
+from nsa_plugin.serving.v4.batch import V4Batch
+from nsa_plugin.serving.v4.compressor import Compressor
+from nsa_plugin.serving.v4.graphs import EagerImages
+from nsa_plugin.serving.v4.indexer.decode import TopkDecode
+from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
+from nsa_plugin.serving.v4.metadata.replay import ReplayMetadata
+from nsa_plugin.serving.v4.model import V4Model
+from nsa_plugin.serving.v4.padding import PaddingInGraphs
+from nsa_plugin.serving.v4.route import route_prefill
 
-if TYPE_CHECKING:
-    from nsa_plugin.serving.verifier.graphs import GraphWatcher
-
-MAILBOX_ROWS = 2048
-"""4 MiB. A step with more rows in its plan gets a fresh mailbox, which costs a launch."""
-ONLINE = "online ratio-128 compression"
-MAX_PREFILL = 8192
-"""At ratio 128, past this many tokens the input is out of L2, and stock's wider reads win."""
-
-
-class _Step(NamedTuple):
-    batch: ForwardBatch
-    layer_id: int
+_Stock: Any = stock.BACKEND_CLASS.get()
+_StockDraft: Any = stock.DRAFT_BACKEND_CLASS.get()
 
 
-class PluginV4Backend(DeepseekV4AttnBackend):
-    def setup(self, watcher: GraphWatcher | None, invariant: bool = False) -> None:
+class PluginV4Backend(_Stock):
+    """Serves the target model, the draft's prefill or extend step, or one draft step."""
+
+    def setup(self, model: V4Model) -> None:
         """Stands in for a constructor: the object is stock's, with its class replaced."""
-        self._watcher, self._invariant = watcher, invariant
-        self._longest_prefill = math.inf if invariant else MAX_PREFILL
-        self._online = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
-        self._mailbox = torch.zeros(MAILBOX_ROWS * 512, dtype=torch.int32, device=self.device)
-        self._graph_work: dict[tuple[object, int], Work] = {}
-        self.has_compressed = False
-        self.is_ragged = ragged_verify_compact_enabled()
-        self.uncovered: list[str] = []
-        """The variants in use that our compressor lacks, as far as they are known by now."""
-        if fp4 := compat.foreign_store({"use_fp4_indexer": self.enable_deepseek_v4_fp4_indexer}):
-            self.uncovered.append(fp4)
-        if self._online:
-            self.uncovered.append(ONLINE)
+        self.served_model, self.batch = model, V4Batch.before_any()
+        self._prefill, self._decode = model.get(WindowPrefill), model.get(WindowDecode)
+        self._attends_in = ATTENTION.name if self._prefill or self._decode else None
+        self.selection, self._topk = model.get(PrefillSelection), model.get(TopkDecode)
+        self._metadata, self._compressor = model.get(ReplayMetadata), model.get(Compressor)
+        self._mailbox: torch.Tensor | None = None
+        if self._compressor and not model.launch.is_draft:
+            self._mailbox = self._compressor.new_mailbox()
+        self._graph_batches: dict[tuple[object, int], V4Batch] = {}
+        self._compressing_layer = 0
 
-    def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
-        super().init_forward_metadata(forward_batch)
-        WORK.put(self, Work(is_graph=False))
-        self._count_batch(forward_batch.extend_num_tokens or 0)
+    @property
+    def tables(self) -> Any:
+        """Stock's tables of slots and lengths, for the layer that is running."""
+        return self.forward_metadata.core_attn_metadata
+
+    # A batch begins when stock builds or refreshes its metadata.
+
+    def _build_forward_metadata(
+        self, forward_batch: ForwardBatch, *args: Any, **options: Any
+    ) -> Any:
+        self.batch = batch = V4Batch(forward_batch, step_number(self), Counts(is_graph=False))
+        build = super()._build_forward_metadata
+        if batch.is_prefill:
+            route_prefill(self.served_model, batch, forward_batch)
+            if self._compressor and options.get("use_prefill_cuda_graph"):
+                self._compressor.count_prefill_graph(batch)
+            if self.selection:
+                return self.selection.build_tables(build, batch, forward_batch, options)
+        return build(forward_batch, *args, **options)
 
     def init_forward_metadata_out_graph(
         self, forward_batch: ForwardBatch, in_capture: bool = False
     ) -> None:
-        super().init_forward_metadata_out_graph(forward_batch, in_capture)
-        graph = MODES.get(forward_batch.forward_mode), forward_batch.batch_size
-        if in_capture:
-            WORK.put(self, self._graph_work.setdefault(graph, Work(is_graph=True)))
-            return
-        self._count_batch(forward_batch.batch_size)
-        if work := self._graph_work.get(graph):
-            work.replay.add()
+        mode = decode_mode(forward_batch)
+        if mode and self._metadata:
+            self._metadata.before_graph(self, mode, forward_batch, in_capture)
+        else:
+            super().init_forward_metadata_out_graph(forward_batch, in_capture)
+        self.enter_graph(forward_batch, mode)
+        if not in_capture:
+            self.batch.counts.replay.add()
 
-    def prepare_forward_metadata_for_breakable_cuda_graph_replay(
-        self, capture_metadata: object, forward_batch: ForwardBatch, **options: object
+    def init_forward_metadata_in_graph(self, *args: Any, **kwargs: Any) -> None:
+        if not (self._metadata and self._metadata.build_in_graph(self)):
+            super().init_forward_metadata_in_graph(*args, **kwargs)
+
+    def enter_graph(
+        self, forward_batch: ForwardBatch, mode: Mode | None, counts: Counts | None = None
     ) -> None:
-        super().prepare_forward_metadata_for_breakable_cuda_graph_replay(
-            capture_metadata, forward_batch, **options
+        """Turn to the batch of a decode graph. Draft steps share `counts`."""
+        key = mode, forward_batch.batch_size
+        if key not in self._graph_batches:
+            batch = V4Batch(forward_batch, step_number(self), counts or Counts(is_graph=True))
+            if mode and self._metadata:
+                batch.count("metadata", "fused")
+            self._graph_batches[key] = batch
+        self.batch = self._graph_batches[key]
+
+    def can_run_prefill_cuda_graph(self, *args: Any, **kwargs: Any) -> bool:
+        if self.served_model.get(EagerImages):
+            forward_batch = args[0] if args else kwargs["forward_batch"]
+            if forward_batch.contains_mm_inputs():
+                return False
+        stock_answer = getattr(super(), "can_run_prefill_cuda_graph", None)
+        return stock_answer is None or stock_answer(*args, **kwargs)
+
+    # Compression.
+
+    def forward_unified(self, *args: Any, **kwargs: Any) -> None:
+        self._note_layer(args, kwargs)
+        super().forward_unified(*args, **kwargs)
+
+    def forward_core_compressor(self, *args: Any, **kwargs: Any) -> None:
+        self._note_layer(args, kwargs)
+        super().forward_core_compressor(*args, **kwargs)
+
+    def forward_indexer_compressor(self, *args: Any, **kwargs: Any) -> None:
+        self._note_layer(args, kwargs)
+        super().forward_indexer_compressor(*args, **kwargs)
+
+    def _note_layer(self, args: tuple, kwargs: dict) -> None:
+        if self._compressor:
+            self._compressing_layer = args[2] if len(args) > 2 else kwargs["layer_id"]
+
+    def _forward_compress_all_in_one(self, *args: Any, **call: Any) -> None:
+        if not (self._compressor and self._compressor.serves(call)):
+            self.batch.count("compressor", "stock")
+            return super()._forward_compress_all_in_one(*args, **call)
+        plan = self._get_paged_compress_metadata(call["compress_ratio"])
+        return self._compressor.compress(
+            self.batch, self._compressing_layer, plan, self._mailbox, call
         )
-        self._count_batch(forward_batch.extend_num_tokens or 0)
 
-    def _count_batch(self, tokens: int) -> None:
-        """The draft model has no compressor, and so is never counted."""
-        if self.has_compressed:
-            is_shared = self.uncovered or tokens > self._longest_prefill
-            BATCHES.add("compressor", "fused and stock" if is_shared else "fused")
+    def _low_ratio_compress_fused(self, *args: Any, **kwargs: Any) -> Any:
+        padding = self.served_model.get(PaddingInGraphs)
+        if padding is None:
+            return super()._low_ratio_compress_fused(*args, **kwargs)
+        positions = args[3] if len(args) > 3 else kwargs["pos"]
+        with padding.live_slots(self.tables, len(positions)):
+            return super()._low_ratio_compress_fused(*args, **kwargs)
 
-    def forward_unified(
-        self, x: torch.Tensor, forward_batch: ForwardBatch, layer_id: int, compressor: object
+    # Selection.
+
+    def forward_c4_indexer(self, *args: Any, **call: Any) -> None:
+        stock_select = super().forward_c4_indexer
+        if self.selection and is_prefill(call["forward_batch"].forward_mode):
+            x, indexer = call["x"][: len(self.tables.positions)], call["c4_indexer"]
+            if not call.get("skip_compressor"):
+                self.forward_indexer_compressor(
+                    x, call["forward_batch"], indexer.layer_id, indexer.compressor
+                )
+            self.selection.index(self.batch, self.tables, indexer, x, call["q_lora"])
+        elif self._topk and not is_prefill(call["forward_batch"].forward_mode):
+            with self._topk.in_place_of_stocks(self.batch, call["c4_indexer"].layer_id):
+                stock_select(**call)
+        else:
+            stock_select(*args, **call)
+
+    # Attention. Newer releases have `forward` call `_forward_attention`.
+
+    def _use_sparse_prefill(self, *args: Any, **kwargs: Any) -> bool:
+        return not self._prefill and super()._use_sparse_prefill(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._attends_in == "forward":
+            return self._attend(super().forward, *args, **kwargs)
+        return super().forward(*args, **kwargs)
+
+    def _forward_attention(self, *args: Any, **kwargs: Any) -> Any:
+        if self._attends_in == "_forward_attention":
+            return self._attend(super()._forward_attention, *args, **kwargs)
+        return super()._forward_attention(*args, **kwargs)
+
+    def _attend(
+        self,
+        stock_attend: Callable[..., torch.Tensor],
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layer: Any,
+        forward_batch: ForwardBatch,
+        compress_ratio: int,
+        save_kv_cache: bool = True,
+        attn_sink: Any = None,
+        **others: object,
+    ) -> torch.Tensor:
+        """`others` are for kernels that also rotate their result, which Hopper's do not."""
+        mode = forward_batch.forward_mode
+        feature = self._prefill if is_prefill(mode) else self._decode
+        if feature is None or mode.is_idle() or any(each is not None for each in others.values()):
+            if not mode.is_idle():
+                self.batch.count("attention", "stock")
+            arguments = (q, k, v, layer, forward_batch, compress_ratio, save_kv_cache, attn_sink)
+            return stock_attend(*arguments, **others)
+        if save_kv_cache:
+            self.store_cache(layer.layer_id, k, forward_batch)
+        return feature.attend(self.batch, self.tables, layer.layer_id, compress_ratio, q, attn_sink)
+
+
+class PluginV4DraftBackend(_StockDraft):
+    """Holds a `PluginV4Backend` for each draft step, and refreshes their graphs together."""
+
+    def setup(self, model: V4Model) -> None:
+        """Stands in for a constructor, once every step is ours."""
+        self._metadata = model.get(ReplayMetadata)
+        self._counts: dict[int, Counts] = {}
+
+    def init_forward_metadata_out_graph(
+        self, forward_batch: ForwardBatch, in_capture: bool = False
     ) -> None:
-        """Note the batch and the layer, which stock does not pass on to the compressor."""
-        self._step = _Step(forward_batch, layer_id)
-        try:
-            super().forward_unified(x, forward_batch, layer_id, compressor)
-        finally:
-            del self._step
+        mode, size = decode_mode(forward_batch), forward_batch.batch_size
+        if not (mode and self._metadata):
+            return super().init_forward_metadata_out_graph(forward_batch, in_capture)
+        self._metadata.before_graph(self, mode, forward_batch, in_capture)
+        if not in_capture:
+            return self._counts[size].replay.add()
+        counts = self._counts.setdefault(size, Counts(is_graph=True))
+        for step in self.attn_backends:
+            step.enter_graph(forward_batch, mode, counts)
 
-    forward_core_compressor = forward_indexer_compressor = forward_unified
-
-    def _forward_compress_all_in_one(self, **call: Any) -> None:
-        ratio = call["compress_ratio"]
-        foreign = ONLINE if self._online and ratio == 128 else compat.foreign_store(call)
-        if foreign and self._invariant:
-            refuse_determinism(f"stock's compressor would serve {foreign}")
-        if foreign and foreign not in self.uncovered:
-            self.uncovered.append(foreign)
-            warn_once(f"left to stock: {foreign}, which our compressor lacks")
-        if foreign or (ratio == 128 and len(call["kv_score_input"]) > self._longest_prefill):
-            return super()._forward_compress_all_in_one(**call)
-
-        batch, layer_id = self._step
-        self.has_compressed = True
-        plan = self._get_paged_compress_metadata(ratio)
-        groups, writes = (plan.plan_d, None) if plan.is_decode else (plan.plan_c, plan.plan_w)
-        kv_score, out_loc, cache = call["kv_score_input"], call["out_loc"], call["kv_cache"]
-        state = call["kv_score_buffer"].view(-1, kv_score.shape[1])
-        norm, page_size = call["norm"], call["page_size"]
-        ape, freqs_cis = call["ape"], call["freqs_cis_cache"]
-        # The adapter has seen to it that a verify step fits in the ring beside the window it reads.
-        # But in a ragged step, padding makes the last request longer than any draft.
-        disjoint = plan.is_decode or (batch.forward_mode.is_target_verify() and not self.is_ragged)
-        compress_into_cache(
-            kv_score,
-            state,
-            groups,
-            writes,
-            ape,
-            norm.weight,
-            freqs_cis,
-            out_loc,
-            cache,
-            ratio=ratio,
-            page_size=page_size,
-            eps=norm.variance_epsilon,
-            disjoint=disjoint,
-            mailbox=self._mailbox,
-            invariant=self._invariant,
-        )
-        if self._watcher and disjoint:
-            kind = "target_verify" if batch.forward_mode.is_target_verify() else "decode"
-            name = f"layer {layer_id} {'indexer' if call['is_indexer'] else 'attention'}"
-            check = partial(
-                check_compress,
-                Place(kind, batch.batch_size),
-                name,
-                state,
-                cache,
-                page_size,
-                (ape, norm.weight, freqs_cis, norm.variance_epsilon),
-            )
-            inputs = [kv_score, out_loc, groups]
-            if writes is not None:
-                inputs.append(writes)
-            self._watcher.record((id(self), name), kind, check, *inputs)
+    def init_forward_metadata_in_graph(self, *args: Any, **kwargs: Any) -> None:
+        if not (self._metadata and self._metadata.build_in_graph(self)):
+            super().init_forward_metadata_in_graph(*args, **kwargs)

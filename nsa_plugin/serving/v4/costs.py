@@ -9,22 +9,22 @@ from nsa_plugin.serving.ranks.costs import Ranks, causal_pairs, selecting_ns, sp
 MAX_HEADS = 16
 """Stock pads a rank's heads to 64. More than these have not been timed."""
 MIN_UNION_ROWS = 512
-"""Fewer rows make too few bands to fill the GPU, where the gathering kernel splits each row."""
+"""Fewer rows make too few unions to fill the GPU, where the gathering kernel splits each row."""
 INDEXED_RATIO = 4
 """The indexer has one key for so many tokens."""
 MAX_TOPK_REQUEST = 32768
 """Up to so many tokens, stock's top-k saves less than its plan and page tables would cost."""
-V41_GRAPH_SIZES = (16, 32, 64, 128, 256, 512, 1024, 2048, 3072, 4096, 6144, 8192)
-"""V4.1's prefill graphs took 5.5 GiB for these sizes, and 10.6 for all of SGLang's. Few will do,
-since launching the shortest batch eagerly took as long as replaying the largest graph."""
+MAX_CAPTURED_QUERY_ROWS = 1024
+"""A prefill graph of up to so many tokens captures the index queries of all its rows. A larger one
+keeps the GPU busy while the host launches those of only this rank's share."""
 _MAX_CANDIDATES = {8: 8, 16: 12}
 """By heads: a row may choose among this many tokens for each that it selects. With more, its
-neighbours select other tokens, and a band would read as many as its rows do singly."""
+neighbours select other tokens, and their union would hold as many as they read singly."""
 _INDEX_QUERY_HEAD_NS = 0.35
 """Projecting, rotating and quantising one head of a row. This is an estimate from its size."""
 
 
-def bands_win(heads: int, candidates: int, selected: int) -> bool:
+def union_wins(heads: int, candidates: int, selected: int) -> bool:
     """A row of the batch selects up to `selected` compressed tokens among up to `candidates`."""
     return candidates <= _MAX_CANDIDATES[8 if heads <= 8 else 16] * selected
 

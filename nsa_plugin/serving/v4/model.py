@@ -1,78 +1,52 @@
-"""What the fast features know of one loaded DeepSeek-V4 or V4.1, the target or the draft."""
+"""What the features know of one loaded DeepSeek-V4 or V4.1, the target or the draft."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 import torch
-from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
-from sglang.srt.layers.radix_attention import RadixAttention
 
-from nsa_plugin.kernels.common.cuda import is_hopper
-from nsa_plugin.serving.gpu import Gpu
-from nsa_plugin.serving.ranks.costs import Ranks
-from nsa_plugin.serving.ranks.group import Group
-from nsa_plugin.serving.stock import flags
-from nsa_plugin.serving.stock.protocols import HfConfig, ModelRunner
-from nsa_plugin.serving.v4.costs import INDEXED_RATIO
-from nsa_plugin.serving.verifier.spot_checks import SpotChecks
-
-if TYPE_CHECKING:
-    from nsa_plugin.serving.verifier.graphs import GraphWatcher
+from nsa_plugin.serving.model import Model
+from nsa_plugin.serving.v4 import stock
 
 
-def is_v41(config: HfConfig) -> bool:
-    """V4.1 has no layer of the ratio at which V4's indexer selects."""
-    return INDEXED_RATIO not in getattr(config, "compress_ratios", ())
+class V4Model(Model):
+    @cached_property
+    def layers(self) -> list[Any]:
+        return [each for each in self.modules if isinstance(each, stock.LAYER_CLASS.get())]
 
+    @cached_property
+    def indexers(self) -> list[Any]:
+        return [each for each in self.modules if isinstance(each, stock.INDEXER_CLASS.get())]
 
-class V4Model:
-    def __init__(
-        self,
-        backend: Any,
-        runner: ModelRunner,
-        deterministic: bool,
-        group: Group | None,
-        watcher: GraphWatcher | None,
-    ) -> None:
-        """`backend` is the model's first."""
-        self.backend, self.runner, self.group, self.watcher = backend, runner, group, watcher
-        self.deterministic, self.is_draft = deterministic, runner.is_draft_worker
-        self.config, self.flags = runner.model_config.hf_config, flags.resolved(runner.server_args)
-        self.device: torch.device = backend.req_to_token.device
-        self.gpu = Gpu.of(self.device)
-        self.top_k: int = runner.model_config.hf_text_config.index_topk
-        modules: list[Any] = list(runner.model.modules())
-        self.layers = [module for module in modules if isinstance(module, RadixAttention)]
-        self.indexers = [module for module in modules if isinstance(module, C4Indexer)]
-        self.sinks = dict(pair for module in modules for pair in _own_sinks(module))
-        layer_ids = [layer.layer_id for layer in self.layers]
-        self.checks = SpotChecks(watcher, layer_ids) if watcher else None
+    @cached_property
+    def attending_layers(self) -> list[int]:
+        return [layer.layer_id for layer in self.layers]
 
-    @property
+    @cached_property
+    def selecting_layers(self) -> list[int]:
+        return [indexer.layer_id for indexer in self.indexers]
+
+    @cached_property
+    def sinks(self) -> dict[int, torch.Tensor]:
+        return dict(pair for module in self.modules for pair in _own_sinks(module))
+
+    @cached_property
     def heads(self) -> int:
         """One rank's, before stock pads them."""
         return self.layers[0].tp_q_head_num
 
-    @property
-    def index_heads(self) -> int:
-        return self.indexers[0].n_heads
-
-    def ranks(self) -> Ranks:
-        return Ranks.of(self.group, self.gpu)
+    @cached_property
+    def top_k(self) -> int:
+        return self.runner.model_config.hf_text_config.index_topk
 
     def obstacle(self) -> str | None:
+        if obstacle := super().obstacle():
+            return obstacle
         pool = self.backend.token_to_kv_pool
         layout = getattr(getattr(pool, "kv_layout", None), "value", "v4")
-        if not is_hopper(self.device):
-            return "the kernels are for Hopper GPUs"
-        if self.runner.model_config.dtype != torch.bfloat16:
-            return f"the model runs in {self.runner.model_config.dtype}"
-        if self.flags.attn_cp_size > 1:
-            return "context parallelism"
-        if self.backend.hisparse_coordinator is not None:
-            return "HiSparse"
         if layout != "v4" or getattr(pool, "uniform_fp8", False):
             return "the cache does not have V4's layout"
         return None if self.layers else "the model has no attention layer"
@@ -85,6 +59,6 @@ def _own_sinks(owner: Any) -> Iterator[tuple[int, torch.Tensor]]:
     the target's but not the draft's.
     """
     for layer in owner.children():
-        if isinstance(layer, RadixAttention) and hasattr(owner, "attn_sink"):
+        if isinstance(layer, stock.LAYER_CLASS.get()) and hasattr(owner, "attn_sink"):
             shares = owner.attn_sink.data.view(-1, layer.tp_q_head_num)
             yield layer.layer_id, shares[owner.attn_tp_rank]

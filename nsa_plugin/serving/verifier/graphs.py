@@ -10,9 +10,11 @@ from typing import NamedTuple
 import torch
 
 from nsa_plugin.kernels.common.launch import is_capturing
-from nsa_plugin.serving.feature import Feature
-from nsa_plugin.serving.stock import changes, invariance
-from nsa_plugin.serving.stock.seam import wraps
+from nsa_plugin.serving.feature import refuse
+from nsa_plugin.serving.log import warn_once
+from nsa_plugin.serving.stock import changes, flags, invariance
+from nsa_plugin.serving.stock.seam import first_misfit, wraps
+from nsa_plugin.settings import Settings
 from nsa_plugin.verify.comparison import Comparison
 from nsa_plugin.verify.copies import Copier, Copy
 from nsa_plugin.verify.replays import Check, ReplayVerifier
@@ -31,7 +33,41 @@ _REPLAYS = tuple(
     wraps(f"{owner}.replay", "shape_key, ...", "An attention backend gets no call after a replay.")
     for owner in _GRAPH_BACKENDS
 )
-VERIFIER = Feature("the verifier", (*_CAPTURES, *_REPLAYS, *invariance.SEAMS))
+SEAMS = (*_CAPTURES, *_REPLAYS, *invariance.SEAMS)
+
+
+def require_verifier() -> None:
+    if obstacle := _obstacle():
+        refuse("NSA_PLUGIN_VERIFY", "the verifier", obstacle)
+
+
+def start_watcher(settings: Settings, is_selected: bool) -> GraphWatcher | None:
+    """A server that went back to stock's backend may still have the variable, and must serve."""
+    if not settings.verify_every:
+        return None
+    stops = is_selected if settings.stop_on_mismatch is None else settings.stop_on_mismatch
+    if is_selected or stops:
+        require_verifier()
+    elif obstacle := _obstacle():
+        warn_once(f"the verifier is off: {obstacle}")
+        return None
+    return GraphWatcher(
+        ReplayVerifier(
+            settings.verify_every,
+            settings.dump_dir,
+            stops,
+            around_checks=invariance.torchs_own_operators,
+        )
+    )
+
+
+def _obstacle() -> str | None:
+    if flags.is_on("SGLANG_ENABLE_METADATA_GLUE_GRAPH"):
+        return (
+            "the graph of SGLANG_ENABLE_METADATA_GLUE_GRAPH replays the refresh without running "
+            "the code that checks it"
+        )
+    return first_misfit(SEAMS)
 
 
 class _Recorded(NamedTuple):
@@ -44,7 +80,6 @@ class GraphWatcher:
     """Follows captures and replays, and keeps the inputs of the kernels that run inside them."""
 
     def __init__(self, verifier: ReplayVerifier) -> None:
-        VERIFIER.require("NSA_PLUGIN_VERIFY")
         self.verifier = verifier
         self._recording: list[_Recorded] | None = None
         self._recorded: dict[Hashable, list[_Recorded]] = {}
@@ -57,7 +92,7 @@ class GraphWatcher:
 
     @property
     def in_capture(self) -> bool:
-        """Then a breakable graph's pauses run on memory that nothing has written yet."""
+        """Then a prefill graph's breaks run on memory that nothing has written yet."""
         return self._recording is not None
 
     def has_recordings(self) -> bool:
@@ -67,7 +102,7 @@ class GraphWatcher:
         self,
         owner: Hashable,
         kind: str,
-        check: Callable[..., Sequence[Comparison] | None],
+        check: Callable[..., Sequence[Comparison]],
         *inputs: torch.Tensor,
         turn: str | None = None,
         hold: bool = False,
@@ -113,6 +148,6 @@ class GraphWatcher:
 
 
 def _on_copies(
-    check: Callable[..., Sequence[Comparison] | None], copies: list[Copy]
-) -> Sequence[Comparison] | None:
+    check: Callable[..., Sequence[Comparison]], copies: list[Copy]
+) -> Sequence[Comparison]:
     return check(*(copy.read() for copy in copies))

@@ -8,9 +8,10 @@ from functools import partial
 
 from nsa_plugin.metadata import Mode
 from nsa_plugin.serving.stock import changes
-from nsa_plugin.serving.stock.batches import MODES
+from nsa_plugin.serving.stock.batches import decode_mode
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.stock.seam import Seam
+from nsa_plugin.verify.comparison import Comparison
 from nsa_plugin.verify.replays import Check, ReplayVerifier
 from nsa_plugin.verify.report import VerificationError
 
@@ -47,7 +48,7 @@ class MetadataWatcher(ABC):
     def _refresh(
         self, refresh: Callable[..., None], forward_batch: ForwardBatch, in_capture: bool = False
     ) -> None:
-        mode = Mode.DECODE if self.is_draft else MODES.get(forward_batch.forward_mode)
+        mode = Mode.DECODE if self.is_draft else decode_mode(forward_batch)
         size = forward_batch.batch_size
         if mode is None or in_capture or not self._verifier.is_replay_due(self):
             refresh(forward_batch, in_capture=in_capture)
@@ -63,7 +64,8 @@ class MetadataWatcher(ABC):
         if self.strict:
             refresh(forward_batch, in_capture=False)
 
-    def _check_addresses(self, mode: Mode, size: int) -> None:
+    def _check_addresses(self, mode: Mode, size: int) -> list[Comparison]:
+        """The host has both sides, so nothing is left to compare on the device."""
         pairs = zip(self._captured[size], self.addresses(mode), strict=True)
         for index, (captured, current) in enumerate(pairs):
             moved = [name for name in captured if captured[name] != current.get(name)]
@@ -80,3 +82,4 @@ class MetadataWatcher(ABC):
                     len(moved),
                     note="addresses: the buffer was rebound, and the graph still reads the old one",
                 )
+        return []

@@ -1,4 +1,4 @@
-"""Which calls of the fast kernels the verifier looks at, and which of their rows."""
+"""Which calls of our kernels the verifier looks at, and which of their rows."""
 
 from __future__ import annotations
 
@@ -9,26 +9,20 @@ from typing import TYPE_CHECKING
 import torch
 
 from nsa_plugin.kernels.common.launch import is_capturing
+from nsa_plugin.serving.verifier.checks import Checks, Compare, Op, sampled_rows
 from nsa_plugin.verify.comparison import Comparison
+from nsa_plugin.verify.replays import Check
 from nsa_plugin.verify.report import Place, VerificationError
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.verifier.graphs import GraphWatcher
-    from nsa_plugin.verify.replays import ReplayVerifier
 
-SAMPLED_ROWS = 4
 MAX_ROWS_HELD = 16
 """Holding costs each graph its batch's memory, and copying costs each replay some time. So the
 small graphs, whose replays are short, hold."""
-_RowCheck = Callable[..., list[Comparison]]
 
 
-def sampled_rows(rows: int) -> slice:
-    """Spread over the batch. Padding comes last, so the first is always a real one."""
-    return slice(0, rows, max(1, -(-rows // SAMPLED_ROWS)))
-
-
-class SpotChecks:
+class SpotChecks(Checks):
     """A graph must hold or copy what is checked, in every replay, checked or not.
 
     So unless every replay is checked, one layer stands for all, and its number follows the batch.
@@ -36,67 +30,104 @@ class SpotChecks:
     host some milliseconds.
     """
 
-    def __init__(self, watcher: GraphWatcher, layers: list[int]) -> None:
+    def __init__(self, watcher: GraphWatcher, layers: Callable[[], list[int]]) -> None:
+        """`layers` gives the numbers of those that can stand for all."""
         self._watcher, self._layers = watcher, layers
+        self._is_checking = False
+        """A check may call our kernels, and those calls are not checked in turn."""
 
-    @property
-    def verifier(self) -> ReplayVerifier:
-        return self._watcher.verifier
-
-    def covers(self, layer: int, rows: int) -> bool:
-        everywhere = not self._watcher.verifier.is_sampling
-        return rows > 0 and (everywhere or layer == self._layers[rows % len(self._layers)])
-
-    def add(
+    def call(
         self,
-        op: str,
+        op: Op,
         place: Place,
         layer: int,
-        check: _RowCheck,
-        *inputs: torch.Tensor,
+        shared: Sequence[object],
+        by_row: Sequence[torch.Tensor],
         in_batch: Callable[[int], int] = int,
-        may_hold: bool = True,
     ) -> None:
-        """Have `check(*inputs)` run on sampled rows: now, or after each replay of this graph.
+        count = len(by_row[0])
+        if not self._covers(layer, count):
+            return
+        rows, is_sampling = sampled_rows(count), self._watcher.verifier.is_sampling
+        samples, owner = [tensor[rows] for tensor in by_row], self._owner(op.name, layer)
 
-        If the inputs hold only some of the batch's rows, `in_batch` gives a row's place in it.
-        Unless it `may_hold` them, a graph copies the samples, as it must if it changes them later.
-        """
-        rows = sampled_rows(len(inputs[0]))
-        check = partial(_in_batch_rows, lambda sample: in_batch(sample * rows.step), check)
-        samples = [tensor[rows] for tensor in inputs]
-        if is_capturing(inputs[0]):
-            is_sampling = self._watcher.verifier.is_sampling
+        def check(*samples: torch.Tensor) -> list[Comparison]:
+            found = op.compare(place, f"layer {layer} {op.field}", *shared, *samples)
+            return _in_batch_rows(found, lambda sample: in_batch(sample * rows.step))
+
+        if is_capturing(by_row[0]):
             self._watcher.record(
-                self._owner(op, layer),
+                (owner, place.draft_step),
                 place.mode,
                 check,
                 *samples,
-                turn=op if is_sampling else None,
-                hold=may_hold and is_sampling and len(inputs[0]) <= MAX_ROWS_HELD,
+                turn=op.name if is_sampling else None,
+                hold=op.may_hold and is_sampling and count <= MAX_ROWS_HELD,
             )
         else:
-            self._check_now(op, layer, partial(check, *samples))
+            self._check_now(owner, op.name, partial(check, *samples))
 
-    def add_rows(self, op: str, layer: int, rows: Sequence[int], check: _RowCheck) -> None:
-        """Outside graphs, have `check()` run on rows of the batch that the caller has chosen."""
-        self._check_now(op, layer, partial(_in_batch_rows, rows.__getitem__, check))
+    def rows(
+        self, op: str, layer: int, count: int, check: Callable[[], tuple[list[int], Comparison]]
+    ) -> None:
+        def in_batch_rows() -> list[Comparison]:
+            rows, comparison = check()
+            return _in_batch_rows([comparison], rows.__getitem__)
 
-    def _check_now(self, op: str, layer: int, check: _RowCheck) -> None:
+        if self._covers(layer, count):
+            self._check_now(self._owner(op, layer), op, in_batch_rows)
+
+    def in_graph(
+        self,
+        owner: Hashable,
+        kind: str,
+        compare: Compare,
+        shared: Sequence[object],
+        copied: Sequence[torch.Tensor],
+    ) -> None:
+        self._watcher.record((id(self), owner), kind, partial(compare, *shared), *copied)
+
+    def before_replay(self, owner: Hashable, kind: str, expect: Callable[[], Check]) -> None:
         verifier = self._watcher.verifier
-        if not self._watcher.in_capture and verifier.is_due(self._owner(op, layer)):
+        if verifier.is_replay_due(owner):
+            with verifier.reporting():
+                verifier.expect(owner, kind, [expect()])
+
+    def around(self, op: str, expect: Callable[[], Check], launch: Callable[[], None]) -> None:
+        verifier = self._watcher.verifier
+        check = expect() if verifier.is_due((id(self), op)) else None
+        launch()
+        if check:
+            verifier.check_between_replays(op, check)
+
+    def _covers(self, layer: int, rows: int) -> bool:
+        if self._is_checking or not rows:
+            return False
+        if not self._watcher.verifier.is_sampling:
+            return True
+        layers = self._layers()
+        return layer == layers[rows % len(layers)]
+
+    def _check_now(self, owner: Hashable, op: str, check: Check) -> None:
+        verifier = self._watcher.verifier
+        if self._watcher.in_capture or not verifier.is_due(owner):
+            return
+        self._is_checking = True
+        try:
             verifier.check_call(op, check)
+        finally:
+            self._is_checking = False
 
     def _owner(self, op: str, layer: int) -> Hashable:
         return id(self), op, None if self._watcher.verifier.is_sampling else layer
 
 
-def _in_batch_rows(
-    in_batch: Callable[[int], int], check: _RowCheck, *samples: torch.Tensor
-) -> list[Comparison]:
+def _in_batch_rows(found: Sequence[Comparison], in_batch: Callable[[int], int]) -> list[Comparison]:
+    """Have failures name the batch's rows, and not the sample's."""
+
     def explain(comparison: Comparison) -> VerificationError | None:
         if error := comparison.explain():
             error.row = in_batch(error.row)
         return error
 
-    return [Comparison(each.differs, partial(explain, each)) for each in check(*samples)]
+    return [Comparison(each.differs, partial(explain, each)) for each in found]

@@ -1,8 +1,8 @@
 """Masked prefill attention: keys and values are expanded by head, and the selection is a mask.
 
-Stock's layer absorbs its queries, except in prefill graphs, where it leaves that to the pause for
+Stock's layer absorbs its queries, except in prefill graphs, where it leaves that to the break for
 attention. We have it leave them unabsorbed for a masked batch too, and take over from there to the
-output projection. In a graph that stretch is one pause, so each replay can choose its form.
+output projection. In a graph that stretch is one break, so each replay can choose its form.
 """
 
 from __future__ import annotations
@@ -10,40 +10,33 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.model_executor.forward_context import get_attn_backend
-from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
-    eager_on_graph,
-    is_in_breakable_cuda_graph,
-)
-from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph import (
-    get_tc_piecewise_forward_context,
-    is_in_tc_piecewise_cuda_graph,
-)
 
 from nsa_plugin.kernels.attention import layout, masked
 from nsa_plugin.kernels.attention.masked import KEYS_PER_TILE, masked_attention
 from nsa_plugin.kernels.attention.read import read_kv
 from nsa_plugin.serving.dsa import costs, stock
 from nsa_plugin.serving.dsa.attention.gathered import ROUTING
+from nsa_plugin.serving.dsa.batch import Attention, DsaBatch
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.dsa.stock import BACKEND, LAYER, METADATA
-from nsa_plugin.serving.feature import FastFeature, Report
-from nsa_plugin.serving.route import Attention
-from nsa_plugin.serving.stock import changes, flags
+from nsa_plugin.serving.feature import Feature, Report
+from nsa_plugin.serving.launch import (
+    DETERMINISTIC_INFERENCE,
+    LORA,
+    RETURNED_SELECTIONS,
+    TWO_BATCH_OVERLAP,
+    conflict,
+)
+from nsa_plugin.serving.stock import changes, context
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.stock.seam import calls, overrides, reads, wraps
-from nsa_plugin.serving.verifier.spot_checks import sampled_rows
+from nsa_plugin.serving.verifier.checks import Op, sampled_rows
 from nsa_plugin.verify.attention import compare_masked
 
-if TYPE_CHECKING:
-    from nsa_plugin.serving.dsa.backend import PluginAttentionBackend
-
-IN_GRAPHS = "masked attention in prefill graphs"
-"""This part is reported by itself, since it depends on what was captured."""
-
+_OP = Op("masked attention", "attention", compare_masked)
 _DEFERS = wraps(
     f"{LAYER}._can_fuse_bmm_into_attention",
     "forward_batch",
@@ -71,12 +64,16 @@ class _Tokens(NamedTuple):
     """[tokens, heads, value width]."""
 
 
-class MaskedPrefill(FastFeature[DsaModel]):
-    name, part = "masked prefill attention", "prefill"
+class MaskedPrefill(Feature[DsaModel]):
+    name, switch = "masked prefill attention", "prefill"
     seams = (
         _DEFERS,
         _CORE,
-        ROUTING,
+        *ROUTING,
+        *context.BREAK_SEAMS,
+        context.IN_PIECEWISE_GRAPH,
+        stock.TOPK_FORMS,
+        stock.SKIPS_TOPK,
         overrides(
             f"{BACKEND}.get_topk_transform_method",
             "forward_mode",
@@ -94,30 +91,25 @@ class MaskedPrefill(FastFeature[DsaModel]):
             "It stores a masked batch's tokens.",
         ),
     )
-    _has_paused = False
+    conflicts = (
+        DETERMINISTIC_INFERENCE,
+        conflict("it reuses its prefill's selection as slots", lambda launch: launch.is_draft),
+        RETURNED_SELECTIONS,
+        TWO_BATCH_OVERLAP,
+        LORA,
+    )
+    _has_broken_a_graph = False
     _graph_refusal: str | None = None
 
     def obstacle(self) -> str | None:
         model, shape = self.model, self.model.shape
-        if model.deterministic:
-            return "deterministic inference takes one kernel for every batch"
-        if model.is_draft:
-            return "it reuses its prefill's selection as slots"
         if not 1 < shape.heads <= costs.MAX_MASKED_HEADS:
             return f"stock is faster at {shape.heads} heads a rank"
         if (shape.key_width, shape.value_width) not in KEYS_PER_TILE:
             return f"heads of {shape.key_width} and {shape.value_width} channels"
-        if not model.backend.use_fused_topk:
-            return "unfused top-k"
-        if model.flags.enable_return_indexer_topk:
-            return "--enable-return-indexer-topk returns slots"
-        if model.flags.pp_size > 1 and stock.shares_indices(model.runner.model_config):
+        if model.launch.flags.pp_size > 1 and stock.shares_indices(model.runner.model_config):
             return "pipeline stages pass on a shared index as slots"
-        if model.flags.enable_two_batch_overlap:
-            return "two-batch overlap"
-        if flags.has_lora(model.flags):
-            return "LoRA"
-        return model.attention_obstacle() or self._layer_obstacle()
+        return model.unfused_topk() or model.attention_obstacle() or self._layer_obstacle()
 
     def _layer_obstacle(self) -> str | None:
         layers = self.model.layers
@@ -126,16 +118,11 @@ class MaskedPrefill(FastFeature[DsaModel]):
         if any(layer.use_deep_gemm_bmm or layer.w_kc.dtype != torch.bfloat16 for layer in layers):
             return "the model absorbs its queries in FP8"
         is_gated = any(hasattr(layer, "prepare_attention_output_gate") for layer in layers)
-        if is_gated or getattr(self.model.config, "llama_4_scaling", None):
+        if is_gated or getattr(self.model.launch.config, "llama_4_scaling", None):
             return "the model rescales or gates its attention"
         if not all(getattr(layer, "save_kv_cache", True) for layer in layers):
             return "layers share their KV"
         return None
-
-    def install(self) -> None:
-        for layer in self.model.layers:
-            changes.wrap_on(layer, _DEFERS, self._defers_absorbing)
-            changes.wrap_on(layer, _CORE, partial(self._attend, layer))
 
     def warm_up(self) -> None:
         shape, device = self.model.shape, self.model.device
@@ -143,91 +130,88 @@ class MaskedPrefill(FastFeature[DsaModel]):
         cache = self.model.first_cache()
         read_kv(cache, cache.new_zeros(1, dtype=torch.int32))
 
-    def reports(self) -> list[Report]:
-        return [Report.running(self.name), Report.unless(IN_GRAPHS, self._graph_obstacle())]
+    def install(self) -> None:
+        self._graph_break = context.graph_break(_attend_in_replay)
+        for layer in self.model.layers:
+            changes.wrap_on(layer, _DEFERS, self._defers_absorbing)
+            changes.wrap_on(layer, _CORE, partial(self._attend, layer))
 
-    def can_serve(self, backend: PluginAttentionBackend, batch: costs.Prefill) -> bool:
-        """Whether the batch is about to run eagerly, or in a graph that pauses our way."""
-        if not backend.use_fused_topk or is_in_tc_piecewise_cuda_graph():
+    def reports(self) -> list[Report]:
+        in_graphs = Report.unless("masked attention in prefill graphs", self._graph_obstacle())
+        return [Report.running(self.name), in_graphs]
+
+    def can_serve(self, batch: DsaBatch, backend: Any) -> bool:
+        """Whether the batch is about to run eagerly, or in a graph that has our break."""
+        if not backend.use_fused_topk or context.IN_PIECEWISE_GRAPH():
             return False
-        if not is_in_breakable_cuda_graph():
+        if not context.IN_BREAKABLE_GRAPH():
             return True
-        return sum(batch.new) > costs.MAX_STOCK_GRAPH_TOKENS and not self._graph_obstacle()
+        return batch.rows > costs.MAX_STOCK_GRAPH_TOKENS and not self._graph_obstacle()
 
     def _graph_obstacle(self) -> str | None:
         """Say why the graphs that were captured so far cannot take the masked form."""
-        if self._graph_refusal or self._has_paused:
+        if self._graph_refusal or self._has_broken_a_graph:
             return self._graph_refusal
         return (
-            f"no breakable one has more than {costs.MAX_STOCK_GRAPH_TOKENS:,} tokens: "
+            f"no prefill graph has more than {costs.MAX_STOCK_GRAPH_TOKENS:,} tokens: "
             "see --cuda-graph-max-bs-prefill"
         )
 
-    def _is_masked(self, batch: ForwardBatch) -> bool:
-        backend = stock.sparse_backend(get_attn_backend())
-        if getattr(backend, "fast", None) is not self.fast:
-            return False
-        return backend.route_of(batch.forward_mode).attention is Attention.MASKED
+    def _is_masked(self) -> bool:
+        backend = self.model.serving_backend()
+        return backend is not None and backend.batch.route.attention is Attention.MASKED
 
     def _defers_absorbing(self, stock_defers: Callable[..., bool], batch: ForwardBatch) -> bool:
-        return stock_defers(batch) or self._is_masked(batch)
+        return stock_defers(batch) or self._is_masked()
 
-    def _pauses(self, tokens: int, batch: ForwardBatch, plan: object) -> bool:
-        """Whether the graph that is being captured gets our pause."""
-        if tokens <= costs.MAX_STOCK_GRAPH_TOKENS:
+    def _breaks(self, tokens: int, batch: ForwardBatch, plan: object) -> bool:
+        """Whether the graph that is being captured gets our break."""
+        if tokens <= costs.MAX_STOCK_GRAPH_TOKENS or not self.model.serving_backend():
             return False
         if batch.global_num_tokens_cpu is not None:
             self._graph_refusal = "the ranks pad their batches"
         elif plan is None:
             self._graph_refusal = "the model absorbs its queries within the graph"
-        self._has_paused = not self._graph_refusal
-        return self._has_paused
+        self._has_broken_a_graph = not self._graph_refusal
+        return self._has_broken_a_graph
 
     def _attend(self, layer: Any, stock_core: Callable[..., object], *state: Any) -> object:
         """`state` is what the layer's `forward_absorb_prepare` returned, in `_CORE`'s order."""
         q_rope, k_rope, _, latent, batch, _, _, selection, _, plan = state[:10]
-        in_graph = is_in_breakable_cuda_graph()
-        if not (self._pauses(len(q_rope), batch, plan) if in_graph else self._is_masked(batch)):
+        in_graph = context.IN_BREAKABLE_GRAPH()
+        if not (self._breaks(len(q_rope), batch, plan) if in_graph else self._is_masked()):
             return stock_core(*state)
 
-        # Both parts are slices of one projection, so nothing is copied if RoPE worked in place.
+        # Both halves are slices of one projection, so nothing is copied if RoPE worked in place.
         q_nope = plan.q_nope_t.transpose(0, 1)
         q = q_nope.as_strided((*q_nope.shape[:2], layer.qk_head_dim), q_nope.stride())
         q[..., layer.qk_nope_head_dim :] = q_rope
-        out = q.new_empty(*q.shape[:2], layer.v_head_dim)
+        tokens = _Tokens(q, latent, k_rope, selection, q.new_empty(*q.shape[:2], layer.v_head_dim))
         if in_graph:
-            _pause(layer, q, latent, k_rope, selection, out)
+            self._graph_break(layer, *tokens)
         else:
-            _attend_real_rows(layer, batch, _Tokens(q, latent, k_rope, selection, out))
-        hidden = layer.o_proj(out.flatten(1))[0]
+            _attend_real_rows(layer, batch, tokens)
+        hidden = layer.o_proj(tokens.out.flatten(1))[0]
         if layer.next_skip_topk is None:
             return hidden
         return hidden, (selection if layer.next_skip_topk else None)
 
 
-@eager_on_graph(True)
-def _pause(
-    layer: Any,
-    q: torch.Tensor,
-    latent: torch.Tensor,
-    k_rope: torch.Tensor,
-    selection: torch.Tensor,
-    out: torch.Tensor,
-) -> None:
-    """Runs in every replay, on the same tensors."""
-    batch = get_tc_piecewise_forward_context().forward_batch
-    _attend_real_rows(layer, batch, _Tokens(q, latent, k_rope, selection, out))
+def _attend_in_replay(layer: Any, *tokens: torch.Tensor) -> None:
+    _attend_real_rows(layer, context.replayed_batch(), _Tokens(*tokens))
 
 
 def _attend_real_rows(layer: Any, batch: ForwardBatch, padded: _Tokens) -> None:
-    backend = stock.sparse_backend(get_attn_backend())
-    rows = len(backend.forward_metadata.dsa_seqlens_expanded)
-    batch = copy.copy(batch)
-    batch.out_cache_loc = batch.out_cache_loc[:rows]
-    is_masked = backend.route_of(batch.forward_mode).attention is Attention.MASKED
-    attend = _masked if is_masked else _absorbed
-    attend(backend, layer, batch, _Tokens._make(tensor[:rows] for tensor in padded))
-    padded.out[rows:].zero_()
+    backend, tokens = stock.current_backend(), padded
+    rows = len(backend.batch.metadata.dsa_seqlens_expanded)
+    if rows < len(padded.out):
+        batch, tokens = copy.copy(batch), _Tokens._make(tensor[:rows] for tensor in padded)
+        batch.out_cache_loc = batch.out_cache_loc[:rows]
+        padded.out[rows:].zero_()
+    if backend.batch.route.attention is Attention.MASKED:
+        _masked(backend.served_model, backend.batch, layer, batch, tokens)
+    else:
+        _absorbed(backend, layer, batch, tokens)
 
 
 def _absorbed(backend: Any, layer: Any, batch: ForwardBatch, tokens: _Tokens) -> None:
@@ -247,23 +231,23 @@ def _absorbed(backend: Any, layer: Any, batch: ForwardBatch, tokens: _Tokens) ->
     torch.bmm(by_head, layer.w_vc, out=tokens.out.transpose(0, 1))
 
 
-def _masked(backend: Any, layer: Any, batch: ForwardBatch, tokens: _Tokens) -> None:
-    metadata, latent, k_rope = backend.forward_metadata, tokens.latent[:, 0], tokens.k_rope
-    layer._set_mla_kv_buffer(None, latent, k_rope, batch)
-    if any(batch.extend_prefix_lens_cpu):
-        cache = backend.token_to_kv_pool.get_key_buffer(layer.layer_id).flatten(1)
+def _masked(
+    model: DsaModel, batch: DsaBatch, layer: Any, forward_batch: ForwardBatch, tokens: _Tokens
+) -> None:
+    metadata, latent, k_rope = batch.metadata, tokens.latent[:, 0], tokens.k_rope
+    layer._set_mla_kv_buffer(None, latent, k_rope, forward_batch)
+    if any(forward_batch.extend_prefix_lens_cpu):
+        cache = model.backend.token_to_kv_pool.get_key_buffer(layer.layer_id).flatten(1)
+        assert metadata.page_table_1_flattened is not None, "stock lists the prefixes' slots"
         cached = read_kv(cache, metadata.page_table_1_flattened)
         latent, k_rope = cached[:, : layout.LATENT], cached[:, None, layout.LATENT :]
     k, v = _expand(layer, latent, k_rope)
     bounds, scale = (metadata.cu_seqlens_q, metadata.cu_seqlens_k), layer.attn_mha.scaling
-    inputs = (tokens.q, k, v, tokens.selection, *bounds, scale)
-    backend.launched("attention", "masked")
+    inputs, rows = (tokens.q, k, v, tokens.selection, *bounds, scale), len(tokens.out)
     masked_attention(*inputs, max_seqlen_k=metadata.max_seq_len_k, out=tokens.out)
-    rows = len(tokens.out)
-    if backend.checks and backend.checks.covers(layer.layer_id, rows):
-        place, name = backend.place_of(batch), f"layer {layer.layer_id} attention"
-        compare = partial(compare_masked, place, name, inputs, range(rows)[sampled_rows(rows)])
-        backend.checks.add("masked attention", place, layer.layer_id, compare, tokens.out)
+    batch.count("attention", "masked")
+    sample = range(rows)[sampled_rows(rows)]
+    model.checks.call(_OP, batch.place, layer.layer_id, (inputs, sample), (tokens.out,))
 
 
 def _expand(

@@ -7,27 +7,32 @@ we cut every row into the same parts, have FlashMLA attend to each, and merge th
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
 
 import torch
 
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.attention.parts import FLASHMLA_HEADS, cut_rows, merge_parts
 from nsa_plugin.serving.dsa import costs
-from nsa_plugin.serving.dsa.model import DsaModel
-from nsa_plugin.serving.feature import FastFeature
+from nsa_plugin.serving.dsa.attention.gathered import (
+    Call,
+    GatheredDecode,
+    GatheredPrefill,
+    SlotAttention,
+)
+from nsa_plugin.serving.dsa.batch import DsaBatch
+from nsa_plugin.serving.launch import Launch
+from nsa_plugin.serving.stock import flashmla
 from nsa_plugin.serving.stock.flashmla import UnsplitAttention
-
-if TYPE_CHECKING:
-    from nsa_plugin.serving.dsa.backend import PluginAttentionBackend
+from nsa_plugin.serving.verifier.checks import Op
+from nsa_plugin.verify.attention import compare_gathered
 
 _ROWS_AT_ONCE = 528
 """Their parts fill whole waves of an H100 or H200. At 64 heads they take 0.3 GB, or 0.85 in FP8."""
 
 
 def attend_in_parts(
-    flashmla: UnsplitAttention,
+    kernel: UnsplitAttention,
     q_nope: torch.Tensor,
     q_rope: torch.Tensor,
     cache: torch.Tensor,
@@ -38,21 +43,31 @@ def attend_in_parts(
     out = q_nope.new_empty(q_nope.shape)
     for first in range(0, len(out), _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)
-        parts = cut_rows(q_nope[rows], q_rope[rows], slots[rows], flashmla.least_rows)
-        merge_parts(*flashmla(parts, cache, scale), out[rows])
+        parts = cut_rows(q_nope[rows], q_rope[rows], slots[rows], kernel.least_rows)
+        merge_parts(*kernel(parts, cache, scale), out[rows])
     return out
 
 
-class AttentionInParts(FastFeature[DsaModel]):
-    name, part, seams = "FlashMLA in fixed parts of each row", "deterministic", ()
+class AttentionInParts(SlotAttention):
+    name, switch, kernel = "FlashMLA in fixed parts of each row", "decode", "parts"
+    seams, needs = flashmla.SEAMS, (GatheredDecode, GatheredPrefill)
+    op = Op(
+        "parts attention",
+        "attention",
+        # FlashMLA rounds an FP8 cache so, and the reference must too.
+        partial(compare_gathered, key_dtype=torch.bfloat16, scale_dtype=torch.bfloat16),
+    )
+
+    @classmethod
+    def applies_to(cls, launch: Launch) -> bool:
+        return launch.deterministic
 
     def applies(self) -> bool:
         heads, kv = self.model.shape.heads, self.model.shape.kv
-        has_many_heads = costs.MAX_GATHERED_HEADS[kv] < heads <= 2 * FLASHMLA_HEADS
-        return self.model.deterministic and self.model.has_rope and has_many_heads
+        return self.model.has_rope and costs.MAX_GATHERED_HEADS[kv] < heads <= 2 * FLASHMLA_HEADS
 
     @cached_property
-    def flashmla(self) -> UnsplitAttention:
+    def _flashmla(self) -> UnsplitAttention:
         return UnsplitAttention(self.model.shape.kv == "FP8", self.model.gpu.sms)
 
     def warm_up(self) -> None:
@@ -60,18 +75,7 @@ class AttentionInParts(FastFeature[DsaModel]):
         q = torch.zeros(shape, dtype=torch.bfloat16, device=self.model.device)
         slots = torch.full((1, self.model.top_k), -1, dtype=torch.int32, device=q.device)
         q_nope, q_rope = q.split([layout.LATENT, layout.ROPE], 2)
-        attend_in_parts(self.flashmla, q_nope, q_rope, self.model.first_cache(), slots, 1.0)
+        attend_in_parts(self._flashmla, q_nope, q_rope, self.model.first_cache(), slots, 1.0)
 
-
-def attend(
-    backend: PluginAttentionBackend,
-    q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
-    cache: torch.Tensor,
-    slots: torch.Tensor,
-    scale: float,
-) -> torch.Tensor:
-    feature = backend.fast.get(AttentionInParts)
-    assert feature is not None
-    backend.launched("attention", "parts")
-    return attend_in_parts(feature.flashmla, q_nope, q_rope, cache, slots, scale)
+    def launch(self, batch: DsaBatch, call: Call) -> torch.Tensor:
+        return attend_in_parts(self._flashmla, *call)

@@ -10,7 +10,7 @@ from nsa_plugin.kernels.attention import layout
 from nsa_plugin.kernels.attention.store import store_fp8_kv
 from nsa_plugin.kernels.common.checks import INDEX
 from nsa_plugin.serving.dsa.model import DsaModel
-from nsa_plugin.serving.feature import FastFeature
+from nsa_plugin.serving.feature import Feature
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.seam import wraps
 
@@ -22,8 +22,8 @@ _WRITE = wraps(
 )
 
 
-class Fp8Store(FastFeature[DsaModel]):
-    name, part, seams = "fused FP8 KV store", "decode", (_WRITE,)
+class Fp8Store(Feature[DsaModel]):
+    name, switch, seams = "fused FP8 KV store", "decode", (_WRITE,)
 
     def applies(self) -> bool:
         return self.model.shape.kv == "FP8"

@@ -11,18 +11,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.dsa.dsa_prefill_cuda_graph import (
-    _is_in_piecewise_or_breakable_cuda_graph,
-)
-from sglang.srt.model_executor.forward_context import get_attn_backend
 
 from nsa_plugin.kernels.common.launch import is_capturing
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.dsa.stock import INDEXER, LAYER
-from nsa_plugin.serving.feature import NO_DECODE_GRAPHS, FastFeature, Report
-from nsa_plugin.serving.stock import changes, flags
-from nsa_plugin.serving.stock.batches import MODES
+from nsa_plugin.serving.feature import NO_DECODE_GRAPHS, Feature, Report
+from nsa_plugin.serving.launch import LORA, TWO_BATCH_OVERLAP, conflict, variable_on
+from nsa_plugin.serving.stock import changes, context
+from nsa_plugin.serving.stock.batches import is_prefill
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.stock.seam import wraps
 from nsa_plugin.serving.streams import Branch, now
@@ -52,29 +49,28 @@ class _Step:
     """Held, or this stream could reuse their memory while the indexer reads it."""
 
 
-class Overlap(FastFeature[DsaModel]):
-    """A backend that has it as its `overlap` must call `join` before it reads a selection."""
+class Overlap(Feature[DsaModel]):
+    """The model's backends must call `join` before they read a selection."""
 
-    name, part = "the indexer beside attention's queries", "indexer"
-    seams = (_PREPARE, _NORM, _SELECT)
+    name, switch = "the indexer beside attention's queries", "indexer"
+    seams = (_PREPARE, _NORM, _SELECT, context.IN_BREAKABLE_GRAPH, context.IN_PIECEWISE_GRAPH)
+    needs = (GatheredDecode,)
+    conflicts = (
+        TWO_BATCH_OVERLAP,
+        LORA,
+        conflict("torch.compile", lambda launch: launch.flags.enable_torch_compile),
+        variable_on(
+            "SGLANG_DSA_TOPK_BROADCAST",
+            "SGLANG_DSA_TOPK_BROADCAST would put a collective on a side stream",
+        ),
+    )
     _step: _Step | None = None
     _was_captured = False
 
     def obstacle(self) -> str | None:
-        model = self.model
-        if not self.fast.get(GatheredDecode):
-            return "decode attention is stock's"
-        if not model.backend.use_fused_topk:
-            return "unfused top-k"
-        if model.flags.enable_two_batch_overlap:
-            return "two-batch overlap"
-        if model.flags.enable_torch_compile:
-            return "torch.compile"
-        if flags.has_lora(model.flags):
-            return "LoRA"
-        if flags.is_on("SGLANG_DSA_TOPK_BROADCAST"):
-            return "SGLANG_DSA_TOPK_BROADCAST would put a collective on a side stream"
-        return None if model.indexers else "the model has no indexer of DeepSeek's"
+        if not self.model.indexers:
+            return "the model has no indexer of DeepSeek's"
+        return self.model.unfused_topk()
 
     def install(self) -> None:
         for layer in self.model.selecting:
@@ -105,11 +101,11 @@ class Overlap(FastFeature[DsaModel]):
         **kwargs: object,
     ) -> object:
         if (
-            batch.forward_mode in MODES
+            not is_prefill(batch.forward_mode)
             and len(positions) <= MAX_ROWS
             and is_capturing(positions)
-            and not _is_in_piecewise_or_breakable_cuda_graph()
-            and getattr(get_attn_backend(), "overlap", None) is self
+            and not (context.IN_BREAKABLE_GRAPH() or context.IN_PIECEWISE_GRAPH())
+            and self.model.serving_backend()
         ):
             self._step, self._was_captured = _Step(now()), True
         return prepare(positions, hidden, batch, *args, **kwargs)

@@ -11,16 +11,18 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.dsa import dsa_indexer as stock
-from sglang.srt.model_executor.forward_context import get_attn_backend
 
-from nsa_plugin.serving.dsa.metadata.features import INDEXER_SCHEDULE
+from nsa_plugin.metadata import Mode
+from nsa_plugin.serving.batch import Batch
+from nsa_plugin.serving.dsa import stock
+from nsa_plugin.serving.dsa.indexer.topk import INDEXER_METADATA
+from nsa_plugin.serving.dsa.metadata.seams import INDEXER_SCHEDULE
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.dsa.protocols import Backend
 from nsa_plugin.serving.dsa.stock import INDEXER_MODULE
-from nsa_plugin.serving.feature import FastFeature
+from nsa_plugin.serving.feature import Feature
+from nsa_plugin.serving.launch import TWO_BATCH_OVERLAP, Launch
 from nsa_plugin.serving.stock import changes
-from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.stock.seam import calls, wraps
 
 _SCORES = (
@@ -30,27 +32,25 @@ _SCORES = (
 _SINGLY = wraps(
     f"{INDEXER_MODULE}.deepgemm_paged_mqa_logits_split", _SCORES, "Draft rows are scored in pairs."
 )
+_TOGETHER = calls(
+    f"{INDEXER_MODULE}.deepgemm_paged_mqa_logits_native",
+    f"{_SCORES}, B, next_n",
+    "It scores several rows of a request together.",
+)
 
 
-class PairedScores(FastFeature[DsaModel]):
-    name, part = "draft rows scored in pairs", "indexer"
-    seams = (
-        _SINGLY,
-        INDEXER_SCHEDULE,
-        calls(
-            f"{INDEXER_MODULE}.deepgemm_paged_mqa_logits_native",
-            f"{_SCORES}, B, next_n",
-            "It scores several rows of a request together.",
-        ),
-    )
+class PairedScores(Feature[DsaModel]):
+    name, switch = "draft rows scored in pairs", "indexer"
+    seams = (_SINGLY, _TOGETHER, INDEXER_SCHEDULE, INDEXER_METADATA)
+    conflicts = (TWO_BATCH_OVERLAP,)
 
-    def applies(self) -> bool:
-        return bool(self.model.backend.speculative_num_draft_tokens) and not self.model.is_draft
+    @classmethod
+    def applies_to(cls, launch: Launch) -> bool:
+        return bool(launch.flags.speculative_num_draft_tokens) and not launch.is_draft
 
     def obstacle(self) -> str | None:
-        if self.model.backend.speculative_num_draft_tokens % 2:
-            return "an odd number of draft tokens"
-        return "two-batch overlap" if self.model.flags.enable_two_batch_overlap else None
+        is_odd = self.model.backend.speculative_num_draft_tokens % 2
+        return "an odd number of draft tokens" if is_odd else None
 
     def install(self) -> None:
         changes.wrap(_SINGLY, score_in_pairs)
@@ -70,9 +70,9 @@ class Pairs:
         self._rows = 0
         self._schedule: torch.Tensor | None = None
 
-    def expect(self, layer: int, batch: ForwardBatch) -> None:
-        is_verify = batch.forward_mode.is_target_verify()
-        self._rows = batch.batch_size * self._draft_tokens if is_verify else 0
+    def expect(self, layer: int, batch: Batch) -> None:
+        is_verify = batch.place.mode == Mode.TARGET_VERIFY.value
+        self._rows = batch.place.batch_size * self._draft_tokens if is_verify else 0
         if layer == self._first_layer:
             self._schedule = None
 
@@ -102,13 +102,13 @@ def score_in_pairs(
     q_offset: int,
 ) -> torch.Tensor:
     """Wraps stock's call of DeepGEMM. Rows from `q_offset` on are padding."""
-    pairs: Any = getattr(get_attn_backend(), "pairs", None)
+    pairs: Any = getattr(stock.current_backend(), "pairs", None)
     if not (pairs and pairs.covers(q_offset) and lengths.numel() == q_offset):
         return score_singly(
             kernel, queries, keys, weights, lengths, page_table, schedule, width, q_offset=q_offset
         )
     lengths = lengths.view(-1, 2)
-    return stock.deepgemm_paged_mqa_logits_native(
+    return _TOGETHER(
         kernel,
         queries,
         keys,

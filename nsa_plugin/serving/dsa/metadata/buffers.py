@@ -10,26 +10,26 @@ import torch
 from nsa_plugin.metadata import Metadata, Mode
 from nsa_plugin.serving.dsa.protocols import Backend, StockMetadata
 from nsa_plugin.serving.dsa.stock import FIELD_NAMES, uses_topk_plan
-from nsa_plugin.serving.stock.batches import FORWARD_MODES
+from nsa_plugin.serving.stock.batches import forward_mode_of
 
 
-def as_metadata(stock: StockMetadata, mode: Mode) -> Metadata:
+def as_metadata(theirs: StockMetadata, mode: Mode) -> Metadata:
     """Return a `Metadata` over the very tensors of a `DSAMetadata`."""
-    buffers = {ours: getattr(stock, theirs) for ours, theirs in FIELD_NAMES.items()}
+    buffers = {ours: getattr(theirs, field) for ours, field in FIELD_NAMES.items()}
     plan = buffers["topk_plan"]
     if plan is not None and not uses_topk_plan(len(plan) - 1, plan.device):
         buffers["topk_plan"] = None
-    if stock.flashmla_metadata is not None:
-        buffers["flashmla_metadata"] = stock.flashmla_metadata.flashmla_metadata
-        buffers["flashmla_num_splits"] = stock.flashmla_metadata.num_splits
+    if theirs.flashmla_metadata is not None:
+        buffers["flashmla_metadata"] = theirs.flashmla_metadata.flashmla_metadata
+        buffers["flashmla_num_splits"] = theirs.flashmla_metadata.num_splits
     width = len(buffers["seqlens_expanded"]) // max(len(buffers["cache_seqlens"]), 1)
-    return Metadata(mode, stock.page_size, max(width, 1), **buffers)
+    return Metadata(mode, theirs.page_size, max(width, 1), **buffers)
 
 
 def indexer_lengths(backend: Backend, lengths: Metadata) -> torch.Tensor:
     """Return the lengths in the shape that stock gives DeepGEMM on this GPU."""
     return backend._build_paged_mqa_schedule_2d_ctx_lens(
-        FORWARD_MODES[lengths.mode],
+        forward_mode_of(lengths.mode),
         lengths.cache_seqlens,
         lengths.seqlens_expanded,
         lengths.batch_size,

@@ -8,7 +8,7 @@ import torch
 
 from nsa_plugin.kernels.metadata.build import PreparedBuild
 from nsa_plugin.metadata import Metadata, Mode, TopkLimits
-from nsa_plugin.serving.dsa import stock as compat
+from nsa_plugin.serving.dsa import stock
 from nsa_plugin.serving.dsa.metadata.buffers import as_metadata, indexer_lengths, library_schedules
 from nsa_plugin.serving.dsa.protocols import Backend, StockMetadata
 from nsa_plugin.serving.log import warn_once
@@ -18,14 +18,14 @@ Refresh = Callable[[torch.Tensor, torch.Tensor], None]
 """Takes a replay's `seq_lens` and `req_pool_indices`."""
 
 
-def prepare_refresh(backend: Backend, stock: StockMetadata, mode: Mode) -> Refresh:
+def prepare_refresh(backend: Backend, metadata: StockMetadata, mode: Mode) -> Refresh:
     """Return the refresh for a `DSAMetadata`, whose contents are undefined until it is called.
 
     We compute the indexer's schedule and the top-k plan, and keep FlashMLA's as captured. Any of
     the three that differs from its library's on some probe is left to that library.
     """
-    out = as_metadata(stock, mode)
-    ones, limits = torch.ones_like(out.cache_seqlens), compat.topk_limits(backend)
+    out = as_metadata(metadata, mode)
+    ones, limits = torch.ones_like(out.cache_seqlens), stock.topk_limits(backend)
 
     def prepare(target: Metadata) -> PreparedBuild:
         return PreparedBuild(
@@ -34,14 +34,14 @@ def prepare_refresh(backend: Backend, stock: StockMetadata, mode: Mode) -> Refre
             ones - 1,
             backend.req_to_token,
             backend.dsa_index_topk,
-            length_offset=compat.length_offset(backend),
+            length_offset=stock.length_offset(backend),
             topk_limits=limits,
         )
 
     build = prepare(out)
     differing = _differing_schedules(backend, out, build, limits)
     # Blackwell's verify gives DeepGEMM a [batch, draft tokens] tensor of its own.
-    shaped = stock.paged_mqa_ctx_lens_2d
+    shaped = metadata.paged_mqa_ctx_lens_2d
     if shaped is not None and shaped.data_ptr() == out.seqlens_expanded.data_ptr():
         shaped = None
     if shaped is not None:
@@ -65,7 +65,7 @@ def prepare_refresh(backend: Backend, stock: StockMetadata, mode: Mode) -> Refre
 def _differing_schedules(
     backend: Backend, out: Metadata, build: PreparedBuild, limits: TopkLimits
 ) -> set[str]:
-    added = compat.length_offset(backend)
+    added = stock.length_offset(backend)
     if out.mode is Mode.TARGET_VERIFY:
         added += out.draft_tokens
     reserved = torch.zeros_like(out.cache_seqlens)

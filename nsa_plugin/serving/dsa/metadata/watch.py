@@ -5,7 +5,7 @@ from __future__ import annotations
 from nsa_plugin.metadata import Mode
 from nsa_plugin.serving.dsa import stock
 from nsa_plugin.serving.dsa.metadata.buffers import as_metadata, library_schedules
-from nsa_plugin.serving.dsa.metadata.features import REFRESH
+from nsa_plugin.serving.dsa.metadata.seams import REFRESH
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.verifier.metadata import Addresses, MetadataWatcher

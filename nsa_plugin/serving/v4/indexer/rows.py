@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.layouts import INDEX_FP8
+from nsa_plugin.serving.ranks.shares import to_device
 from nsa_plugin.serving.v4.costs import INDEXED_RATIO
 
 SCORE_BYTES = 3 * 2**27
@@ -30,11 +32,9 @@ class Piece(NamedTuple):
     """Its rows among those that are scored. Each slice is one launch."""
 
 
-class Rows(NamedTuple):
+class ScoredRows(NamedTuple):
     """The rows that are scored. The tensors are int32, and on the device."""
 
-    places: torch.Tensor
-    """Each one's place in the batch, ascending."""
     request: torch.Tensor
     lengths: torch.Tensor
     """The keys that each one sees."""
@@ -53,7 +53,7 @@ def plan_rows(
     index: torch.Tensor,
     sms: int,
     device: torch.device,
-) -> Rows:
+) -> ScoredRows:
     """Describe the rows `index`, an ascending tensor on the host, with one copy to the device."""
     counts, keys = index.new_tensor(new), index.new_tensor(total) // INDEXED_RATIO
     row_ends = counts.cumsum(0)
@@ -70,15 +70,13 @@ def plan_rows(
         pieces.append(Piece(requests, int(keys[requests].sum()), longest, slices))
 
     starts = first_keys[request]
-    columns = (index, request, lengths, starts, starts + lengths, row_ends - counts, keys)
-    packed = torch.cat(columns).int()
-    if device.type == "cuda":
-        packed = packed.pin_memory().to(device, non_blocking=True)
-    return Rows._make((*packed.split([len(column) for column in columns]), pieces))
+    columns = (request, lengths, starts, starts + lengths, row_ends - counts, keys)
+    packed = to_device(torch.cat(columns).int(), device)
+    return ScoredRows._make((*packed.split([len(column) for column in columns]), pieces))
 
 
 def score_width(keys: int) -> int:
-    return max(1, -(-keys // _SCORE_ALIGNMENT)) * _SCORE_ALIGNMENT
+    return max(1, cdiv(keys, _SCORE_ALIGNMENT)) * _SCORE_ALIGNMENT
 
 
 def _within_key_bytes(keys: Sequence[int]) -> Iterator[slice]:

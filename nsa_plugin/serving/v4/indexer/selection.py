@@ -2,107 +2,160 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from nsa_plugin.kernels.select.topk import select_topk
-from nsa_plugin.serving.stock.seam import Seam, Use, calls
-from nsa_plugin.serving.v4.indexer.rows import Rows, score_width
-from nsa_plugin.serving.v4.indexer.topk import PAGE_SIZE
+from nsa_plugin.serving.selection.topk import ExactTopk
+from nsa_plugin.serving.stock.seam import calls
+from nsa_plugin.serving.v4.batch import V4Batch
+from nsa_plugin.serving.v4.indexer.decode import PAGE_SIZE
+from nsa_plugin.serving.v4.indexer.rows import Piece, plan_rows, score_width
 from nsa_plugin.serving.v4.stock import INDEXER_MODULE, POOL
 
 _LONG_ROWS = "It is faster than our top-k on long rows."
-STOCK_TOPK = Seam(
-    Use.CALL,
+STOCK_TOPK = calls(
     f"{INDEXER_MODULE}.topk_transform_paged_v2",
-    _LONG_ROWS,
     "scores, seq_lens, page_tables, out_page_indices, page_size, metadata",
+    _LONG_ROWS,
     optional=True,
 )
-_STOCK_PLAN = Seam(
-    Use.CALL, f"{INDEXER_MODULE}.plan_topk_v2", _LONG_ROWS, "seq_lens", optional=True
-)
+STOCK_PLAN = calls(f"{INDEXER_MODULE}.plan_topk_v2", "seq_lens", _LONG_ROWS, optional=True)
 SEAMS = (
     STOCK_TOPK,
-    _STOCK_PLAN,
+    STOCK_PLAN,
     calls(
         f"{POOL}.get_index_k_scale_buffer",
         "layer_id, seq_len_tensor, page_indices, seq_len_sum, max_seq_len",
         "It gathers the requests' index keys.",
     ),
 )
-Check = Callable[..., None]
-"""It is told of a call of our top-k, as `Topk.check` is from its `picked` on."""
+
+
+class _Launch(NamedTuple):
+    """A slice of the rows that is scored at once, and its share of each row-wise tensor."""
+
+    rows: slice
+    starts: torch.Tensor
+    ends: torch.Tensor
+    lengths: torch.Tensor
+    request: torch.Tensor
+    for_stock: tuple[torch.Tensor, torch.Tensor] | None
+    """If top-k is stock's: a page table for each row, and its plan."""
 
 
 class Selection:
-    """Selects for the same rows in every layer of one batch."""
+    """Selects for the same rows in every layer of one batch, so their views are made only once."""
 
-    def __init__(self, rows: Rows, row_tables: torch.Tensor, exact: bool) -> None:
-        """`row_tables` is stock's page table, with one row for each of the batch's."""
-        self.rows, self._exact = rows, exact
+    def __init__(
+        self, topk: ExactTopk, batch: V4Batch, places: torch.Tensor, row_tables: torch.Tensor
+    ) -> None:
+        """`places` are the rows, on the host. `row_tables` is stock's page table for each row."""
+        self._topk, self._is_exact, self._places = topk, batch.route.exact_topk, places
+        model = topk.model
+        self._rows = rows = plan_rows(batch.new, batch.total, places, model.gpu.sms, model.device)
         self._page_table = row_tables.index_select(0, rows.first_rows)
+        self._pieces = [
+            (
+                piece,
+                rows.request_keys[piece.requests],
+                self._page_table[piece.requests],
+                [self._launch(own) for own in piece.slices],
+            )
+            for piece in rows.pieces
+            if piece.slices and batch.route.needs_scores
+        ]
 
-    def take_all_keys(self, out: torch.Tensor) -> None:
+    def take_all_keys(self, batch: V4Batch, out: torch.Tensor) -> None:
         """No row has more keys than top-k, so any scores will do."""
-        self._our_topk(torch.empty_like(out, dtype=torch.float32), slice(None), out, None)
+        scores, rows = torch.empty_like(out, dtype=torch.float32), self._rows
+        batch.count("top-k", "exact")
+        select_topk(
+            scores,
+            rows.lengths,
+            out.shape[1],
+            page_table=self._page_table,
+            table_rows=rows.request,
+            usual_length=out.shape[1],
+            out=out,
+        )
 
     def select(
         self,
-        pool: Any,
+        batch: V4Batch,
         layer_id: int,
         queries: torch.Tensor,
         weights: torch.Tensor,
         out: torch.Tensor,
-        check: Check | None,
     ) -> None:
-        import deep_gemm
-
-        rows = self.rows
-        for piece in (piece for piece in rows.pieces if piece.slices):
+        """`queries` and `weights` have these rows first, and may have padding after them."""
+        pool = self._topk.model.backend.token_to_kv_pool
+        for piece, key_counts, table, launches in self._pieces:
             if not piece.keys:
                 out[piece.slices[0].start : piece.slices[-1].stop] = -1
                 continue
-            lengths, table = rows.request_keys[piece.requests], self._page_table[piece.requests]
             codes, scales = pool.get_index_k_scale_buffer(
-                layer_id, lengths, table, piece.keys, piece.longest
+                layer_id, key_counts, table, piece.keys, piece.longest
             )
-            keys = codes.view(torch.float8_e4m3fn), scales.view(torch.float32)[:, 0]
-            for own in piece.slices:
-                # Given a width, DeepGEMM writes each row's scores from column 0.
-                scores = deep_gemm.fp8_mqa_logits(
-                    queries[own],
-                    keys,
-                    weights[own, :, 0],
-                    rows.starts[own],
-                    rows.ends[own],
-                    clean_logits=False,
-                    max_seqlen_k=score_width(piece.longest),
-                )
-                if self._exact:
-                    self._our_topk(scores, own, out, check)
-                else:
-                    table, plan = self._stocks_inputs[own.start]
-                    STOCK_TOPK.get()(scores, rows.lengths[own], table, out[own], PAGE_SIZE, plan)
+            keys = codes.view(torch.float8_e4m3fn), scales.view(torch.float32).view(-1)
+            for launch in launches:
+                own_queries, own_weights = _rows_of(queries, launch), _rows_of(weights, launch)
+                scores = _scores(own_queries, keys, own_weights, launch, piece)
+                self._top_k(batch, layer_id, launch, scores, _rows_of(out, launch))
                 del scores  # the next slice takes their memory
 
-    def _our_topk(
-        self, scores: torch.Tensor, own: slice, out: torch.Tensor, check: Check | None
-    ) -> None:
-        rows, table = self.rows, self._page_table
-        by_row = {"scores": scores, "lengths": rows.lengths[own], "table_rows": rows.request[own]}
-        arguments: dict[str, Any] = {"page_table": table, **by_row}
-        select_topk(**arguments, k=out.shape[1], usual_length=scores.shape[1], out=out[own])
-        if check:
-            check(out[own], by_row, lambda row: int(rows.places[own][row]), page_table=table)
+    def _launch(self, own: slice) -> _Launch:
+        rows, for_stock = self._rows, None
+        lengths, request = rows.lengths[own], rows.request[own]
+        if not self._is_exact:
+            for_stock = self._page_table.index_select(0, request), STOCK_PLAN(lengths)
+        return _Launch(own, rows.starts[own], rows.ends[own], lengths, request, for_stock)
 
-    @cached_property
-    def _stocks_inputs(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-        """By a slice's first row: a page table for each of its rows, and stock's plan."""
-        rows, plan = self.rows, _STOCK_PLAN.get()
-        tables = self._page_table.index_select(0, rows.request)
-        slices = (own for piece in rows.pieces for own in piece.slices)
-        return {own.start: (tables[own], plan(rows.lengths[own])) for own in slices}
+    def _top_k(
+        self,
+        batch: V4Batch,
+        layer_id: int,
+        launch: _Launch,
+        scores: torch.Tensor,
+        out: torch.Tensor,
+    ) -> None:
+        if launch.for_stock:
+            table, plan = launch.for_stock
+            batch.count("top-k", "stock")
+            STOCK_TOPK(scores, launch.lengths, table, out, PAGE_SIZE, plan)
+            return
+        self._topk.select(
+            batch,
+            layer_id,
+            {"scores": scores, "lengths": launch.lengths, "table_rows": launch.request},
+            {"page_table": self._page_table},
+            lambda row: int(self._places[launch.rows][row]),
+            k=out.shape[1],
+            page_size=PAGE_SIZE,
+            usual_length=scores.shape[1],
+            out=out,
+        )
+
+
+def _scores(
+    queries: torch.Tensor, keys: Any, weights: torch.Tensor, launch: _Launch, piece: Piece
+) -> torch.Tensor:
+    """Given a width, DeepGEMM writes each row's scores from column 0."""
+    import deep_gemm
+
+    return deep_gemm.fp8_mqa_logits(
+        queries,
+        keys,
+        weights,
+        launch.starts,
+        launch.ends,
+        clean_logits=False,
+        max_seqlen_k=score_width(piece.longest),
+    )
+
+
+def _rows_of(tensor: torch.Tensor, launch: _Launch) -> torch.Tensor:
+    """A short prefill waits for the host, which pays even for a view of the whole."""
+    rows = launch.rows
+    return tensor if rows.stop - rows.start == tensor.shape[0] else tensor[rows]

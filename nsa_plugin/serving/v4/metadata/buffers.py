@@ -5,12 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from sglang.kernels.ops.attention.dsv4 import CompressorDecodePlan, CompressorPrefillPlan
-from sglang.srt.layers.attention import deepseek_v4_backend as stock
 
+from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.metadata.v4_buffers import PAGE_SIZE, WindowLayout, WindowMetadata
 from nsa_plugin.metadata import Mode
+from nsa_plugin.serving.stock.seam import calls, reads
+from nsa_plugin.serving.v4.stock import MODULE
 
+_REASON = "We make one over our own buffers."
+_TABLES = reads(f"{MODULE}.DSV4AttnMetadata", _REASON)
+_METADATA = reads(f"{MODULE}.DSV4Metadata", _REASON)
+_DECODE_PLAN = reads("sglang.kernels.ops.attention.dsv4.CompressorDecodePlan", _REASON)
+_PREFILL_PLAN = reads("sglang.kernels.ops.attention.dsv4.CompressorPrefillPlan", _REASON)
+_NEW_SCHEDULE = calls(f"{MODULE}._create_flashmla_metadata", "", "Stock's attention fills it in.")
+SEAMS = (_TABLES, _METADATA, _DECODE_PLAN, _PREFILL_PLAN, _NEW_SCHEDULE)
 FIELD_NAMES = {
     "lengths": "seq_lens_casual",
     "positions": "positions_casual",
@@ -34,7 +42,7 @@ def layout_of(backend: Any, mode: Mode, width: int, steps: int) -> WindowLayout:
         mode,
         width,
         steps,
-        pages=-(-backend.req_to_token.shape[1] // PAGE_SIZE) if backend.present_ratios else 1,
+        pages=cdiv(backend.req_to_token.shape[1], PAGE_SIZE) if backend.present_ratios else 1,
         index_topk=backend.index_topk,
         c4_ring=pool.get_ring_size(4) if backend.has_c4 else 0,
         c128_ring=pool.get_ring_size(128) if backend.has_c128 else 0,
@@ -47,7 +55,7 @@ def as_stock(backend: Any, ours: WindowMetadata, step: int, out_cache_loc: torch
 
     FlashMLA's schedules start empty, and cost a launch only if stock's attention runs.
     """
-    core = stock.DSV4AttnMetadata(
+    core = _TABLES(
         page_size=PAGE_SIZE,
         cuda_int32_kwargs=backend.cuda_int32_kwargs,
         index_topk=backend.index_topk,
@@ -57,10 +65,10 @@ def as_stock(backend: Any, ours: WindowMetadata, step: int, out_cache_loc: torch
         **{theirs: getattr(ours, name) for name, theirs in FIELD_NAMES.items()},
     )
     core.c4_sparse_topk_lengths, core.c4_sparse_page_indices = ours.c4_selected, ours.c4_slots
-    core.c0_flashmla_metadata = stock._create_flashmla_metadata()
-    core.c4_flashmla_metadata = stock._create_flashmla_metadata() if backend.has_c4 else None
-    core.c128_flashmla_metadata = stock._create_flashmla_metadata() if backend.has_c128 else None
-    return stock.DSV4Metadata(
+    core.c0_flashmla_metadata = _NEW_SCHEDULE()
+    core.c4_flashmla_metadata = _NEW_SCHEDULE() if backend.has_c4 else None
+    core.c128_flashmla_metadata = _NEW_SCHEDULE() if backend.has_c128 else None
+    return _METADATA(
         core,
         indexer_metadata=None,
         c4_compress_metadata=_plan(4, ours.c4_groups, ours.c4_writes),
@@ -72,5 +80,5 @@ def _plan(ratio: int, groups: torch.Tensor | None, writes: torch.Tensor | None) 
     if groups is None:
         return None
     if writes is None:
-        return CompressorDecodePlan(ratio, groups.view(torch.uint8))
-    return CompressorPrefillPlan(ratio, groups.view(torch.uint8), writes.view(torch.uint8))
+        return _DECODE_PLAN(ratio, groups.view(torch.uint8))
+    return _PREFILL_PLAN(ratio, groups.view(torch.uint8), writes.view(torch.uint8))

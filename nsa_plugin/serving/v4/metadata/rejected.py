@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from nsa_plugin.kernels.metadata.rejected import PreparedClear
 from nsa_plugin.reference import v4_metadata as reference
-from nsa_plugin.serving.feature import FastFeature
-from nsa_plugin.serving.stock import changes, flags
+from nsa_plugin.serving.feature import Feature
+from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.seam import wraps
+from nsa_plugin.serving.v4.compressor import ONLINE_COMPRESSION
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.stock import POOL
 from nsa_plugin.verify.comparison import Comparison, compare
@@ -25,16 +27,13 @@ _CLEAR = wraps(
 )
 
 
-class RejectedDrafts(FastFeature[V4Model]):
-    name, part, seams = "clearing rejected drafts", "metadata", (_CLEAR,)
+class RejectedDrafts(Feature[V4Model]):
+    name, switch, seams = "clearing rejected drafts", "metadata", (_CLEAR,)
+    conflicts = (ONLINE_COMPRESSION,)
 
     def applies(self) -> bool:
         runner: Any = self.model.runner
         return runner.spec_algorithm.is_eagle() and bool(self._pools())
-
-    def obstacle(self) -> str | None:
-        is_online = flags.is_on("SGLANG_OPT_USE_ONLINE_COMPRESS")
-        return "online ratio-128 compression" if is_online else None
 
     def install(self) -> None:
         pools = self._pools()
@@ -55,20 +54,14 @@ class RejectedDrafts(FastFeature[V4Model]):
         accept_lens: torch.Tensor,
         num_draft_tokens: int,
     ) -> None:
-        if num_draft_tokens <= 1:
-            return
-        batch, checks = (req_pool_indices, seq_lens, accept_lens), self.model.checks
-        if checks and len(seq_lens) and checks.verifier.is_due(id(self)):
-            check = self._expect(*reference.draft_rows(*batch, num_draft_tokens, self._ring_size))
-            self._clear(*batch, num_draft_tokens)
-            checks.verifier.check_between_replays(self.name, check)
-        else:
-            self._clear(*batch, num_draft_tokens)
+        if num_draft_tokens > 1 and len(seq_lens):
+            batch = (req_pool_indices, seq_lens, accept_lens, num_draft_tokens)
+            expect, clear = partial(self._expect, batch), partial(self._clear, *batch)
+            self.model.checks.around(self.name, expect, clear)
 
-    def _expect(
-        self, rows: torch.Tensor, is_rejected: torch.Tensor
-    ) -> Callable[[], list[Comparison]]:
+    def _expect(self, batch: tuple) -> Callable[[], list[Comparison]]:
         """Return the check of one layer's draft rows. The layers take turns."""
+        rows, is_rejected = reference.draft_rows(*batch, self._ring_size)  # type: ignore[call-arg]
         index = self._checked % len(self._states)
         self._checked += 1
         state, place = self._states[index], Place("target_verify", len(rows))

@@ -1,0 +1,39 @@
+"""One batch of DeepSeek-V3.2 or GLM, and the kernels that it is routed to."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING, NamedTuple
+
+from nsa_plugin.serving.batch import Batch
+from nsa_plugin.serving.dsa.protocols import StockMetadata
+
+if TYPE_CHECKING:
+    from nsa_plugin.serving.dsa.attention.split import Pages
+
+
+class Attention(enum.Enum):
+    STOCK = "stock"
+    GATHERED = "gathered"
+    """Each row reads the cache rows that it selected."""
+    MASKED = "masked"
+    """Keys and values are expanded by head, and the selection masks a dense product."""
+    SPLIT = "split"
+    """Gathered, but each rank attends with all ranks' heads on its share of the rows."""
+    PARTS = "parts"
+    """Gathered by FlashMLA, in fixed parts of each row's selection that we then merge."""
+
+
+class Route(NamedTuple):
+    """Every rank of a group comes to the same one, or their collectives would not match."""
+
+    attention: Attention = Attention.STOCK
+    exact_topk: bool = False
+
+
+class DsaBatch(Batch):
+    route = Route()
+    metadata: StockMetadata
+    """Stock's, once it has been built."""
+    pages: Pages | None = None
+    """For split attention on an FP8 cache. The first layer lays them out for all."""

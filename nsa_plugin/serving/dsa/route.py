@@ -1,0 +1,51 @@
+"""Which kernels serve a batch. That is decided once, from lengths that the host knows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nsa_plugin.serving.dsa import costs
+from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
+from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
+from nsa_plugin.serving.dsa.attention.parts import AttentionInParts
+from nsa_plugin.serving.dsa.attention.split import SplitAttention
+from nsa_plugin.serving.dsa.batch import Attention, DsaBatch, Route
+from nsa_plugin.serving.dsa.indexer.pooled import SplitPooledIndexer
+from nsa_plugin.serving.dsa.indexer.split import SplitIndexer
+from nsa_plugin.serving.dsa.indexer.topk import TopkDecode, TopkPrefill
+from nsa_plugin.serving.dsa.model import DsaModel
+from nsa_plugin.serving.stock.protocols import ForwardBatch
+
+
+def route_decode(model: DsaModel, batch: DsaBatch) -> None:
+    topk, rows = model.get(TopkDecode), len(batch.metadata.dsa_seqlens_expanded)
+    attention = _gathering(model) if model.get(GatheredDecode) else Attention.STOCK
+    batch.route = Route(attention, exact_topk=topk is not None and topk.serves(rows))
+
+
+def route_prefill(
+    model: DsaModel, backend: Any, batch: DsaBatch, forward_batch: ForwardBatch
+) -> None:
+    is_plain = forward_batch.forward_mode.is_extend_without_speculative() and batch.rows > 0
+    masked, topk = model.get(MaskedPrefill), model.get(TopkPrefill)
+    others = []
+    if is_plain and masked and masked.can_serve(batch, backend):
+        others.append(Attention.MASKED)
+    if is_plain and model.get(SplitAttention):
+        others.append(Attention.SPLIT)
+
+    attention = _gathering(model)
+    if backend.use_mha:  # stock's dense form, for requests within top-k
+        attention = Attention.STOCK
+    elif others:
+        attention = costs.fastest_attention(model.lengths(batch), model.shape, model.ranks, others)
+    if attention is Attention.GATHERED and not model.get(GatheredPrefill):
+        attention = Attention.STOCK
+    batch.route = Route(attention, exact_topk=topk is not None and topk.serves(batch, backend))
+    split = model.get(SplitIndexer) or model.get(SplitPooledIndexer)
+    if is_plain and split:
+        split.route(batch, forward_batch)
+
+
+def _gathering(model: DsaModel) -> Attention:
+    return Attention.PARTS if model.get(AttentionInParts) else Attention.GATHERED
