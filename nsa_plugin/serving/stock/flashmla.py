@@ -13,6 +13,7 @@ from nsa_plugin.kernels.attention.parts import PARTS, Parts
 from nsa_plugin.serving.stock.seam import calls
 
 _PAGE_SIZE = 64
+# Only a GPU can load the library. So no feature lists these, and a warm-up finds what is amiss.
 _SPARSE, _METADATA, _WITH_CACHE = SEAMS = tuple(
     calls(
         f"sglang.kernels.ops.attention.flash_mla_interface.{name}",

@@ -22,7 +22,6 @@ from nsa_plugin.serving.dsa.attention.gathered import (
 )
 from nsa_plugin.serving.dsa.batch import DsaBatch
 from nsa_plugin.serving.launch import Launch
-from nsa_plugin.serving.stock import flashmla
 from nsa_plugin.serving.stock.flashmla import UnsplitAttention
 from nsa_plugin.serving.verifier.checks import Op
 from nsa_plugin.verify.attention import compare_gathered
@@ -50,7 +49,7 @@ def attend_in_parts(
 
 class AttentionInParts(SlotAttention):
     name, switch, kernel = "FlashMLA in fixed parts of each row", "decode", "parts"
-    seams, needs = flashmla.SEAMS, (GatheredDecode, GatheredPrefill)
+    needs = (GatheredDecode, GatheredPrefill)
     op = Op(
         "parts attention",
         "attention",
