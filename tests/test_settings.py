@@ -2,19 +2,23 @@ import pytest
 
 from nsa_plugin.settings import Settings
 
+ALL = "decode indexer metadata prefill split"
+
 
 @pytest.mark.parametrize(
-    ("text", "parts"),
+    ("text", "on", "demanded"),
     [
-        ("", ""),
-        ("off", ""),
-        ("1", "decode indexer metadata prefill split"),
-        ("Prefill, decode", "decode prefill"),
+        ("", ALL, ""),
+        ("0", "", ""),
+        ("off", "", ""),
+        ("1", ALL, ALL),
+        ("Prefill, decode", "decode prefill", "decode prefill"),
     ],
 )
-def test_fast_takes_a_switch_or_a_list(text, parts, monkeypatch):
+def test_fast_is_on_unless_a_switch_or_a_list_says_otherwise(text, on, demanded, monkeypatch):
     monkeypatch.setenv("NSA_PLUGIN_FAST", text)
-    assert sorted(Settings.from_env().fast) == parts.split()
+    settings = Settings.from_env()
+    assert (sorted(settings.fast), sorted(settings.demanded)) == (on.split(), demanded.split())
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import argparse
 import json
 import os
+import pickle
 
 import pytest
 from sglang.srt.plugins import load_plugins
@@ -13,12 +14,15 @@ from integration.wiring.served_flash import start_flash  # noqa: F401 (fixture)
 from integration.wiring.served_v4 import start_v4  # noqa: F401 (fixture)
 from integration.wiring.v4_prefill import v4_prefill  # noqa: F401 (fixture)
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
+from nsa_plugin.serving import log
+from nsa_plugin.serving.graphs import default
 
 
 @pytest.fixture
 def resolve(hopper, tmp_path, monkeypatch):  # noqa: F811 (fixture)
     """Return a function from command-line flags to the resolved arguments."""
     load_plugins()
+    log.warn_once.cache_clear()
     monkeypatch.setattr(os, "environ", os.environ.copy())  # resolving sets variables
 
     def resolve(flags, config=CONFIGS["v32"]):
@@ -33,3 +37,15 @@ def resolve(hopper, tmp_path, monkeypatch):  # noqa: F811 (fixture)
         return server_args
 
     return resolve
+
+
+@pytest.fixture
+def resolve_on_h200(resolve, monkeypatch):
+    """Return a function like `resolve`, with an H200's defaults, whose result a worker received."""
+    monkeypatch.setattr(default, "is_hopper", lambda device: True)
+    monkeypatch.setattr("sglang.srt.utils.is_cuda", lambda: True)
+
+    def resolve_on_h200(flags, config=CONFIGS["v32"]):
+        return pickle.loads(pickle.dumps(resolve(f"--chunked-prefill-size 8192 {flags}", config)))
+
+    return resolve_on_h200

@@ -12,18 +12,26 @@ from types import SimpleNamespace
 import pytest
 import torch
 from packaging.version import Version
+from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.plugins import load_plugins
 from transformers import AutoTokenizer
 
 from nsa_plugin.local_server.server import FP8, eagle
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
-from nsa_plugin.serving import log
-from nsa_plugin.serving.entry import require_visible
+from nsa_plugin.serving import fit, log
+from nsa_plugin.serving.families import families, family_of
 from nsa_plugin.serving.flags import SELECTED
 from nsa_plugin.serving.stock import release
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+
+
+@pytest.fixture
+def first_process(monkeypatch):
+    """Be the process in which the operator's flags are first resolved."""
+    monkeypatch.setattr("nsa_plugin.serving.flags._selected_models", set())
+    monkeypatch.setattr("multiprocessing.parent_process", lambda: None)
 
 
 def resolved(server_args):
@@ -56,7 +64,7 @@ def test_a_split_flag_selects_the_plugin_for_every_phase(flag, resolve):
 @pytest.mark.parametrize(
     ("flags", "config", "reason"),
     [
-        ("", LLAMA, "needs a model with DeepSeek sparse attention.*LlamaForCausalLM"),
+        ("", LLAMA, "does not serve .*LlamaForCausalLM.*DeepSeek-V4"),
         ("--prefill-attention-backend fa3", CONFIGS["v32"], "--prefill-attention-backend fa3"),
         (f"{eagle(3)} --speculative-eagle-topk 2", CONFIGS["v32"], "topk > 1 with page_size > 1"),
     ],
@@ -79,24 +87,52 @@ def test_an_old_sglang_stops_the_plugin_but_not_stock(resolve, monkeypatch):
         resolve("--attention-backend nsa_plugin")
 
 
-def test_check_finds_every_features_seams_and_names_a_missing_one(monkeypatch):
-    require_visible()
-    monkeypatch.delattr("sglang.srt.speculative.eagle_worker_v2.renorm_draft_probs")
-    with pytest.raises(RuntimeError, match=r"fused softmax.* has no .*\.renorm_draft_probs"):
-        require_visible()
+def test_a_development_image_is_judged_by_its_seams(resolve, monkeypatch):
+    monkeypatch.setattr(release, "SGLANG", Version("0.0.0.dev1+g1234567"))
+    assert SELECTED.of(resolve("--attention-backend nsa_plugin"))
+    fit.require_visible()
 
 
-def test_an_unfamiliar_sglang_is_announced(monkeypatch, caplog):
-    monkeypatch.setattr(release, "SGLANG", Version("9.9.9"))
-    release.warn_if_unfamiliar()
-    assert "no server has been run on SGLang 9.9.9" in caplog.text
+@pytest.mark.sglang("1.0.1")
+def test_a_model_that_we_do_not_serve_is_told_so_whatever_its_other_flags(resolve):
+    """Our name in the place of its window layers' backend would not help."""
+    config = CONFIGS["v32"] | {"architectures": ["Dots3NoteForCausalLM"]}
+    launch = SimpleNamespace(hf_config=SimpleNamespace(**config))
+    assert is_deepseek_dsa(launch.hf_config) and family_of(launch) is None
+    others = "--prefill-attention-backend triton --decode-attention-backend triton"
+    with pytest.raises(ValueError, match="does not serve") as refusal:
+        resolve(f"--attention-backend nsa_plugin {others}", LLAMA)
+    assert "instead" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("variable", "backend", "warning"),
+    [
+        ("NSA_PLUGIN_FAST", "dsa", "NSA_PLUGIN_FAST has no effect without --attention-backend"),
+        ("NSA_PLUGIN_FASTPATH", "nsa_plugin", "no effect: did you mean NSA_PLUGIN_FAST?"),
+        ("NSA_PLUGIN_IMITATE_RANKS", "nsa_plugin", "NSA_PLUGIN_IMITATE_RANKS is not a variable"),
+    ],
+)
+def test_a_setting_that_does_nothing_gets_one_warning(
+    variable, backend, warning, resolve, first_process, caplog
+):
+    os.environ[variable] = "1"
+    for _ in range(2):
+        resolve(f"--attention-backend {backend}")
+    (record,) = (record for record in caplog.records if record.name == "nsa_plugin")
+    assert warning in record.message
+
+
+def test_stock_with_the_fast_path_turned_off_gets_no_warning(resolve, first_process, caplog):
+    os.environ["NSA_PLUGIN_FAST"] = "0"
+    resolve("--attention-backend dsa")
+    assert [record for record in caplog.records if record.name == "nsa_plugin"] == []
 
 
 def test_a_model_whose_overrides_replace_the_backend_gets_a_warning(resolve, monkeypatch, caplog):
-    overridden = SimpleNamespace(attention_backend="triton", enable_deterministic_inference=False)
-    monkeypatch.setattr("nsa_plugin.serving.stock.flags.resolved", lambda _: overridden)
+    monkeypatch.setattr(type(families()[-1]), "backend_names", ("another",))
     resolve("--attention-backend nsa_plugin")
-    assert "nothing is active" in caplog.text and "with triton" in caplog.text
+    assert "nothing is active: SGLang chose the attention backend dsa" in caplog.text
 
 
 def test_arguments_resolved_before_the_plugin_loaded_are_refused():
@@ -112,6 +148,16 @@ def test_a_v4_draft_deeper_than_the_state_allows_is_refused(resolve):
         resolve(f"--attention-backend nsa_plugin {eagle(limit)}", CONFIGS["v4"])
 
 
+OUR_REFUSAL = "NSA_PLUGIN_FAST='perhaps' is not understood"
+
+
+def errors_of(command, directory):
+    """Only a selected plugin reads that variable, and it does so before SGLang needs a GPU."""
+    env = os.environ | {"NSA_PLUGIN_FAST": "perhaps"}
+    options = {"capture_output": True, "text": True, "start_new_session": True}
+    return subprocess.run(command, cwd=directory, env=env, **options).stderr
+
+
 @pytest.mark.parametrize(
     "launcher",
     [
@@ -121,17 +167,15 @@ def test_a_v4_draft_deeper_than_the_state_allows_is_refused(resolve):
 )
 def test_the_flag_alone_reaches_the_plugin_from_each_launcher(launcher, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["v32"]))
-    flags = "--attention-backend nsa_plugin --decode-attention-backend triton --host 127.0.0.1"
+    flags = "--attention-backend nsa_plugin --host 127.0.0.1"
     command = [sys.executable, *launcher.split(), "--model-path", tmp_path, *flags.split()]
-    result = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
-    assert "nsa_plugin serves prefill and decode together" in result.stderr
+    assert OUR_REFUSAL in errors_of(command, tmp_path)
 
 
 def test_the_flag_alone_reaches_the_plugin_from_engine(tmp_path):
-    flags = "attention_backend='nsa_plugin', decode_attention_backend='triton'"
+    flags = "attention_backend='nsa_plugin'"
     command = [sys.executable, "-c", f"import sglang; sglang.Engine(model_path='.', {flags})"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert "nsa_plugin serves prefill and decode together" in result.stderr
+    assert OUR_REFUSAL in errors_of(command, tmp_path)
 
 
 def test_the_tiny_tokenizer_covers_the_vocabulary_and_round_trips(tiny_model):
@@ -147,10 +191,11 @@ def test_the_fused_softmax_reaches_the_draft_sampler_and_nothing_else(arena):
     from nsa_plugin.check.cases.softmax import expect_softmax
     from nsa_plugin.serving.softmax import FusedSoftmax
 
-    mode, logits = FusedSoftmax(), arena.input("logits", arena.normal(2, 5000))
+    feature, logits = FusedSoftmax(None), arena.input("logits", arena.normal(2, 5000))
+    feature.install()
     expect_softmax("softmax", eagle_worker_v2.renorm_draft_probs(logits, None, False), logits)
     torch.softmax(logits, dim=-1)
-    assert mode.calls == 1
+    assert feature.status() == {"fused_softmax_calls": 1}
 
 
 def test_deterministic_inference_is_accepted_for_the_plugin_alone(resolve):
@@ -192,6 +237,12 @@ def test_a_copy_of_the_arguments_keeps_the_plugin_or_says_how_to(resolve, caplog
     assert SELECTED.of(twin) or 'attention_backend="nsa_plugin" again' in caplog.text
 
 
+@pytest.mark.sglang("1.0.1")
+def test_v41_has_no_such_limit(resolve):
+    flags = "--speculative-algorithm DSPARK --speculative-dspark-block-size 9"
+    assert SELECTED.of(resolve(f"--attention-backend nsa_plugin {flags}", CONFIGS["v4.1"]))
+
+
 def test_adaptive_speculation_that_outgrows_v4s_state_is_refused_at_the_flags(resolve, tmp_path):
     (tmp_path / "steps.json").write_text(json.dumps({"1": {"candidate_steps": [1, 3, 11]}}))
     flags = f"{eagle(3)} --speculative-adaptive --speculative-adaptive-config {tmp_path}/steps.json"
@@ -199,10 +250,10 @@ def test_adaptive_speculation_that_outgrows_v4s_state_is_refused_at_the_flags(re
         resolve(f"--attention-backend nsa_plugin {flags}", CONFIGS["v4"])
 
 
-def test_a_later_flag_for_stocks_backend_does_not_win_without_a_word(resolve, monkeypatch, caplog):
+def test_a_later_flag_for_stocks_backend_does_not_win_without_a_word(
+    resolve, first_process, monkeypatch, caplog
+):
     line = "--attention-backend nsa_plugin --attention-backend dsv4"
     monkeypatch.setattr(sys, "argv", ["sglang", "serve", *line.split()])
-    monkeypatch.setattr("nsa_plugin.serving.flags._selected_models", set())
-    monkeypatch.setattr("multiprocessing.parent_process", lambda: None)
     assert not SELECTED.of(resolve(line, CONFIGS["v4"]))
     assert "names nsa_plugin, but the attention backend is dsv4" in caplog.text

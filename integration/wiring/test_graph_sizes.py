@@ -1,66 +1,107 @@
-"""The prefill graphs that a server would capture, with and without the fast path."""
+"""The prefill graphs that a server's flags give, with the fast path and without."""
 
 import os
-import pickle
 
 import pytest
+from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
 
 from nsa_plugin.local_server.server import dp_attention
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
-from nsa_plugin.serving import log
-from nsa_plugin.serving.stock import flags as compat
-from nsa_plugin.serving.stock import graphs as graph_sizes
+from nsa_plugin.serving.graphs import default
+from nsa_plugin.serving.graphs.plan import PLAN
+from nsa_plugin.serving.stock import flags, release
+
+OURS = "--attention-backend nsa_plugin"
+V4 = "--tp-size 8"
 
 
 @pytest.fixture
-def sizes(resolve, monkeypatch):
-    """Return a function from flags to the graphs that a worker sees, with an H200's defaults."""
-    monkeypatch.setattr(graph_sizes, "is_hopper", lambda device: True)
-    monkeypatch.setattr("sglang.srt.utils.is_cuda", lambda: True)
-    log.warn_once.cache_clear()
+def graphs(resolve_on_h200):
+    def graphs(line, arch="v32"):
+        found = flags.resolved(resolve_on_h200(line, CONFIGS[arch])).cuda_graph_config.prefill
+        return found.backend, found.max_bs, found.bs
 
-    def sizes(backend, flags="", fast="1", arch="v32"):
-        os.environ["NSA_PLUGIN_FAST"] = fast
-        flags = f"--attention-backend {backend} --chunked-prefill-size 8192 {flags}"
-        sent = pickle.loads(pickle.dumps(resolve(flags, CONFIGS[arch])))
-        graphs = compat.resolved(sent).cuda_graph_config.prefill
-        return graphs.backend, graphs.max_bs, graphs.bs
-
-    return sizes
+    return graphs
 
 
 @pytest.mark.parametrize(
-    ("flags", "largest"),
-    [("", 8192), ("--chunked-prefill-size 4096", 4096), ("--max-total-tokens 6144", 6144)],
+    ("line", "largest"),
+    [
+        ("", 8192),
+        ("--mem-fraction-static 0.9", 8192),
+        ("--chunked-prefill-size 4096", 4096),
+        ("--max-total-tokens 6144", 6144),
+    ],
 )
-@pytest.mark.parametrize("arch", ["v32", "glm"])
-def test_the_fast_path_gets_graphs_for_a_whole_chunk(arch, flags, largest, sizes, caplog):
-    asked = sizes("dsa", f"{flags} --cuda-graph-max-bs-prefill {largest}", arch=arch)
-    assert sizes("nsa_plugin", flags, arch=arch) == asked
-    assert asked[0] == "breakable"
-    is_added = sizes("dsa", flags, arch=arch) != asked
-    assert (f"adds prefill graphs of up to {largest:,} tokens" in caplog.text) == is_added
+@pytest.mark.parametrize("arch", ["v32", "glm", "v4"])
+def test_the_flag_alone_gives_graphs_for_a_whole_chunk(arch, line, largest, graphs):
+    asked = f"--cuda-graph-backend-prefill breakable --cuda-graph-max-bs-prefill {largest}"
+    expected = graphs(f"{V4} {line} {asked}", arch)
+    assert graphs(f"{OURS} {V4} {line}", arch) == expected
+    assert expected[:2] == ("breakable", largest)
 
 
 @pytest.mark.parametrize(
-    "flags",
+    "line",
     [
         "--cuda-graph-max-bs-prefill 1024",
         "--cuda-graph-bs-prefill 64 512",
         '--cuda-graph-config {"prefill":{"max_bs":512}}',
         "--cuda-graph-backend-prefill disabled",
-        "--mem-fraction-static 0.9",
         f"--tp-size 2 {dp_attention(2)}",
         "--pp-size 2",
     ],
 )
-def test_the_operators_choices_and_parallel_layouts_keep_stocks_graphs(flags, sizes):
-    assert sizes("nsa_plugin", flags) == sizes("dsa", flags)
+def test_the_operators_choices_and_parallel_layouts_keep_stocks_graphs(line, graphs):
+    assert graphs(f"{OURS} {line}") == graphs(line)
 
 
-def test_only_fast_prefill_on_hopper_changes_them(sizes, monkeypatch):
-    stock = sizes("dsa")
-    assert sizes("nsa_plugin", fast="0") == sizes("nsa_plugin", fast="decode,indexer") == stock
-    assert sizes("nsa_plugin", arch="v4") == sizes("dsv4", arch="v4")
-    monkeypatch.setattr(graph_sizes, "is_hopper", lambda device: False)
-    assert sizes("nsa_plugin") == stock
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--debug-tensor-dump-output-folder dumps",
+        "--msprobe-dump-config dumps.json",
+        "--disable-prefill-cuda-graph",
+        '--cuda-graph-config {"prefill":{"backend":"disabled"}}',
+        "--chunked-prefill-size -1",
+        "--enable-memory-saver",
+        "--enable-return-indexer-topk",
+        "--dsa-topk-backend torch",
+        "--tp-size 2",
+        dp_attention(8),
+    ],
+)
+def test_v4_has_none_where_stock_or_a_feature_has_a_reason(line, graphs):
+    found = graphs(f"{OURS} {V4} {line}", "v4")
+    assert found == graphs(f"{V4} {line}", "v4") and found[0] == "disabled"
+
+
+def test_v4_keeps_the_operators_sizes(resolve_on_h200):
+    plan = PLAN.of(resolve_on_h200(f"{OURS} {V4} --cuda-graph-bs-prefill 64 9000", CONFIGS["v4"]))
+    assert plan.sizes_within(0) == [64, 9000]
+
+
+@pytest.mark.parametrize("arch", ["v32", "v4"])
+def test_only_fast_prefill_on_hopper_changes_them(arch, graphs, monkeypatch):
+    stock = graphs(V4, arch)
+    for switches in ("0", "decode,indexer"):
+        os.environ["NSA_PLUGIN_FAST"] = switches
+        assert graphs(f"{OURS} {V4}", arch) == stock
+    del os.environ["NSA_PLUGIN_FAST"]
+    monkeypatch.setattr(default, "is_hopper", lambda device: False)
+    assert graphs(f"{OURS} {V4}", arch) == stock
+
+
+def test_v4_has_none_over_stocks_indexer(graphs, monkeypatch):
+    os.environ["NSA_PLUGIN_FAST"] = "prefill"
+    assert graphs(f"{OURS} {V4}", "v4")[0] == "disabled"
+    del os.environ["NSA_PLUGIN_FAST"]
+    monkeypatch.delattr(C4Indexer, "compute_q")
+    assert graphs(f"{OURS} {V4}", "v4")[0] == "disabled"
+
+
+@pytest.mark.sglang("0.5.23")
+@pytest.mark.parametrize("line", ["", "--speculative-algorithm DSPARK"])
+def test_v41_gets_graphs_on_the_release_where_they_ran(line, graphs):
+    kind, largest, _ = graphs(f"{OURS} {V4} {line}", "v4.1")
+    assert (kind, largest) == ("disabled" if release.is_before("1.0.1") else "breakable", 8192)

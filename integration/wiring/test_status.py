@@ -5,20 +5,24 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
+from packaging.version import Version
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.managers.scheduler import Scheduler
 
+from integration.wiring.served import start_runtime
 from nsa_plugin import Mode
-from nsa_plugin.serving.dsa import adapter
-from nsa_plugin.serving.dsa.stock import BACKEND
-from nsa_plugin.serving.feature import Feature
-from nsa_plugin.serving.runtime import runtime
-from nsa_plugin.serving.stock import seam
+from nsa_plugin.serving import runtime
+from nsa_plugin.serving.dsa.metadata.draft import DraftMetadata
+from nsa_plugin.serving.dsa.metadata.slots import SlotGathering
+from nsa_plugin.serving.stock import release, seam
+from nsa_plugin.serving.verifier import graphs
+from nsa_plugin.settings import Settings
 
 
 @pytest.fixture
@@ -35,35 +39,39 @@ def line(caplog):
     return finish_start_up
 
 
+def status():
+    return runtime.current.status()
+
+
 def active():
-    return [report["feature"] for report in runtime().status()["features"] if report["active"]]
+    return [report["feature"] for report in status()["features"] if report["active"]]
 
 
-def break_a_seam(monkeypatch, name):
-    feature = getattr(adapter, name)
+def break_a_seam(monkeypatch, owner, name="seams"):
     monkeypatch.setattr(seam, "DECLARED", [])
-    gone = seam.reads(f"{BACKEND}.gone", "For a test.")
-    monkeypatch.setattr(adapter, name, Feature(feature.name, (*feature.seams, gone)))
+    gone = seam.reads(f"{stock.__name__}.gone", "For a test.")
+    monkeypatch.setattr(owner, name, (*getattr(owner, name), gone))
 
 
-def test_the_log_gives_each_feature_a_line(start, line):
+def test_the_log_gives_the_version_and_each_active_feature_a_line(start, line):
     start(3)
-    assert active() == ["fused replay metadata", "no token table", "draft steps share buffers"]
+    assert active() == ["fused replay metadata", "draft steps share buffers"]
     first, *others = line().message.splitlines()
-    assert re.fullmatch(r"nsa_plugin active on SGLang [\d.]+: verifier on", first)
-    assert others[:3] == [f"  active: {feature}" for feature in active()]
-    assert others[-1] == "  left to stock: attention and the indexer (NSA_PLUGIN_FAST is off)"
+    own = re.escape(version("nsa-plugin"))
+    assert re.fullmatch(
+        rf"nsa_plugin active on SGLang [\d.]+: verifier on, plugin version {own}", first
+    )
+    assert others[:2] == [f"  active: {feature}" for feature in active()]
+    (left,) = others[2:]
+    assert re.fullmatch(r"  left to stock: .*decode attention.* \(NSA_PLUGIN_FAST is off\)", left)
 
 
-def test_the_released_keys_and_class_names(start):
+def test_the_keys_that_the_manual_names(start):
     start(3).round([100], 4)
-    assert runtime().status().items() >= {"token_table_bytes": 0, "replays": 3}.items()
-    assert runtime().status()["verified"] == {"draft": 1, "target_verify": 1, "draft_extend": 1}
-    assert runtime().status()["backends"] == {
-        "target": "PluginBackend",
-        "draft": "PluginDraftBackend",
-        "draft_extend": "PluginBackend",
-    }
+    expected = {"token_table_bytes": 0, "replays": 3, "fast": False, "mismatches": 0}
+    assert status().items() >= (expected | {"version": version("nsa-plugin")}).items()
+    assert status()["verified"] == {"draft": 1, "target_verify": 1, "draft_extend": 1}
+    assert status()["backends"].keys() == {"target", "draft", "draft_extend"}
 
 
 def test_without_graphs_nothing_is_active_and_a_warning_says_so(start, line):
@@ -73,7 +81,7 @@ def test_without_graphs_nothing_is_active_and_a_warning_says_so(start, line):
     assert (record.levelname, active()) == ("WARNING", [])
     assert "nothing of it is active" in record.message
     assert "no decode CUDA graph was captured" in record.message
-    assert runtime().status()["verifier"].startswith("idle")
+    assert status()["verifier"].startswith("idle")
 
 
 def test_an_audit_of_stock_claims_no_feature(start, line):
@@ -83,50 +91,100 @@ def test_an_audit_of_stock_claims_no_feature(start, line):
 
 
 @pytest.mark.parametrize(
+    ("is_ours", "action", "stops"),
+    [(True, "", True), (False, "", False), (False, "stop", True), (True, "warn", False)],
+)
+def test_by_default_a_mismatch_stops_only_our_backend(is_ours, action, stops, monkeypatch):
+    monkeypatch.setattr(graphs, "GraphWatcher", lambda verifier: verifier)
+    monkeypatch.setenv("NSA_PLUGIN_VERIFY", "1")
+    monkeypatch.setenv("NSA_PLUGIN_ON_MISMATCH", action)
+    assert graphs.start_watcher(Settings.from_env(), is_ours).stop_on_mismatch is stops
+
+
+def test_a_verifier_that_cannot_run_stops_only_our_backend(monkeypatch, caplog):
+    break_a_seam(monkeypatch, graphs, "SEAMS")
+    monkeypatch.setenv("NSA_PLUGIN_VERIFY", "1")
+    assert graphs.start_watcher(Settings.from_env(), is_selected=False) is None
+    assert "the verifier is off" in caplog.text
+    with pytest.raises(RuntimeError, match=r"NSA_PLUGIN_VERIFY needs .*\.gone"):
+        graphs.start_watcher(Settings.from_env(), is_selected=True)
+
+
+def test_an_unfamiliar_sglang_is_announced(start, monkeypatch, caplog):
+    monkeypatch.setattr(release, "SGLANG", Version("9.9.9"))
+    start(0, sizes=())
+    assert "no server has been run on SGLang 9.9.9" in caplog.text
+
+
+@pytest.mark.parametrize(
     ("attribute", "value", "feature"),
     [
-        ("dsa_index_kpool", 4, "pooled index keys"),
+        ("dsa_index_kpool", 4, "its index keys are pooled"),
         ("dcp_size", 2, "decode context parallelism"),
         ("_kv_shard_pool", object(), "a sharded KV cache"),
         ("runner_ids", SimpleNamespace(reads_are_translated=True), "translated KV page ids"),
     ],
 )
-def test_other_layouts_are_left_to_stock_and_named(attribute, value, feature, start, line):
+def test_other_layouts_are_left_to_stock_and_named(
+    attribute, value, feature, start, line, monkeypatch
+):
     runner = start(0).runner
-    runtime().adapters.clear()
     backend = stock.DeepseekSparseAttnBackend(runner)
     setattr(backend, attribute, value)
-    runtime().serve(adapter.DsaAdapter, backend, runner)
+    fresh = start_runtime(monkeypatch, runner, Settings.from_env(), None)
+    fresh.serve(lambda: backend, runner, "target")
     assert type(backend) is stock.DeepseekSparseAttnBackend
     record = line()
     assert record.levelname == "WARNING" and f"the target backend ({feature})" in record.message
 
 
-def test_a_missing_seam_costs_a_default_feature_alone(start, monkeypatch, caplog):
-    break_a_seam(monkeypatch, "SLOT_GATHERING")
+def test_without_its_seam_slots_come_from_stocks_table(start, monkeypatch, caplog):
+    break_a_seam(monkeypatch, SlotGathering)
     with envs.SGLANG_DSA_FUSE_TOPK.override(False):
         served = start(0, sizes=(2,), width=600)
     served.round([500, 3])
-    assert "has no sglang.srt.layers.attention.dsa_backend.Deep" in caplog.text
+    assert "has no sglang.srt.layers.attention.dsa_backend.gone" in caplog.text
     assert active() == ["fused replay metadata"]
     assert served.backends[Mode.DECODE].forward_metadata.page_table_1 is not None
 
 
-def test_without_the_drafts_seams_the_target_is_still_ours(start, monkeypatch):
-    break_a_seam(monkeypatch, "DRAFT_METADATA")
-    start(3, sizes=(), all_taken=False)
-    assert runtime().status()["backends"] == {
-        "target": "PluginBackend",
-        "draft": "DeepseekSparseAttnMultiStepBackend",
-        "draft_extend": "DeepseekSparseAttnBackend",
-    }
+def test_without_the_draft_steps_seams_their_metadata_is_stocks(start, monkeypatch):
+    break_a_seam(monkeypatch, DraftMetadata)
+    served = start(3, all_taken=False, verify=False)
+    assert active() == ["fused replay metadata"]
+    assert type(served.backends[Mode.DECODE]) is stock.DeepseekSparseAttnMultiStepBackend
+    served.round([100, 700], 4)
 
 
-def test_a_missing_seam_stops_a_feature_that_was_asked_for(start, monkeypatch):
-    break_a_seam(monkeypatch, "REPLAY_METADATA")
-    start(0, sizes=(), verify=False, all_taken=False)
-    with pytest.raises(RuntimeError, match=r"NSA_PLUGIN_VERIFY needs .*Backend\.gone"):
-        start(0, verify=True)
+@pytest.mark.parametrize(
+    ("outer", "inner", "is_fast"),
+    [
+        ("DeepseekV32ForCausalLM", None, True),
+        ("GlmMoeDsaForCausalLM", None, True),
+        ("LongcatFlashForCausalLM", None, False),
+        pytest.param(
+            "PixtralForConditionalGeneration",
+            "MistralLarge4ForCausalLM",
+            False,
+            marks=pytest.mark.sglang("1.0.1"),
+        ),
+    ],
+)
+def test_only_architectures_with_a_test_get_the_fast_path(outer, inner, is_fast, start_fast):
+    def rename(runner):
+        config = runner.model_config
+        config.hf_config.architectures = [outer]
+        if inner:
+            config.hf_text_config = SimpleNamespace(
+                **vars(config.hf_config) | {"architectures": [inner]}
+            )
+            config.hf_config.text_config = config.hf_text_config
+            del config.hf_config.index_topk
+
+    start_fast(edit=rename, sizes=())
+    reasons = {report["reason"] for report in status()["features"]}
+    assert status()["fast"] == is_fast
+    assert (f"the fast path has not been tested with {inner or outer}" in reasons) != is_fast
 
 
 def test_check_runs_its_kernels_after_sglang_has_imported_triton():

@@ -84,7 +84,10 @@ def test_a_jobs_other_models_are_left_to_stock_with_a_warning(resolve, caplog):
     server_args = resolve("--attention-backend triton", LLAMA)
     assert SELECTED.of(server_args) is False
     assert resolved_view(server_args).attention_backend == "triton"
-    assert "nothing is active: NSA_PLUGIN_SELECT needs a model" in caplog.text
+    assert (
+        "nothing is active: nsa_plugin, which NSA_PLUGIN_SELECT selects, does not serve"
+        in caplog.text
+    )
 
 
 def test_arguments_without_a_model_are_left_alone(resolve):

@@ -68,8 +68,9 @@ class DefaultGraphs(Feature[M]):
 
     def applies(self) -> bool:
         """Graphs that the operator or SGLang chose are not this feature's."""
-        is_off = self.model.launch.flags.cuda_graph_config.prefill.backend == "disabled"
-        return self.plan is not None or (self.turns_graphs_on and is_off)
+        if self.plan is not None or not self.turns_graphs_on:
+            return self.plan is not None
+        return self.model.launch.flags.cuda_graph_config.prefill.backend == "disabled"
 
     def obstacle(self) -> str | None:
         if self.plan is None:
@@ -114,11 +115,12 @@ class GraphPlanner:
         if kind is None or (kind.turns_graphs_on and not self._has_lifted_rules):
             return
         resolved = graphs.in_flags(self._server_args)
-        if resolved.backend != "breakable" or not resolved.bs:
+        if resolved.backend != "breakable":
             return
         is_sized = graphs.is_sized_by_operator(self._server_args)
-        stock_sizes = [] if kind.turns_graphs_on else sorted(resolved.bs)
-        sizes = sorted(resolved.bs) if is_sized else kind.sizes(launch, sorted(resolved.bs))
+        listed = sorted(resolved.bs or ())
+        stock_sizes = [] if kind.turns_graphs_on else listed
+        sizes = kind.sizes(launch, listed) if listed and not is_sized else listed
         if sizes != stock_sizes and not family.chooser(launch).by_flags(kind):
             graphs.set_sizes(resolved, sizes)
             PLAN.put(self._server_args, GraphPlan(sizes, stock_sizes, kind.cost(launch), is_sized))
