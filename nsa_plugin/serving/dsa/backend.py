@@ -165,9 +165,10 @@ class PluginDsaBackend(_Stock):
         if self._overlap:
             self._overlap.join()
         batch, layer_id = self.batch, self._attending_layer
-        kernel = self._kernels.get(batch.route.attention)
-        if kernel is None or layer_id is None:
+        if batch.route.attention is Attention.STOCK or layer_id is None:
             return super()._forward_fa3(*args, **call)
+        kernel = self._kernels.get(batch.route.attention)
+        assert kernel is not None, "a masked batch's selection names no slots"
         self._attending_layer = None
         q_nope, q_rope, scale = call["q_nope"], call["q_rope"], call["sm_scale"]
         cache, slots = call["kv_cache"].flatten(1), call["page_table"][: q_nope.shape[0]]

@@ -121,9 +121,11 @@ class DsaFamily(Family):
 
     def audit(self, backend: Any, verifier: ReplayVerifier) -> DsaMetadataWatcher | None:
         """The reference follows the same bodies of stock's as our refresh does."""
-        if ReplayMetadata not in self.features or first_misfit(ReplayMetadata.seams):
+        first = steps_of(backend)[0]
+        seams = ReplayMetadata.seams + (() if backend is first else DraftMetadata.seams)
+        if ReplayMetadata not in self.features or first_misfit(seams):
             return None
-        is_ours = getattr(steps_of(backend)[0], "graphs", None) is not None
+        is_ours = getattr(first, "graphs", None) is not None
         return DsaMetadataWatcher(verifier, backend, strict=is_ours)
 
 

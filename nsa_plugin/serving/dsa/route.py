@@ -18,9 +18,10 @@ from nsa_plugin.serving.stock.protocols import ForwardBatch
 
 
 def route_decode(model: DsaModel, batch: DsaBatch) -> None:
-    topk, rows = model.get(TopkDecode), len(batch.metadata.dsa_seqlens_expanded)
+    topk = model.get(TopkDecode)
+    is_exact = topk is not None and topk.serves(len(batch.metadata.dsa_seqlens_expanded))
     attention = _gathering(model) if model.get(GatheredDecode) else Attention.STOCK
-    batch.route = Route(attention, exact_topk=topk is not None and topk.serves(rows))
+    batch.route = Route(attention, is_exact)
 
 
 def route_prefill(

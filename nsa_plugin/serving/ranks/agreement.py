@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.ranks.costs import Ranks
-from nsa_plugin.serving.ranks.group import Group
+from nsa_plugin.serving.ranks.group import Facts, Group
 from nsa_plugin.serving.ranks.imitation import imitated_group
 from nsa_plugin.serving.stock import release
 from nsa_plugin.serving.stock.parallel import attention_coordinator
@@ -52,22 +53,32 @@ def agree(model: Model, topic: str) -> str | None:
         "the plugin's version": version("nsa-plugin"),
         "SGLang's version": str(release.SGLANG),
         "the list of active features": ", ".join(kind.name for kind in model.features),
+        "the agreement on earlier models": "broken" if group.difference else "whole",
     }
     group.publish(topic, facts | {"gpu": model.gpu.name, "sms": str(model.gpu.sms)})
     if not splitting(model):
         return None
+    if group.difference:  # a rank that left the target to stock may never report on a draft
+        return group.difference
     others = group.facts_of_others(topic)
-    for rank, theirs in others.items():
-        for name, own in facts.items():
-            if theirs.get(name) != own:
-                return (
-                    f"ranks that split rows must agree, but {name} is {own!r} on rank "
-                    f"{group.rank} and {theirs.get(name)!r} on rank {rank}"
-                )
+    group.difference = _difference(group.rank, facts, others)
+    if group.difference:
+        return group.difference
     gpus = [model.gpu, *(Gpu(theirs["gpu"], int(theirs["sms"])) for theirs in others.values())]
     group.connect(model.device)
     slowest = max(gpus, key=lambda gpu: (gpu.matrix_slowdown, gpu))
     model.ranks = Ranks(group.size, group.slowdown or 1, slowest)
+    return None
+
+
+def _difference(rank: int, facts: Facts, others: Mapping[int, Facts]) -> str | None:
+    for other, theirs in others.items():
+        for name, own in facts.items():
+            if theirs.get(name) != own:
+                return (
+                    f"ranks that split rows must agree, but {name} is {own!r} on rank "
+                    f"{rank} and {theirs.get(name)!r} on rank {other}"
+                )
     return None
 
 

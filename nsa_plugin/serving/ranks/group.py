@@ -23,6 +23,9 @@ Facts = Mapping[str, str]
 class Group:
     """Its collectives take equal shares, and run on the caller's stream."""
 
+    difference: str | None = None
+    """How the ranks' settings differ, once one of their models has shown that they do."""
+
     def __init__(self, device_group: dist.ProcessGroup, cpu_group: dist.ProcessGroup) -> None:
         self._device_group, self._cpu_group = device_group, cpu_group
         self.rank, self.size = dist.get_rank(cpu_group), dist.get_world_size(cpu_group)

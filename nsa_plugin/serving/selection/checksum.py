@@ -19,6 +19,7 @@ class SlotChecksum:
 
     def __init__(self, req_to_token: torch.Tensor, batch: ForwardBatch, longest: int) -> None:
         """Sum the first slot of each page, weighted by its position, for each request."""
+        longest = min(longest, req_to_token.shape[1])  # a made-up batch may pass the context
         positions = torch.arange(1, longest + 1, _SMALLEST_PAGE, device=req_to_token.device)
         slots = req_to_token[:, :longest:_SMALLEST_PAGE].index_select(0, batch.req_pool_indices)
         self._own = (slots * positions * (positions <= batch.seq_lens[:, None])).sum(1)

@@ -34,6 +34,9 @@ def sampled_rows(rows: int) -> slice:
 
 
 class Checks:
+    is_on = False
+    """For a caller whose arguments would themselves cost the host time."""
+
     def call(
         self,
         op: Op,

@@ -84,6 +84,8 @@ class GraphWatcher:
         self._recording: list[_Recorded] | None = None
         self._recorded: dict[Hashable, list[_Recorded]] = {}
         self._turns: Counter[Hashable] = Counter()
+        self._copies: Counter[Hashable] = Counter()
+        """How often each owner has had its inputs copied in the graph that is in capture."""
         self._copier = Copier()
         for seam in _CAPTURES:
             changes.wrap(seam, self._capture)
@@ -120,13 +122,17 @@ class GraphWatcher:
         if hold:
             after_replay = partial(check, *inputs)
         else:
-            after_replay = partial(_on_copies, check, self._copier.copy(owner, inputs))
+            # Draft steps and the halves of an overlapped batch each pass an owner again.
+            self._copies[owner] += 1
+            copies = self._copier.copy((owner, self._copies[owner]), inputs)
+            after_replay = partial(_on_copies, check, copies)
         self._recording.append(_Recorded(kind, after_replay, turn))
 
     def _capture(
         self, capture: Callable, graphs: object, key: Hashable, *args: object, **kwargs: object
     ) -> object:
         self._recording = self._recorded[id(graphs), key] = []
+        self._copies.clear()
         try:
             return capture(graphs, key, *args, **kwargs)
         finally:

@@ -30,6 +30,8 @@ class SpotChecks(Checks):
     host some milliseconds.
     """
 
+    is_on = True
+
     def __init__(self, watcher: GraphWatcher, layers: Callable[[], list[int]]) -> None:
         """`layers` gives the numbers of those that can stand for all."""
         self._watcher, self._layers = watcher, layers
@@ -57,7 +59,7 @@ class SpotChecks(Checks):
 
         if is_capturing(by_row[0]):
             self._watcher.record(
-                (owner, place.draft_step),
+                owner,
                 place.mode,
                 check,
                 *samples,

@@ -29,6 +29,7 @@ from nsa_plugin.serving.launch import (
     RETURNED_SELECTIONS,
     TWO_BATCH_OVERLAP,
     conflict,
+    variable_on,
 )
 from nsa_plugin.serving.stock import changes, context
 from nsa_plugin.serving.stock.protocols import ForwardBatch
@@ -97,6 +98,10 @@ class MaskedPrefill(Feature[DsaModel]):
         RETURNED_SELECTIONS,
         TWO_BATCH_OVERLAP,
         LORA,
+        variable_on(
+            "SGLANG_DSA_TOPK_BROADCAST",
+            "SGLANG_DSA_TOPK_BROADCAST needs the selection in one form on every rank",
+        ),
     )
     _has_broken_a_graph = False
     _graph_refusal: str | None = None

@@ -59,8 +59,9 @@ class FusedIndexer(_Stock):
         norm = gain, bias, eps = self.k_norm.weight, self.k_norm.bias, self.k_norm.variance_epsilon
         table = self._indexer_cos_sin_cache
         store_index_keys(key_raw, gain, bias, eps, positions, table, cache, slots)
-        place, by_row = _place_of(forward_batch, key_raw), (key_raw, positions, slots)
-        self._checks.call(_KEYS, place, layer_id, (norm, table, cache), by_row)
+        if self._checks.is_on:
+            place, by_row = _place_of(forward_batch, key_raw), (key_raw, positions, slots)
+            self._checks.call(_KEYS, place, layer_id, (norm, table, cache), by_row)
 
     def _fused_q_prepare_and_store(
         self,
@@ -90,11 +91,10 @@ class FusedIndexer(_Stock):
         gate_branch.join()
         table, gate_scale = self._indexer_cos_sin_cache, self.softmax_scale * self.n_heads**-0.5
         codes, weights = index_queries(queries, gates, positions, table, gate_scale)
-        place, by_row = (
-            _place_of(forward_batch, queries),
-            (queries, gates, positions, codes.view(torch.uint8), weights),
-        )
-        self._checks.call(_QUERIES, place, layer_id, (table, gate_scale), by_row)
+        if self._checks.is_on:
+            place = _place_of(forward_batch, queries)
+            by_row = queries, gates, positions, codes.view(torch.uint8), weights
+            self._checks.call(_QUERIES, place, layer_id, (table, gate_scale), by_row)
         key_branch.join()
         return codes, weights[..., None]
 

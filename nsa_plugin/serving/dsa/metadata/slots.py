@@ -66,8 +66,7 @@ class SlotGathering(Feature[DsaModel]):
         positions = positions[: len(table if owners is None else owners)]
         slots = gather_kv_slots(table, positions, page_size, table_rows=owners)
         if not batch.is_prefill:
-            place = batch.place
-            owner, shared = (layer_id, place.draft_step), (place, layer_id, table, page_size)
-            self.model.checks.in_graph(owner, place.mode, check_slots, shared, (positions, slots))
+            kind, shared = batch.place.mode, (batch.place, layer_id, table, page_size)
+            self.model.checks.in_graph(layer_id, kind, check_slots, shared, (positions, slots))
         with changes.written(backend, _FUSED_TOPK, True):
             return forward(*args, **kwargs | {"topk_indices": slots})
