@@ -1,4 +1,4 @@
-"""The indexer in a verify step, beside stock's: V3.2's front with its GEMMs, and the scores."""
+"""The indexer in a verify step, beside stock's: V3.2's projections, and the scores."""
 
 import copy
 from functools import partial
@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import deep_gemm
 import torch
-from nsa_plugin.serving.dsa.indexer.front import FusedIndexer
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -15,11 +14,13 @@ from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mo
 from sglang.srt.runtime_context import get_parallel
 
 from benchmarks.timing import cold_us
-from nsa_plugin.bench.launcher import fill_weights
+from nsa_plugin.bench.weights import fill_weights
 from nsa_plugin.check.standin import model_runner
+from nsa_plugin.serving.dsa.indexer.fused_indexer import FusedIndexer
+from nsa_plugin.serving.verifier.checks import Checks
 
 HIDDEN, RANK, CONTEXT, LAYERS, DRAFT_TOKENS = 7168, 1536, 163_840, 8, 4
-FRONT_ROWS = (4, 32, 128)
+PROJECTED_ROWS = (4, 32, 128)
 SCORED = [(1, 8192), (1, 131072), (8, 1024), (8, 16384), (8, 131072), (32, 8192), (32, 32768)]
 
 
@@ -41,11 +42,11 @@ def stock_layers():
 def fused(layer):
     layer = copy.copy(layer)
     layer.__class__ = FusedIndexer
-    layer.setup(None)
+    layer.setup(Checks())
     return layer
 
 
-def front(layers, rows):
+def projections(layers, rows):
     x, q_lora = (torch.randn(rows, width, device="cuda").bfloat16() for width in (HIDDEN, RANK))
     slots = torch.arange(rows, device="cuda")
     batch = SimpleNamespace(
@@ -61,8 +62,8 @@ def front(layers, rows):
     return {"rows": rows, "stock_us": time(layers), "plugin_us": time(map(fused, layers))}
 
 
-def fronts():
-    cache = torch.zeros(max(FRONT_ROWS) // 64, 8448, dtype=torch.uint8, device="cuda")
+def all_projections():
+    cache = torch.zeros(max(PROJECTED_ROWS) // 64, 8448, dtype=torch.uint8, device="cuda")
     pool = SimpleNamespace(
         page_size=64, index_page_size=64, get_index_k_with_scale_buffer=lambda layer_id: cache
     )
@@ -75,7 +76,7 @@ def fronts():
         torch.no_grad(),
     ):
         layers = stock_layers()
-        return [front(layers, rows) for rows in FRONT_ROWS]
+        return [projections(layers, rows) for rows in PROJECTED_ROWS]
 
 
 def index_keys(pages=40_000):
@@ -106,6 +107,6 @@ def scores(keys, heads, requests, length):
 def run():
     keys = index_keys()
     return {
-        "front": fronts(),
+        "front": all_projections(),
         "scores": [scores(keys, heads, *load) for heads in (64, 32) for load in SCORED],
     }

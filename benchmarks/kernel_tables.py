@@ -2,7 +2,7 @@
 
 from benchmarks.tables import TIMES, markdown, ratio
 from nsa_plugin.bench.loads import Load
-from nsa_plugin.serving.v4.costs import bands_win
+from nsa_plugin.serving.v4.costs import union_wins
 
 _KV = {"bf16": "bf16 KV", "fp8": "FP8 KV"}
 _ROUNDS_MORE = "flashmla_sparse_q8"
@@ -87,7 +87,7 @@ def window(results):
             times = _one(rows["prefill"], ratio=compression, k=k, context=context, heads=heads)[
                 "us"
             ]
-            op = "bands" if not k or bands_win(heads, context // compression, k) else "gathered"
+            op = "bands" if not k or union_wins(heads, context // compression, k) else "gathered"
             cells.append(_cell(times["stock"], times[op], style=",.0f"))
         layer = f"ratio {compression}, k {k}" if k else f"ratio {compression}"
         table.append([f"8K of {_length(context)}, {layer}", *cells])

@@ -6,10 +6,13 @@ from functools import partial
 import torch
 
 from benchmarks.timing import gpu_us, host_us
-from nsa_plugin.check.standin import capture, create_backends, model_runner
-from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.check.standin import model_runner
+from nsa_plugin.serving import runtime
+from nsa_plugin.serving.families import family_of
 from nsa_plugin.serving.stock.batches import graph_batch
 from nsa_plugin.serving.stock.drafts import steps_of
+from nsa_plugin.settings import Settings
+from tests.support.standin_dsa import capture, create_backends
 
 LIVE = 3000
 
@@ -26,16 +29,19 @@ def measure(batch, steps, fp8, context=163_840, share=True):
     pool[:, : 49 * 64] = (pages * 64 + torch.arange(64, device="cuda")).flatten(1)
     lengths = torch.randint(LIVE - 100, LIVE + 100, (batch,), device="cuda")
     requests = torch.randperm(batch, device="cuda") + 1
-    runtime().settings = replace(runtime().settings, share_steps=share)
+    settings = replace(Settings.from_env(), share_steps=share, fast=frozenset())
     row = {"batch": batch, "steps": steps, "kv": "fp8" if fp8 else "bf16", "context": context}
     row["shared"] = share
     rounds = []
     with model_runner(pool, steps and steps + 1, fp8=fp8) as runner:
         for name in ("stock", "plugin"):
-            runtime().adapters.clear()  # an adapter is selected or not for as long as it lives
-            backends = create_backends(runner, steps, selected=name == "plugin")
+            is_ours = name == "plugin"
+            # A runtime is selected or not for as long as it lives.
+            family = family_of(runner.model_config)
+            runtime.current = runtime.Runtime(family, settings, None, is_ours)
+            backends = create_backends(runner, steps, selected=is_ours)
             for backend in backends.values():
-                assert type(backend).__name__.startswith("Plugin") == (name == "plugin")
+                assert type(backend).__module__.startswith("nsa_plugin") == is_ours
             capture(runner, backends, [batch])
             calls = [(b, graph_batch(mode, lengths, requests)) for mode, b in backends.items()]
             rounds.append(partial(one_round, calls))

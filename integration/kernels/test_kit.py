@@ -9,8 +9,9 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.test.kits.attention_unittest.attention_methods import dsa_attention as kit
 
+from integration.wiring.served import is_ours
 from nsa_plugin.kernels.metadata.build import PreparedBuild
-from nsa_plugin.serving import register
+from nsa_plugin.serving import register, runtime
 from nsa_plugin.serving.flags import SELECTED
 
 pytestmark = pytest.mark.gpu
@@ -37,14 +38,18 @@ def testcase(monkeypatch):
 
     def selected(runner):
         SELECTED.put(runner.server_args, True)
+        runner.is_draft_worker = False  # which the kit of SGLang 0.5.17 leaves out
         backends.append(create(runner))
+        runtime.current.models.clear()  # the kit may go on to make this runner a draft's
         return backends[-1]
 
+    monkeypatch.setattr(runtime, "current", None)
+    monkeypatch.setenv("NSA_PLUGIN_FAST", "0")  # the kit has no model, and chooses the kernels
     monkeypatch.setitem(ATTENTION_BACKENDS, "dsa", selected)
     monkeypatch.setattr(PreparedBuild, "__call__", lambda *args: case.builds.append(build(*args)))
     monkeypatch.setenv("SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD", "0")
     yield case
-    assert {type(backend).__name__ for backend in backends} == {"PluginBackend"}
+    assert backends and all(map(is_ours, backends))
 
 
 @by_name(CASES)

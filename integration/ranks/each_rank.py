@@ -3,30 +3,45 @@
 import contextlib
 import os
 import random
+import re
 from dataclasses import dataclass
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from sglang.srt import runtime_context
+from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 
-from integration.wiring.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
+from integration.wiring.served_fast import (
+    SCALE,
+    TOP_K,
+    counted,
+    features,
+    prefilling,
+    select_in_prefill,
+)
 from integration.wiring.served_flash import prefilling_flash, select_pooled, slots_of
-from nsa_plugin import VerificationError, counters
+from nsa_plugin import VerificationError
 from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import attention
-from nsa_plugin.serving import ranks
-from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.serving import runtime
+from nsa_plugin.serving.dsa import costs
+from nsa_plugin.serving.dsa.family import DsaFamily
+from nsa_plugin.serving.gpu import Gpu
+from nsa_plugin.serving.ranks import group as ranks
 from nsa_plugin.serving.v4 import costs as v4_costs
-from nsa_plugin.settings import FAST_PARTS
+from nsa_plugin.settings import FAST_SWITCHES
+from tests.support.standin_dsa import create_backends
 
 RANK, SIZE, HEADS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), 2
 PATIENCE = timedelta(seconds=300)
 MIXED = ([1, 7, 67], [301, 7, 131])
 """New and total tokens: one row on a long prefix, a short request, and one that passes top-k."""
 ONE_ROW = ([1], [200])
+SPLITS = ["indexer rows split across ranks", "attention rows split across ranks"]
 
 
 @dataclass(frozen=True)
@@ -95,9 +110,9 @@ def test_the_split_selection_is_the_whole_one(form, start_rank, scoring, route):
         expected = indexer.expected(batch, *inputs, as_slots=form == "gathered")
         assert torch.equal(picked[:rows], expected) and (picked[rows:] == -1).all()
     assert indexer.slices[0] == [40, 9][RANK]
-    assert counters.BATCHES.counts["scores", "split"] == len(batches)
+    assert counted()["scores split"] == len(batches)
     assert served.verifier.verified_calls["other ranks' selection"] >= 2
-    assert runtime().status()["ranks"]["all_gathers"] == len(batches)
+    assert runtime.current.status()["ranks"]["all_gathers"] == len(batches)
 
 
 def test_a_plateau_of_equal_scores_gives_one_selection(start_rank, scoring, route):
@@ -116,7 +131,7 @@ def test_a_short_batch_after_a_long_one_leaves_no_stale_row(start_rank, scoring,
     indexer, result = scoring(served), torch.empty(24, TOP_K, dtype=torch.int32)
     for new, total in (([20], [300]), ([3], [100])):
         inputs, rows = indexer.inputs(new[0]), new[0]
-        result.fill_(-1)  # as the graph does before it pauses
+        result.fill_(-1)  # as the graph does before its break
         with prefilling(served, new, total) as (backend, batch):
             indexer.select(backend, batch, *inputs, result[:rows])
         assert torch.equal(result[:rows], indexer.expected(batch, *inputs))
@@ -134,6 +149,11 @@ def test_the_verifier_finds_another_ranks_misplaced_rows(start_rank, scoring, ro
         indexer.select(backend, batch, *indexer.inputs(8))
 
 
+def in_place_of_flashmla(kernel):
+    method = "_forward_flashmla_sparse"
+    return mock.patch.object(DeepseekSparseAttnBackend, method, lambda _, **call: kernel(**call))
+
+
 def attend_split(served, new, total, arena):
     """Return this rank's heads of the result, and of attention on one rank with all heads."""
     rows, own = sum(new), slice(RANK * HEADS, (RANK + 1) * HEADS)
@@ -146,8 +166,7 @@ def attend_split(served, new, total, arena):
         keys = kv_cache[:, 0]
         return attention.sparse_mla_attention(*parts, keys, page_table_1, sm_scale).bfloat16()
 
-    with prefilling(served, new, total) as (backend, batch):
-        backend._forward_flashmla_sparse = flashmla
+    with prefilling(served, new, total) as (backend, batch), in_place_of_flashmla(flashmla):
         slots, _ = select_in_prefill(backend, batch, arena)
         named = {"q_rope": q[:, own, 512:], "topk_indices": slots}
         layer = served.layer.attn_mqa
@@ -166,7 +185,7 @@ def test_split_attention_is_the_whole_one(fp8, start_rank, route, arena):
     batches = [([1, 7, 13], [301, 7, 77]), ONE_ROW, *(random_batch(seed + fp8) for seed in (0, 2))]
     for new, total in batches:
         expect_close("out", *attend_split(served, new, total, arena), 5e-3)
-    assert counters.BATCHES.counts["attention", "split"] == len(batches)
+    assert counted()["attention split"] == len(batches)
     assert served.verifier.verified_calls["split attention"] == len(batches)
 
 
@@ -177,11 +196,92 @@ def test_the_verifier_finds_misplaced_rows_of_attention(start_rank, route, arena
         attend_split(start_rank(), [7], [300], arena)
 
 
+DISAGREEMENT = r"NSA_PLUGIN_FAST is '.*' on rank . and '.*' on rank ."
+
+
 @pytest.mark.parametrize("theirs", [[], ["prefill", "indexer", "split"]])
-def test_ranks_that_disagree_stop_with_the_cause(theirs, start_rank):
-    disagreement = pytest.raises(ValueError, match=r"NSA_PLUGIN_FAST is '.*' on rank . and '.*'")
+def test_ranks_that_disagree_stop_with_the_cause_if_asked_to_split(theirs, start_rank):
+    disagreement = pytest.raises(RuntimeError, match=f"needs {SPLITS[0]}.*{DISAGREEMENT}")
     with disagreement if RANK == 0 or theirs else contextlib.nullcontext():
-        start_rank(**{"fast": theirs} if RANK else {})
+        start_rank(is_demanded=True, **{"fast": theirs} if RANK else {})
+
+
+@pytest.mark.parametrize("theirs", [["prefill", "indexer"], ["prefill", "indexer", "split"]])
+def test_otherwise_they_all_leave_the_splits_to_stock_and_serve(
+    theirs, start_rank, scoring, route, caplog
+):
+    route("split", split_scores=True)
+    served = start_rank(**{"fast": theirs} if RANK else {})
+    for name in SPLITS:
+        if RANK == 0 or "split" in theirs:
+            assert re.search(DISAGREEMENT, features()[name])
+            assert f"left to stock: {name} (ranks that split rows must agree" in caplog.text
+        else:
+            assert features()[name] == "NSA_PLUGIN_FAST does not list split"
+    indexer = scoring(served)
+    inputs = indexer.inputs(75)
+    with prefilling(served, *MIXED) as (backend, batch):
+        picked = indexer.select(backend, batch, *inputs)
+    assert torch.equal(picked, indexer.expected(batch, *inputs))
+    assert runtime.current.status()["ranks"]["all_gathers"] == 0
+
+
+def test_a_draft_does_not_wait_for_a_rank_that_left_the_target_to_stock(start_rank, monkeypatch):
+    if RANK == 1:
+        monkeypatch.setattr(DsaFamily, "foreign", lambda *_: "for a test")
+    target = start_rank(all_taken=RANK == 0).runner
+    monkeypatch.setattr(ranks, "AGREEMENT_TIMEOUT", timedelta(seconds=1))
+    if RANK == 0:
+        draft = SimpleNamespace(**vars(target) | {"is_draft_worker": True})
+        create_backends(draft, 0, selected=True)
+        assert all("the backend is 'ours' on rank 0" in features()[name] for name in SPLITS)
+
+
+def test_ranks_with_unlike_gpus_take_the_routes_of_the_slowest(
+    start_rank, scoring, route, monkeypatch
+):
+    gpus, judged = [Gpu("NVIDIA H200", 132), Gpu("NVIDIA H20", 78)], []
+
+    def wins_on_an_h20(batch, index_heads, ranks):
+        judged.append(ranks.gpu)
+        return "H20 " in f"{ranks.gpu.name} "
+
+    route("gathered")
+    monkeypatch.setattr(costs, "splitting_scores_wins", wins_on_an_h20)
+    monkeypatch.setattr(Gpu, "of", lambda device: gpus[RANK])
+    served = start_rank()
+    assert [features()[name] for name in SPLITS] == ["", ""]
+    indexer = scoring(served)
+    inputs = indexer.inputs(75)
+    with prefilling(served, *MIXED) as (backend, batch):
+        assert judged == [gpus[1]]
+        picked = indexer.select(backend, batch, *inputs)
+    assert torch.equal(picked, indexer.expected(batch, *inputs))
+    assert counted()["scores split"] == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "pages", "is_live"),
+    [(3, (2, 3), True), (1, (0, 1), True), (3, (3, 4), False), (2, (1, 2), False)],
+    ids=["a last page", "two of its own pages", "past the length", "past a shorter request"],
+)
+def test_ranks_must_hold_a_batch_in_the_same_pages(
+    owner, pages, is_live, start_rank, scoring, route
+):
+    """Rank 1 has two entries of a request's page table the other way round."""
+    route("gathered", split_scores=True)
+    served = start_rank(verify=False)
+    if RANK == 1:
+        first, second = (served.pool[owner, 64 * page :][:64] for page in pages)
+        kept = first.clone()
+        first[:], second[:] = second, kept
+    indexer = scoring(served)
+    inputs = indexer.inputs(75)
+    stop = pytest.raises(RuntimeError, match="ranks 0 and 1 keep this batch in different KV pages")
+    outcome = stop if is_live else contextlib.nullcontext()
+    with prefilling(served, *MIXED) as (backend, batch), outcome:
+        picked = indexer.select(backend, batch, *inputs)
+    assert is_live or torch.equal(picked, indexer.expected(batch, *inputs))
 
 
 def test_a_rank_without_the_plugin_is_not_waited_for_for_ever(start_rank, monkeypatch):
@@ -194,13 +294,13 @@ def test_a_rank_without_the_plugin_is_not_waited_for_for_ever(start_rank, monkey
 def test_the_split_can_be_left_out(start_rank):
     start_rank(fast=["prefill", "decode", "indexer"])
     left = [name for name, reason in features().items() if "does not list split" in reason]
-    assert left == ["indexer rows split across ranks", "attention rows split across ranks"]
+    assert left == SPLITS
 
 
 @pytest.fixture
 def v4_rank(start_v4, v4_prefill, as_ranks, monkeypatch):
     monkeypatch.setattr(v4_costs, "splitting_scores_wins", lambda *_: True)
-    return v4_prefill(start_v4(FAST_PARTS, edit=as_ranks))
+    return v4_prefill(start_v4(FAST_SWITCHES, edit=as_ranks))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -209,7 +309,9 @@ def test_v4s_split_selection_is_the_unsplit_one(seed, v4_rank, watcher):
     batch = v4_rank.batch(new, [*total[:-1], total[-1] + 2048])
     assert torch.equal(v4_rank.select(batch), v4_rank.expected(batch))
     assert v4_rank.slices[0][0] == -(-sum(new) // (4 * SIZE)) * 4
-    assert watcher.verifier.verified_calls == {"top-k": 1, "other ranks' selection": 1}
+    has_others = RANK == 1 or sum(new) > 4  # rank 0 has the first four rows
+    others = {"other ranks' selection": 1} if has_others else {}
+    assert watcher.verifier.verified_calls == {"top-k": 1} | others
 
 
 def test_one_of_v4s_rows_in_the_wrong_place_is_reported(v4_rank, watcher, monkeypatch):
@@ -239,8 +341,8 @@ def test_the_split_pooled_selection_is_the_whole_one(form, start_flash_rank, rou
             firsts = torch.tensor([0, *total[:-1]]).cumsum(0).repeat_interleave(torch.tensor(new))
             expected = (positions + firsts[:, None]).where(positions >= 0, -1)
         assert picked[:-1].tolist() == expected.tolist() and (picked[-1] == -1).all()
-    assert counters.BATCHES.counts["scores", "split"] == 2
-    assert runtime().status()["ranks"]["all_gathers"] == 2
+    assert counted()["scores split"] == 2
+    assert runtime.current.status()["ranks"]["all_gathers"] == 2
     assert served.verifier.verified_calls["other ranks' selection"] >= 1
 
 
@@ -265,9 +367,9 @@ def test_split_attention_without_rope_is_the_whole_one(start_flash_rank, route, 
 
     route("split")
     served, own = start_flash_rank(), slice(RANK * HEADS, (RANK + 1) * HEADS)
-    served.target._forward_flashmla_sparse, layer = flashmla, served.layer.attn_mqa
+    layer = served.layer.attn_mqa
     q = arena.normal(11, SIZE * HEADS, 512).bfloat16()
-    with prefilling_flash(served, [4, 7], [301, 7]) as batch:
+    with prefilling_flash(served, [4, 7], [301, 7]) as batch, in_place_of_flashmla(flashmla):
         slots, _ = select_pooled(served, batch, arena)
         named = {"q_rope": q[:, own, :0], "topk_indices": slots}
         out = served.target.forward_extend(q[:, own], None, None, layer, batch, **named)

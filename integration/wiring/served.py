@@ -52,21 +52,25 @@ def start(arena, watcher, monkeypatch, tmp_path):
         settings = Settings(int(verify), share, False, tmp_path, fast, demanded)
         monkeypatch.setenv("NSA_PLUGIN_VERIFY", str(verify))
         arena.random.manual_seed(0)
-        expected = flags.pop("all_taken", True)
+        is_all_ours = flags.pop("all_taken", True)
         pool = shuffled_pool(arena, 9, flags.pop("width", 3590))
         runner = stack.enter_context(model_runner(pool, steps and steps + 1, **flags))
         if edit:
             edit(runner)
         start_runtime(monkeypatch, runner, settings, watcher if verify else None, selected)
         backends = create_backends(runner, steps, selected)
-        taken = [type(b).__module__.startswith("nsa_plugin") for b in backends.values()]
-        assert all(taken) == (selected and expected) and (selected or not any(taken))
+        taken = list(map(is_ours, backends.values()))
+        assert all(taken) == (selected and is_all_ours) and (selected or not any(taken))
         if sizes:
             capture(runner, backends, sizes)
         return Served(runner, backends, watcher.verifier)
 
     with contextlib.ExitStack() as stack:
         yield start
+
+
+def is_ours(backend):
+    return type(backend).__module__.startswith("nsa_plugin")
 
 
 def start_runtime(monkeypatch, runner, settings, watcher, selected=True):

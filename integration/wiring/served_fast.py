@@ -20,6 +20,7 @@ from nsa_plugin import Mode, counters
 from nsa_plugin.reference import attention, select
 from nsa_plugin.serving import model, runtime
 from nsa_plugin.serving.dsa import costs
+from nsa_plugin.serving.dsa.batch import Attention
 from nsa_plugin.settings import FAST_SWITCHES
 
 TOP_K, SCALE, HIDDEN, INDEX_HEADS = 64, 192**-0.5, 128, 32
@@ -107,7 +108,7 @@ def route(monkeypatch):
 
     def route(form, split_scores=False):
         def fastest(batch, shape, ranks, others):
-            return next((each for each in others if each.value == form), costs.Attention.GATHERED)
+            return next((each for each in others if each.value == form), Attention.GATHERED)
 
         monkeypatch.setattr(costs, "fastest_attention", fastest)
         monkeypatch.setattr(costs, "splitting_scores_wins", lambda *_: split_scores)
@@ -117,6 +118,11 @@ def route(monkeypatch):
 
 def features():
     return {report["feature"]: report["reason"] for report in runtime.current.status()["features"]}
+
+
+def counted():
+    """Return the status's counts of batches, by stage and kernel."""
+    return runtime.current.status()["batches"]
 
 
 def prefill_batch(served, new, total, padding=0):

@@ -158,7 +158,7 @@ def start_flash(start, monkeypatch, arena):
 
     def start_flash(steps=0, edit=None, **flags):
         defaults = {"fast": FAST_SWITCHES, "heads": 2, "index_topk": TOP_K, "sizes": ()}
-        flags = defaults | {"width": WIDTH, "all_taken": False} | flags
+        flags = defaults | {"width": WIDTH, "all_taken": steps < 2} | flags
         served = start(steps, edit=partial(as_flash, edit), device="cuda", **flags)
         served.layer = served.runner.model.attention
         served.target = served.backends[Mode.TARGET_VERIFY if steps else Mode.DECODE]

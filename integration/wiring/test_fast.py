@@ -1,29 +1,40 @@
 """The fast backend under SGLang's real methods."""
 
 import operator
+from functools import partial
 
 import pytest
 import torch
-from nsa_plugin.serving.route import Attention, Route
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
-from integration.wiring.served_fast import SCALE, TOP_K, features, prefilling, select_in_prefill
-from nsa_plugin import Mode, VerificationError, counters
+from integration.wiring.served_fast import (
+    SCALE,
+    TOP_K,
+    counted,
+    features,
+    prefilling,
+    select_in_prefill,
+)
+from nsa_plugin import Mode, VerificationError
 from nsa_plugin.check.arena import expect_close
-from nsa_plugin.reference import attention
-from nsa_plugin.serving.dsa import adapter, model
-from nsa_plugin.serving.dsa.attention import gathered
+from nsa_plugin.reference import attention, select
+from nsa_plugin.serving import model, runtime
+from nsa_plugin.serving.dsa.attention import gathered, parts
 from nsa_plugin.serving.dsa.indexer import pairs
-from nsa_plugin.serving.feature import Feature
-from nsa_plugin.serving.runtime import runtime
+from nsa_plugin.serving.dsa.metadata.replay import ReplayMetadata
 from nsa_plugin.serving.stock import seam
-from nsa_plugin.serving.stock.batches import FORWARD_MODES
 
 
 def queries(arena, rows, heads):
     q = arena.normal(rows, heads, 576).bfloat16().to(arena.device)
     return q[..., :512], q[..., 512:]
+
+
+def attend(served, forward, batch, slots, arena, heads=16):
+    """Attend with the same queries in every row, for a test that looks only at the route."""
+    q_nope, q_rope = (q.expand(len(slots), -1, -1) for q in queries(arena, 1, heads))
+    forward(q_nope, None, None, served.layer.attn_mqa, batch, q_rope=q_rope, topk_indices=slots)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -37,7 +48,7 @@ def test_every_decode_mode_attends_to_its_slots(mode, fp8, start_fast, arena):
     slots = (arena.permutation(rows * TOP_K).view(rows, -1) + 64).to(arena.device)
     q_nope, q_rope = queries(arena, rows + 1, 16)  # with a row of data-parallel padding
     forward = backend.forward_decode if mode is Mode.DECODE else backend.forward_extend
-    assert batch.forward_mode is FORWARD_MODES[mode]
+    assert batch.forward_mode.name.startswith(mode.name)
     out = forward(
         q_nope, None, None, served.layer.attn_mqa, batch, q_rope=q_rope, topk_indices=slots
     )
@@ -67,37 +78,51 @@ def test_the_verifier_names_layer_row_and_head(start_fast, arena, monkeypatch):
 
 
 @pytest.mark.parametrize(("every", "is_watched"), [(1, True), (100, False)])
-def test_a_sample_takes_the_targets_front_for_the_drafts(every, is_watched, start_fast, watcher):
-    watcher.verifier.every = every
-    target = start_fast(sizes=()).layer.indexer
-    draft = start_fast(sizes=(), edit=lambda runner: vars(runner).update(is_draft_worker=True))
-    assert target._checks and bool(draft.layer.indexer._checks) == is_watched
+def test_a_sample_takes_the_targets_index_keys_for_the_drafts(
+    every, is_watched, start_fast, watcher, arena
+):
+    watcher.verifier.every, checked = every, []
+    keys = arena.normal(2, 128).bfloat16().to(arena.device)
+    for is_draft in (False, True):
+        edit = partial(lambda runner, **role: vars(runner).update(role), is_draft_worker=is_draft)
+        served = start_fast(sizes=(), edit=edit)
+        with prefilling(served, [2], [2]) as (_, batch):
+            positions = torch.arange(2, device=arena.device)
+            served.layer.indexer._fused_k_prepare_and_store(keys, positions, batch, 0)
+        checked.append(served.verifier.verified_calls["index keys"])
+    assert checked == [1, 1 + is_watched]
 
 
 def test_a_short_extension_is_gathered_from_its_requests_slots(start_fast, arena):
     served = start_fast(fp8=True)
     with prefilling(served, [3, 2], [2500, 30]) as (backend, batch):
-        assert backend.route_of(batch.forward_mode) == Route(Attention.GATHERED, exact_topk=True)
         picked, positions = select_in_prefill(backend, batch, arena)
+        assert counted() == {"metadata stock": 1, "top-k exact": 1}, "no attention was launched"
+        attend(served, backend.forward_extend, batch, picked, arena)
     slots = served.pool[[1, 1, 1, 2, 2]].gather(1, positions.long().clamp(min=0))
     assert torch.equal(picked, slots.where(positions >= 0, -1))
-    assert ("attention", "gathered") not in counters.BATCHES.counts, "none was launched"
+    assert counted()["attention gathered"] == 1
 
 
-def test_decode_takes_our_top_k_only_for_few_rows(start_fast):
-    served = start_fast(3, sizes=(4, 5))
-    backend = served.backends[Mode.TARGET_VERIFY]
-    for requests, is_exact in ((4, True), (5, False)):
-        served.refresh(Mode.TARGET_VERIFY, [500] * requests)
-        assert backend.route_of(FORWARD_MODES[Mode.TARGET_VERIFY]).exact_topk == is_exact
+def test_decode_takes_our_top_k_only_for_few_rows(start_fast, arena):
+    served, mode = start_fast(3, sizes=(4, 5)), Mode.TARGET_VERIFY
+    served.refresh(mode, [100] * 4)
+    metadata = served.backends[mode].get_indexer_metadata(0, served.batch(mode, [100] * 4, 4))
+    scores = arena.normal(16, 128).to(arena.device)
+    positions = select.select_topk(scores, metadata.get_seqlens_expanded(), TOP_K).long()
+    tables = served.pool[[4, 3, 2, 1]].repeat_interleave(4, 0)
+    assert torch.equal(metadata.topk_transform(scores, TOP_K), tables.gather(1, positions))
+    served.refresh(mode, [100] * 4)
+    assert counted() == {"metadata fused": 2, "top-k exact": 1}
+    served.refresh(mode, [100] * 5)
+    assert counted() == {"metadata fused": 3, "top-k exact": 1, "top-k stock": 1}
     assert "faster" in features()["top-k in decode above 16 rows"]
 
 
 def test_fast_attention_does_not_need_our_metadata(start_fast, arena, monkeypatch):
     monkeypatch.setattr(seam, "DECLARED", [])
-    gone = Feature("fused replay metadata", (seam.reads("sglang.gone", "For a test."),))
-    monkeypatch.setattr(adapter, "REPLAY_METADATA", gone)
-    served = start_fast(sizes=(2,), verify=False, all_taken=False)
+    monkeypatch.setattr(ReplayMetadata, "seams", (seam.reads("sglang.gone", "For a test."),))
+    served = start_fast(sizes=(2,), verify=False)
     served.refresh(Mode.DECODE, [500, 40])
     backend, batch = served.backends[Mode.DECODE], served.batch(Mode.DECODE, [500, 40], 2)
     slots, (q_nope, q_rope) = served.pool[1:3, :TOP_K], queries(arena, 2, 16)
@@ -106,8 +131,9 @@ def test_fast_attention_does_not_need_our_metadata(start_fast, arena, monkeypatc
     keys = served.runner.token_to_kv_pool.keys
     expected = attention.sparse_mla_attention(q_nope, q_rope, keys, slots, SCALE)
     expect_close("out", out, expected, 5e-3)
-    assert type(backend).__name__ == "PluginAttentionBackend"
-    assert features()["decode attention"] == "" and "has no" in features()[gone.name]
+    served.refresh(Mode.DECODE, [501, 41])
+    assert counted() == {"metadata stock": 2, "attention gathered": 1}
+    assert features()["decode attention"] == "" and "has no" in features()["fused replay metadata"]
 
 
 def test_draft_rows_reach_deepgemm_in_pairs_under_one_schedule(start_fast, monkeypatch):
@@ -154,7 +180,7 @@ def on(path, **values):
 
 
 MASKED, DECODE = "masked prefill attention", "decode attention"
-BESIDE, FRONT = "the indexer beside attention's queries", "fused indexer front"
+BESIDE, PROJECTIONS = "the indexer beside attention's queries", "fused indexer projections"
 LAYER, CONFIG = "model.attention", "model_config.hf_config"
 
 
@@ -164,10 +190,10 @@ LAYER, CONFIG = "model.attention", "model_config.hf_config"
         ({"heads": 128}, [DECODE, MASKED], "128 heads"),
         ({"heads": 32}, [DECODE], "32 heads a rank with bf16"),
         ({"fast": ["decode"]}, [MASKED], "does not list prefill"),
-        ({"fast": []}, ["attention and the indexer"], "NSA_PLUGIN_FAST is off"),
+        ({"fast": []}, [DECODE, MASKED, BESIDE, PROJECTIONS], "NSA_PLUGIN_FAST is off"),
         ({"steps": 2}, ["draft rows scored in pairs"], "an odd number"),
-        ({"enable_lora": True}, [MASKED, BESIDE, FRONT], "LoRA"),
-        ({"enable_return_indexer_topk": True}, [MASKED], "returns slots"),
+        ({"enable_lora": True}, [MASKED, BESIDE, PROJECTIONS], "LoRA"),
+        ({"enable_return_indexer_topk": True}, [MASKED], "in stock's form"),
         ({"enable_two_batch_overlap": True}, [MASKED, BESIDE], "two-batch overlap"),
         ({"enable_torch_compile": True}, [BESIDE], "torch.compile"),
         (on(f"{LAYER}.attn_mqa", logit_cap=30.0), [DECODE, MASKED], "caps its attention"),
@@ -176,7 +202,7 @@ LAYER, CONFIG = "model.attention", "model_config.hf_config"
         (on(LAYER, prepare_attention_output_gate=id), [MASKED], "gates"),
         (on(LAYER, save_kv_cache=False), [MASKED], "share their KV"),
         (on(CONFIG, llama_4_scaling={"beta": 1}), [MASKED], "rescales"),
-        (on("model_config", dtype=torch.float16), [DECODE, MASKED, FRONT], "float16"),
+        (on("model_config", dtype=torch.float16), [DECODE, MASKED, PROJECTIONS], "float16"),
         (
             on("token_to_kv_pool", kv_scale_ue8m0=True) | {"fp8": True},
             ["fused FP8 KV store"],
@@ -190,31 +216,45 @@ def test_what_is_left_to_stock_is_named(flags, left, cause, start_fast):
     assert (backend.dsa_decode_impl == "fa3") == (features().get(DECODE) == "")
 
 
-def test_a_collective_of_stocks_keeps_the_indexer_on_the_models_stream(start_fast):
+def test_a_broadcast_selection_keeps_the_models_stream_and_stocks_form(start_fast):
     with envs.SGLANG_DSA_TOPK_BROADCAST.override(True):
         start_fast(sizes=())
-    assert "SGLANG_DSA_TOPK_BROADCAST" in features()[BESIDE]
+    assert all("SGLANG_DSA_TOPK_BROADCAST" in features()[name] for name in (BESIDE, MASKED))
 
 
 @pytest.mark.parametrize(
     ("heads", "fp8", "form"),
     [
-        (16, False, Attention.GATHERED),
-        (32, True, Attention.GATHERED),
-        (32, False, Attention.PARTS),
-        (128, True, Attention.PARTS),
+        (16, False, "gathered"),
+        (32, True, "gathered"),
+        (32, False, "parts"),
+        (128, True, "parts"),
     ],
 )
-def test_deterministic_inference_takes_one_kernel_at_any_size(heads, fp8, form, start_fast):
+def test_deterministic_inference_takes_one_kernel_at_any_size(
+    heads, fp8, form, start_fast, arena, monkeypatch
+):
+    launches = []
+
+    def note(name, q_nope, *_, splits=None):
+        launches.append((name, splits))
+        return q_nope
+
+    monkeypatch.setattr(gathered, "sparse_mla_attention", partial(note, "gathered"))
+    monkeypatch.setattr(parts, "attend_in_parts", lambda _, *call: note("parts", *call))
     flags = {"heads": heads, "fp8": fp8, "enable_deterministic_inference": True}
-    served = start_fast(fast=[], sizes=(8,), **flags)
-    expected = Route(form, exact_topk=True)
+    served = start_fast(fast=[], sizes=(8,), verify=False, **flags)
+    launches.clear()  # a GPU has had a warm-up
+    slots = served.pool[1, :TOP_K]
     for length in (30, 2500):
         with prefilling(served, [length], [length]) as (backend, batch):
-            assert backend.route_of(batch.forward_mode) == expected and not backend.use_mha
+            assert not backend.use_mha
+            attend(served, backend.forward_extend, batch, slots.expand(length, -1), arena, heads)
     served.refresh(Mode.DECODE, [5], 8)
-    assert backend.route_of(FORWARD_MODES[Mode.DECODE]) == expected
-    assert runtime().status()["fast"]
+    batch = served.batch(Mode.DECODE, [5], 8)
+    attend(served, backend.forward_decode, batch, slots.expand(8, -1), arena, heads)
+    assert launches == [(form, 8 if form == "gathered" else None)] * 3
+    assert "top-k stock" not in counted() and runtime.current.status()["fast"]
 
 
 def test_deterministic_inference_is_refused_where_stock_would_attend(start_fast, monkeypatch):

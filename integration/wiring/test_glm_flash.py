@@ -1,7 +1,6 @@
 """GLM-5.3-Flash: our attention under stock's pooled metadata, behind the hybrid backend."""
 
 import json
-import os
 from functools import partial
 
 import pytest
@@ -11,7 +10,8 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
-from integration.wiring.served_fast import HIDDEN, features, prepare
+from integration.wiring.served import is_ours
+from integration.wiring.served_fast import HIDDEN, counted, features, prepare
 from integration.wiring.served_flash import (
     COLUMNS,
     LAYER,
@@ -28,10 +28,9 @@ from nsa_plugin.bench.families import family_of
 from nsa_plugin.bench.models import BUILT_IN
 from nsa_plugin.check.arena import expect_close
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
+from nsa_plugin.serving import runtime
 from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.attention import gathered
-from nsa_plugin.serving.dsa.backend import PluginAttentionBackend
-from nsa_plugin.serving.runtime import runtime
 from nsa_plugin.serving.stock import release
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.verify.attention import compare_gathered
@@ -87,8 +86,7 @@ def test_an_eager_prefill_attends_to_its_groups_and_its_open_one(
     served = start_flash(**TILELANG)
     served.layer.attn_mqa.forward = partial(through_the_hybrid, served)
     expect_close("the heads", *run_layer(served, new, total, arena), 0.02)
-    counted = {("attention", form): 1, ("metadata", "stock"): 1, ("top-k", "stock"): 1}
-    assert dict(counters.BATCHES.counts) == counted
+    assert counted() == {f"attention {form}": 1, "metadata stock": 1, "top-k stock": 1}
     assert served.verifier.verified_calls[f"{form} attention"] == 1
 
 
@@ -103,7 +101,7 @@ def test_a_large_graph_takes_either_form(form, start_flash, route, arena, monkey
     monkeypatch.setattr(costs, "MAX_STOCK_GRAPH_TOKENS", 8)
     served, new, total = start_flash(), [9, 5], [300, 70]
     with in_a_graph(served, monkeypatch) as context:
-        run_layer(served, new, total, arena, context)  # the capture, before any layer has paused
+        run_layer(served, new, total, arena, context)  # the capture, which gets our break
         before = counters.BATCHES.counts
         expect_close("the heads", *run_layer(served, new, total, arena, context), 0.02)
     assert (counters.BATCHES.counts - before)["attention", form] == 1
@@ -132,7 +130,7 @@ def test_every_backend_of_a_round_attends_with_our_kernel_on_stocks_metadata(sta
     assert type(served.backends[Mode.DECODE]) is stock.DeepseekSparseAttnMultiStepBackend
     for mode, owner in served.backends.items():
         for backend in steps_of(owner)[:2]:
-            assert type(backend) is PluginAttentionBackend
+            assert is_ours(backend)
             expect_close(mode.value, *attend_after_replay(served, mode, backend, arena), 5e-3)
             assert backend.forward_metadata.kpool_write_plan is not None
     assert served.verifier.verified_calls["gathered attention"] == 4
@@ -165,22 +163,24 @@ def test_the_log_names_what_stays_stocks(start_flash):
     reasons = features()
     active = {name for name, reason in reasons.items() if not reason}
     assert active == {"masked prefill attention", "gathered prefill attention", "decode attention"}
-    for name in ("all metadata", "top-k", "the indexer's front"):
-        assert "pooled" in reasons[name]
-    assert runtime().status()["verifier"] == "on"
+    for name in ("all metadata", "top-k", "the indexer's projections"):
+        assert "pool" in reasons[name]
+    assert runtime.current.status()["verifier"] == "on"
 
 
-def test_without_the_fast_path_the_backends_stay_stocks(start_flash):
-    served = start_flash(3, fast=())
+def test_without_the_fast_path_the_kernels_stay_stocks(start_flash):
+    served = start_flash(3, fast=(), **TILELANG)
     steps = [step for owner in served.backends.values() for step in steps_of(owner)]
-    assert {type(step) for step in steps} == {stock.DeepseekSparseAttnBackend}
-    assert features()["attention and the indexer"] == "NSA_PLUGIN_FAST is off"
+    kernels = {(step.dsa_prefill_impl, step.dsa_decode_impl) for step in steps}
+    assert kernels == {("tilelang", "tilelang")}
+    assert all(features().values()), "nothing is active"
+    assert features()["decode attention"] == "NSA_PLUGIN_FAST is off"
 
 
 def test_an_earlier_release_keeps_its_attention(start_flash, monkeypatch):
     monkeypatch.setattr(release, "SGLANG", Version("0.5.21"))
     served = start_flash()
-    assert "before SGLang 0.5.22" in features()["decode attention"]
+    assert "needs SGLang 0.5.22" in features()["decode attention"]
     assert served.target.dsa_decode_impl == "flashmla_sparse"
 
 
@@ -191,7 +191,6 @@ def test_an_fp8_cache_is_left_to_stock(start_flash):
 
 
 def test_deterministic_inference_is_refused_with_the_flags(resolve):
-    os.environ["NSA_PLUGIN_FAST"] = "1"
     flags = "--attention-backend nsa_plugin --disable-radix-cache"
     resolve(flags, CONFIGS["glm-flash"])
     with pytest.raises(ValueError, match=r"cannot honour .* pooled index keys"):

@@ -1,11 +1,11 @@
-"""SGLang's real layer in prefill, eagerly and while a large graph pauses, in either form."""
+"""SGLang's real layer in prefill, eagerly and in a large graph's break, in either form."""
 
 import contextlib
 from types import SimpleNamespace
 
 import pytest
 import torch
-from nsa_plugin.serving.route import Attention
+from sglang.srt.model_executor.runner_backend_utils import tc_piecewise_cuda_graph as piecewise
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
     enable_breakable_cuda_graph,
 )
@@ -23,10 +23,9 @@ from nsa_plugin import counters
 from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import attention
 from nsa_plugin.serving.dsa import costs
-from nsa_plugin.serving.dsa.attention import masked
-from nsa_plugin.serving.dsa.attention.masked import IN_GRAPHS, MaskedPrefill
 
 HEADS, PADDING = 2, 3
+IN_GRAPHS = "masked attention in prefill graphs"
 
 
 @pytest.fixture
@@ -45,10 +44,10 @@ def start_layer(start_fast, monkeypatch):
 
 @contextlib.contextmanager
 def in_a_graph(served, monkeypatch):
-    """Outside a capture, a pause runs at once, as it does in every replay."""
+    """Outside a capture, a graph break runs at once, as it does in every replay."""
     context = SimpleNamespace()
-    monkeypatch.setattr(masked, "get_tc_piecewise_forward_context", lambda: context)
-    # On a CPU stock does not leave the absorbing to the pause, as it does in a GPU's graphs.
+    monkeypatch.setattr(piecewise, "get_tc_piecewise_forward_context", lambda: context)
+    # On a CPU stock does not leave the absorbing to the break, as it does in a GPU's graphs.
     defers = served.layer._can_fuse_bmm_into_attention
     served.layer._can_fuse_bmm_into_attention = lambda batch: context.defers or defers(batch)
     context.defers = True
@@ -103,9 +102,9 @@ def test_an_eager_masked_batch_attends_to_its_selection(new, total, fp8, start_l
 def test_a_large_graph_takes_either_form(form, start_layer, route, arena, monkeypatch):
     route(form)
     served, new, total = start_layer(), [9, 5], [300, 70]
-    assert "no breakable one" in features()[IN_GRAPHS]
+    assert "no prefill graph" in features()[IN_GRAPHS]
     with in_a_graph(served, monkeypatch) as context:
-        run_layer(served, new, total, arena, context)  # the capture, before any layer has paused
+        run_layer(served, new, total, arena, context)  # the capture, which gets our break
         before = counters.BATCHES.counts
         expect_attention(served, new, *run_layer(served, new, total, arena, context))
     assert (counters.BATCHES.counts - before)["attention", form] == 1
@@ -115,10 +114,20 @@ def test_a_large_graph_takes_either_form(form, start_layer, route, arena, monkey
 def test_a_graph_that_absorbs_its_queries_is_never_masked(start_layer, route, arena, monkeypatch):
     route("masked")
     served = start_layer()
-    with in_a_graph(served, monkeypatch), prefilling(served, [9], [2500]) as (backend, batch):
-        feature = backend.fast.get(MaskedPrefill)
-        assert feature._pauses(100, batch, plan=object())
-        assert not feature._pauses(100, batch, plan=None)
-        backend.init_forward_metadata(batch)
-        assert backend.route_of(batch.forward_mode).attention is Attention.GATHERED
-    assert "absorbs" in features()[IN_GRAPHS]
+    layer, new, total = served.layer, [9, 5], [300, 70]
+    layer.attn_mqa.forward = lambda q, *_, **__: q
+    with in_a_graph(served, monkeypatch) as context:
+        run_layer(served, new, total, arena, context)
+        assert features()[IN_GRAPHS] == ""
+
+        context.defers, hidden = False, arena.normal(14, HIDDEN).bfloat16().to(arena.device)
+        route("gathered")
+        with prefilling(served, new, total) as (_, batch):
+            layer.forward_absorb_core(*prepare(layer, batch, hidden))
+        assert "absorbs" in features()[IN_GRAPHS]
+
+        route("masked")
+        with prefilling(served, new, total) as (backend, batch):
+            picked, positions = select_in_prefill(backend, batch, arena)
+    slots = served.pool[[1] * 9 + [2] * 5].gather(1, positions.long())
+    assert torch.equal(picked, slots), "a masked batch's selection would name rows of its keys"

@@ -9,20 +9,26 @@ from unittest import mock
 
 import pytest
 import torch
-from nsa_plugin.serving.dsa.metadata.backend import PluginBackend, PluginDraftBackend
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention import dsa_backend as stock
+from sglang.srt.layers.attention.dsa import utils as dsa_utils
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from integration.wiring.served import plan_on_cpu
+from integration.wiring.served import is_ours, plan_on_cpu
+from integration.wiring.served_fast import features, prefill_batch
 from nsa_plugin import Mode, VerificationError
-from nsa_plugin.check.standin import capture, create_backends
 from nsa_plugin.kernels.metadata import build as metadata_build
 from nsa_plugin.metadata import TOPK_LIMITS
-from nsa_plugin.serving.dsa import stock as compat
+from nsa_plugin.serving import runtime
+from nsa_plugin.serving.dsa import stock as dsa
 from nsa_plugin.serving.dsa.metadata.buffers import as_metadata
-from nsa_plugin.serving.runtime import Runtime, runtime
+from nsa_plugin.serving.dsa.metadata.draft import DraftMetadata
+from nsa_plugin.serving.stock import seam
+from nsa_plugin.serving.verifier.graphs import start_watcher
 from nsa_plugin.settings import Settings
+from tests.support.standin_dsa import capture, create_backends
+
+LAYER = SimpleNamespace(layer_id=0)
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2, 3, 4, 5, 7])
@@ -32,12 +38,12 @@ def test_any_draft_depth_is_ours_and_holds_no_token_table(steps, start):
     served.round([257, 3501, 65, 9])
     assert served.verifier.replays == served.verifier.verified.total() == 2 * len(served.backends)
     for mode in served.backends:
-        assert all(type(step) is PluginBackend for step in served.steps(mode))
+        assert all(map(is_ours, served.steps(mode)))
         assert all(step.forward_metadata.page_table_1 is None for step in served.steps(mode))
         assert served.backends[mode].needs_cpu_seq_lens is False
-    assert runtime().status()["token_table_bytes"] == 0
+    assert runtime.current.status()["token_table_bytes"] == 0
     if steps > 1:
-        assert type(served.backends[Mode.DECODE]) is PluginDraftBackend
+        assert is_ours(served.backends[Mode.DECODE])
         assert len(served.steps(Mode.DECODE)) == steps - 1
         assert len({id(step.forward_metadata) for step in served.steps(Mode.DECODE)}) == 1
 
@@ -72,7 +78,7 @@ def test_we_write_what_stock_writes(mode, start, monkeypatch):
     for served in (ours, theirs):
         served.refresh(mode, [2046, 3, 640], 4)
         results.append(as_metadata(served.backends[mode].forward_metadata, mode))
-    for name in list(compat.FIELD_NAMES)[:5]:
+    for name in list(dsa.FIELD_NAMES)[:5]:
         assert torch.equal(*(getattr(result, name) for result in results)), name
     lengths = results[1].cache_seqlens.repeat_interleave(steps + 1)
     live = torch.arange(57).to(lengths) * 64 < lengths[:, None]
@@ -98,18 +104,16 @@ def test_each_inner_kernel_is_given_what_stock_would_give_it(kernel, start):
 
 
 def test_context_parallel_prefill_keeps_stocks_slot_translation(start, monkeypatch):
-    monkeypatch.setattr(
-        "nsa_plugin.serving.dsa.metadata.backend.is_dsa_enable_prefill_cp", lambda: True
-    )
     with envs.SGLANG_DSA_FUSE_TOPK.override(False):
-        backend = start().backends[Mode.DECODE]
+        served = start()
+    backend, prefill = served.backends[Mode.DECODE], prefill_batch(served, [3], [3000])
+    backend.init_forward_metadata(prefill)
+    monkeypatch.setattr(dsa_utils, "is_dsa_enable_prefill_cp", lambda: True)
     monkeypatch.setattr(
         stock.DeepseekSparseAttnBackend, "forward_extend", lambda *_, **named: named
     )
-    prefill = SimpleNamespace(forward_mode=ForwardMode.EXTEND)
-    assert backend.forward_extend(0, 0, 0, None, prefill, topk_indices="given") == {
-        "topk_indices": "given"
-    }
+    passed = backend.forward_extend(0, 0, 0, LAYER, prefill, topk_indices="given")
+    assert passed == {"topk_indices": "given"}
 
 
 def test_unshared_steps_have_their_own_buffers_and_a_failure_names_its_step(start):
@@ -219,7 +223,7 @@ def test_two_batch_overlap_gives_each_half_its_own_metadata(start):
     served = start(0)
     halves = [create_backends(served.runner, 0, True)[Mode.DECODE] for _ in range(2)]
     for half in halves:
-        assert type(half) is PluginBackend
+        assert is_ours(half)
         capture(served.runner, {Mode.DECODE: half}, [2])
     batch = eager_batch(served, [10, 200, 3000, 40])
     batch.seq_lens_cpu, batch.actual_forward_mode = batch.seq_lens.cpu(), batch.forward_mode
@@ -241,9 +245,9 @@ def test_a_token_table_is_kept_and_filled_where_something_reads_it(reader, share
     with envs.SGLANG_OPT_USE_TOPK_V2.override(reader == "HiSparse"), caplog.at_level(logging.INFO):
         served = start(3, sizes=(2,), share=share, edit=edit, width=600)
         served.round([500, 3])
-        runtime().announce()
-    assert f"the token table (kept for {reader})" in caplog.text
-    assert runtime().status()["token_table_bytes"] == (8 + 8 + (2 if share else 4)) * 600 * 4
+        runtime.current.finish_start_up()
+    assert f"the graphs' table of token slots ({reader} reads it)" in caplog.text
+    assert runtime.current.status()["token_table_bytes"] == (8 + 8 + (2 if share else 4)) * 600 * 4
 
 
 @pytest.mark.parametrize("k", [2048, 100])
@@ -260,16 +264,14 @@ def test_unfused_topk_gets_its_slots_through_the_page_table(k, start, monkeypatc
     served.round([3000, 2500])
     positions = torch.randint(-1, 2500, (4, k), dtype=torch.int32, device=served.pool.device)
     backend, batch = served.backends[Mode.DECODE], served.batch(Mode.DECODE, [1, 1], 2)
-    slots = backend.forward_decode(
-        0, 0, 0, SimpleNamespace(layer_id=0), batch, topk_indices=positions
-    )
+    slots = backend.forward_decode(0, 0, 0, LAYER, batch, topk_indices=positions)
     expected = served.pool[[2, 1]].gather(1, positions[:2].long().clamp(min=0))
     assert torch.equal(slots, expected.masked_fill(positions[:2] < 0, -1))
     assert backend.forward_metadata.page_table_1 is None and not backend.use_fused_topk
 
 
 def test_a_schedule_that_differs_from_the_librarys_is_left_to_it(start, monkeypatch, caplog):
-    monkeypatch.setattr(compat, "topk_limits", lambda _: ((65536, 3), (99_999, 128)))
+    monkeypatch.setattr(dsa, "topk_limits", lambda _: ((65536, 3), (99_999, 128)))
     served = start(7, sizes=(6, 8))
     served.refresh(Mode.TARGET_VERIFY, [80_000] * 8)
     served.replay()
@@ -284,7 +286,7 @@ def test_the_top_k_planners_limits_are_probed(rows, start, monkeypatch):
     monkeypatch.setattr(
         backend, "_build_topk_v2_plan", partial(plan_on_cpu, backend, limits=limits)
     )
-    assert compat.topk_limits(backend) == limits
+    assert dsa.topk_limits(backend) == limits
 
 
 def test_a_kernel_that_does_not_build_stops_the_capture_and_not_a_later_request(start, monkeypatch):
@@ -296,15 +298,27 @@ def test_a_kernel_that_does_not_build_stops_the_capture_and_not_a_later_request(
     served = start(3, sizes=())
     with pytest.raises(RuntimeError, match="ptxas fatal"):
         capture(served.runner, served.backends, [4])
-    assert not any(backend.has_graphs() for backend in served.backends.values())
+    assert features()["fused replay metadata"] == "no decode CUDA graph was captured"
+    assert not any("draft steps" in name for name in features())
 
 
 def test_the_verifier_refuses_the_glue_graph(monkeypatch):
     monkeypatch.setattr(
         envs, "SGLANG_ENABLE_METADATA_GLUE_GRAPH", SimpleNamespace(get=lambda: 1), False
     )
-    with pytest.raises(ValueError, match="SGLANG_ENABLE_METADATA_GLUE_GRAPH"):
-        Runtime(replace(Settings.from_env(), verify_every=1))
+    with pytest.raises(RuntimeError, match="SGLANG_ENABLE_METADATA_GLUE_GRAPH"):
+        start_watcher(replace(Settings.from_env(), verify_every=1), is_selected=True)
+
+
+def test_draft_steps_whose_refresh_has_changed_are_neither_ours_nor_audited(start, monkeypatch):
+    monkeypatch.setattr(seam, "DECLARED", [])
+    monkeypatch.setattr(DraftMetadata, "seams", (seam.reads("sglang.gone", "For a test."),))
+    served = start(3, all_taken=False)
+    for mode in served.backends:
+        served.refresh(mode, [500, 40], 4)
+        served.replay()
+    assert "has no sglang.gone" in features()["the draft steps' replay metadata"]
+    assert served.verifier.verified == {"target_verify": 1, "draft_extend": 1}
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
 from integration.wiring.served_fast import HIDDEN, TOP_K, features, prepare
@@ -13,6 +14,7 @@ from nsa_plugin.serving import streams
 from nsa_plugin.serving.dsa.attention import gathered
 from nsa_plugin.serving.dsa.indexer import overlap
 from nsa_plugin.serving.dsa.indexer.overlap import Overlap
+from tests.support.standin_dsa import capture, create_backends
 
 
 @pytest.fixture
@@ -84,17 +86,19 @@ def test_outside_graphs_everything_stays_on_one_stream(steps):
 
 def test_a_backend_with_unfused_top_k_joins_before_it_gathers_slots(start_fast, monkeypatch):
     """On a disaggregated decode server, the draft's first backend is fused, and later ones not."""
-    served, order = start_fast(sizes=(1,), verify=False), []
+    served, order = start_fast(sizes=(), verify=False), []
+    with envs.SGLANG_DSA_FUSE_TOPK.override(False):
+        served.backends = create_backends(served.runner, 0, selected=True)
     backend = served.backends[Mode.DECODE]
-    backend.use_fused_topk, backend.gathers_slots = False, True
+    capture(served.runner, served.backends, [1])
     served.refresh(Mode.DECODE, [500])
-    monkeypatch.setattr(backend.overlap, "join", lambda: order.append("join"))
+    monkeypatch.setattr(Overlap, "join", lambda _: order.append("join"))
 
     def gather(table, positions, *_, **__):
         order.append("gather")
         return positions
 
-    monkeypatch.setattr("nsa_plugin.serving.dsa.metadata.backend.gather_kv_slots", gather)
+    monkeypatch.setattr("nsa_plugin.serving.dsa.metadata.slots.gather_kv_slots", gather)
     q = torch.zeros(1, 16, 576, dtype=torch.bfloat16, device=served.pool.device)
     named = {"q_rope": q[..., 512:], "topk_indices": served.pool.new_zeros(1, TOP_K)}
     batch = served.batch(Mode.DECODE, [500], 1)

@@ -4,10 +4,9 @@ import pytest
 import torch
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 
-from integration.wiring.served_fast import TOP_K, features, prefilling
-from nsa_plugin import counters
-from nsa_plugin.serving.dsa import costs
-from nsa_plugin.serving.runtime import runtime
+from integration.wiring.served_fast import TOP_K, counted, features, prefilling
+from nsa_plugin.serving import runtime
+from nsa_plugin.serving.dsa.indexer.topk import TopkPrefill
 
 NEW, TOTAL = [1, 7, 11], [300, 7, 75]
 
@@ -27,7 +26,7 @@ def test_the_selection_is_exact_however_stock_slices_it(
     assert picked[19].tolist() == [-1] * TOP_K
     assert indexer.slices == slices
     assert served.verifier.verified_calls == {"top-k": len(slices)}
-    assert counters.BATCHES.counts["top-k", "exact"] == 1
+    assert counted()["top-k exact"] == 1
 
 
 @pytest.mark.parametrize("verify", [False, True])
@@ -35,13 +34,13 @@ def test_long_rows_go_to_a_faster_top_k_of_stocks_unless_they_are_verified(
     verify, start_fast, route, monkeypatch
 ):
     route("gathered")
-    monkeypatch.setattr(costs, "MAX_TOPK_ROW", 299)
+    monkeypatch.setattr(TopkPrefill, "max_tokens", 299)
     served = start_fast(verify=verify)
     leaves_them = "top-k in prefill past 299 tokens" in features()
     assert leaves_them == (not verify and hasattr(stock.Indexer, "_indexer_tp_split"))
-    for total, is_exact in ((299, True), (300, not leaves_them)):
-        with prefilling(served, [5], [total]) as (backend, batch):
-            assert backend.route_of(batch.forward_mode).exact_topk == is_exact
+    for total, is_stocks in ((299, False), (300, leaves_them)):
+        with prefilling(served, [5], [total]):
+            assert ("top-k stock" in counted()) == is_stocks
 
 
 def test_scores_in_graphs_are_sized_by_the_memory_that_the_graphs_left(start_fast, monkeypatch):
@@ -52,8 +51,7 @@ def test_scores_in_graphs_are_sized_by_the_memory_that_the_graphs_left(start_fas
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (6 * 2**30, gpu.total_memory))
     monkeypatch.setattr(stock.Indexer, "_mqa_logits_budget_bytes", {})
     served = start_fast(mem_fraction_static=0.8)
-    for adapter in runtime().adapters.values():
-        adapter.after_capture()
+    runtime.current.finish_start_up()
     monkeypatch.setattr(stock, "get_is_capture_mode", lambda: True)
     budget = served.layer.indexer._get_mqa_logits_budget_bytes(served.pool.device.index)
     assert 0 < budget <= 1.2 * 2**30

@@ -1,6 +1,5 @@
 """Which of a graph's kernels the verifier checks, through SGLang's own graph backend."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +9,7 @@ from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import Ful
 
 from nsa_plugin.serving.stock import invariance
 from nsa_plugin.serving.verifier import graphs, spot_checks
+from nsa_plugin.serving.verifier.checks import Op
 from nsa_plugin.verify.replays import ReplayVerifier
 from nsa_plugin.verify.report import Place
 
@@ -18,7 +18,7 @@ PLACE = Place("decode", 1)
 
 @pytest.fixture
 def graph(every, watcher, monkeypatch, tmp_path):
-    """Return spot checks, and functions that capture and replay one graph."""
+    """Return functions that capture one graph, call a checked kernel in it, and replay it."""
     for module in (graphs, spot_checks):
         monkeypatch.setattr(module, "is_capturing", lambda tensor: True)
     monkeypatch.setattr(watcher, "verifier", ReplayVerifier(every, tmp_path))
@@ -32,8 +32,12 @@ def graph(every, watcher, monkeypatch, tmp_path):
     def capture(forward):
         watcher._capture(lambda *_: forward(), owner, 0)  # stock's own needs a GPU
 
-    checks = spot_checks.SpotChecks(watcher, [0])
-    return SimpleNamespace(checks=checks, capture=capture, replay=replay)
+    def call(op, note, *shared, result):
+        """Have a kernel's `result` checked by `note(*shared, sample)`."""
+        checks.call(Op(op, "result", lambda _, __, *args: note(*args)), PLACE, 0, shared, [result])
+
+    checks = spot_checks.SpotChecks(watcher, lambda: [0])
+    return SimpleNamespace(call=call, capture=capture, replay=replay)
 
 
 @pytest.mark.parametrize(("every", "expected"), [(1, "abcABC" * 8), (2, "abca")])
@@ -46,7 +50,7 @@ def test_the_ops_of_a_sampled_replay_take_turns(expected, graph):
 
     def two_draft_steps():
         for op in "abcABC":
-            graph.checks.add(op.lower(), PLACE, 0, partial(note, op), torch.ones(1))
+            graph.call(op.lower(), note, op, result=torch.ones(1))
 
     graph.capture(two_draft_steps)
     for _ in range(8):
@@ -64,9 +68,26 @@ def test_a_small_sampled_graph_holds_what_others_copy(rows, holds, graph):
         seen.append(sample.data_ptr() == result.data_ptr())
         return []
 
-    graph.capture(lambda: graph.checks.add("op", PLACE, 0, note, result))
+    graph.capture(lambda: graph.call("op", note, result=result))
     graph.replay()
     assert seen == [holds]
+
+
+@pytest.mark.parametrize("every", [1])
+def test_each_half_of_an_overlapped_batch_is_checked_on_its_own_copy(graph):
+    seen = []
+
+    def note(half, sample):
+        seen.append((half, sample.tolist()))
+        return []
+
+    def two_halves():
+        for half in (1, 2):
+            graph.call("op", note, half, result=torch.full((2,), half))
+
+    graph.capture(two_halves)
+    graph.replay()
+    assert seen == [(1, [1, 1]), (2, [2, 2])]
 
 
 def test_a_reference_gets_torchs_own_operators_and_the_model_its_invariant_ones(

@@ -1,14 +1,14 @@
 import pytest
-from nsa_plugin.serving.route import Attention
 
+from nsa_plugin.serving.dsa.batch import Attention
 from nsa_plugin.serving.dsa.costs import (
     Heads,
     Prefill,
-    Ranks,
     fastest_attention,
     splitting_scores_wins,
 )
 from nsa_plugin.serving.gpu import Gpu
+from nsa_plugin.serving.ranks.costs import Ranks
 
 V32, GLM = Heads(16, 192, 128, "bf16"), Heads(8, 256, 256, "FP8")
 GATHERED, MASKED, SPLIT = Attention.GATHERED, Attention.MASKED, Attention.SPLIT

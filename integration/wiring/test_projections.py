@@ -1,4 +1,4 @@
-"""SGLang's own indexer, with our front in place of its steps."""
+"""SGLang's own indexer, with our fused projections in place of its steps."""
 
 import copy
 import importlib
@@ -8,19 +8,22 @@ import pytest
 import torch
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 from sglang.srt.layers.rotary_embedding import base
+from sglang.srt.model_executor import forward_context
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from nsa_plugin.check.arena import expect_close
 from nsa_plugin.check.standin import model_runner
 from nsa_plugin.reference import indexer as reference
-from nsa_plugin.serving.dsa.indexer import front as ours
+from nsa_plugin.serving.dsa.indexer.fused_indexer import FusedIndexer
+from nsa_plugin.serving.dsa.indexer.projections import is_v32s
 from nsa_plugin.serving.stock.release import SGLANG
+from nsa_plugin.serving.verifier.checks import Checks
 
 TOKENS, HIDDEN, RANK = 150, 256, 128
 
 
 @pytest.fixture
-def front(arena, monkeypatch):
+def pair(arena, monkeypatch):
     """Return stock's indexer, a fused copy of it, their inputs and the cache that they write."""
     device = arena.device
     cache = torch.zeros(4, 8448, dtype=torch.uint8, device=device)
@@ -28,7 +31,7 @@ def front(arena, monkeypatch):
         page_size=64, index_page_size=64, get_index_k_with_scale_buffer=lambda layer_id: cache
     )
     monkeypatch.setattr(base, "_is_cuda", True)  # so that RoPE's table is float32 on a CPU too
-    for module in (stock, ours):
+    for module in (stock, forward_context):
         monkeypatch.setattr(module, "get_token_to_kv_pool", lambda: pool)
     with model_runner(cache.int(), device="cuda"), torch.no_grad():
         with device:
@@ -36,10 +39,10 @@ def front(arena, monkeypatch):
         for name, weight in theirs.named_parameters():
             values = arena.normal(*weight.shape).to(device)
             weight.data = values / 4 + 0.7 if "norm" in name else (values / 16).bfloat16()
-        assert ours.is_v32s(theirs)
+        assert is_v32s(theirs)
         fused = copy.copy(theirs)
-        fused.__class__ = ours.FusedIndexer
-        fused.setup(None)
+        fused.__class__ = FusedIndexer
+        fused.setup(Checks())
         x, q_lora = (arena.normal(TOKENS, n).bfloat16().to(device) for n in (HIDDEN, RANK))
         slots = (arena.permutation(192)[:TOKENS] + 64).long().to(device)
         batch = SimpleNamespace(
@@ -49,51 +52,49 @@ def front(arena, monkeypatch):
         yield SimpleNamespace(**locals())
 
 
-def cached_keys(front, tokens=TOKENS):
-    return torch.mul(*reference.read_index_keys(front.cache, front.slots[:tokens]))
+def cached_keys(pair, tokens=TOKENS):
+    return torch.mul(*reference.read_index_keys(pair.cache, pair.slots[:tokens]))
 
 
-def run_fused(front, **named):
-    if front.device.type == "cpu":  # which has no product of bf16 with a float32 result
-        front.fused._gates = lambda x: front.fused.weights_proj(x)[0].float()
-    inputs = (front.x, front.q_lora, front.positions, front.batch, 0, None)
-    return front.fused._fused_q_prepare_and_store(*inputs, **named)
+def run_fused(pair, **named):
+    if pair.device.type == "cpu":  # which has no product of bf16 with a float32 result
+        pair.fused._gates = lambda x: pair.fused.weights_proj(x)[0].float()
+    inputs = (pair.x, pair.q_lora, pair.positions, pair.batch, 0, None)
+    return pair.fused._fused_q_prepare_and_store(*inputs, **named)
 
 
-def test_only_the_real_tokens_of_a_padded_batch_are_prepared(front):
-    codes, weights = run_fused(front, num_tokens=9, enable_dual_stream=False)
-    indexer, table = front.theirs, front.theirs.rotary_emb.cos_sin_cache
+def test_only_the_real_tokens_of_a_padded_batch_are_prepared(pair):
+    codes, weights = run_fused(pair, num_tokens=9, enable_dual_stream=False)
+    indexer, table = pair.theirs, pair.theirs.rotary_emb.cos_sin_cache
     norm = (indexer.k_norm.weight, indexer.k_norm.bias, 1e-6)
-    keys = reference.index_keys(indexer.wk(front.x)[0], *norm, front.positions, table)
-    expect_close("keys", cached_keys(front, 9), keys[:9], 0.05)
-    assert not cached_keys(front)[9:].any()
-    queries = indexer.wq_b(front.q_lora)[0].view(TOKENS, 64, 128)
-    gates = indexer.weights_proj(front.x)[0].double()[..., None] / (64 * 128) ** 0.5
-    expected = reference.rotated(queries, front.positions, table) * gates
+    keys = reference.index_keys(indexer.wk(pair.x)[0], *norm, pair.positions, table)
+    expect_close("keys", cached_keys(pair, 9), keys[:9], 0.05)
+    assert not cached_keys(pair)[9:].any()
+    queries = indexer.wq_b(pair.q_lora)[0].view(TOKENS, 64, 128)
+    gates = indexer.weights_proj(pair.x)[0].double()[..., None] / (64 * 128) ** 0.5
+    expected = reference.rotated(queries, pair.positions, table) * gates
     expect_close("weighted queries", codes.double() * weights, expected[:9], 0.05)
 
 
 @pytest.mark.gpu
-def test_stock_reads_our_keys_and_we_read_stocks(front, captured):
+def test_stock_reads_our_keys_and_we_read_stocks(pair, captured):
     home = (
         "attention.dsa.triton_kernel"
         if str(SGLANG) == "0.5.17"
         else "quantization.act_quant_triton"
     )
     act_quant = importlib.import_module(f"sglang.kernels.ops.{home}").act_quant
-    indexer, results = front.theirs, []
-    query, key, _ = indexer._get_q_k_bf16(
-        front.q_lora, front.x, front.positions, False, front.batch
-    )
+    indexer, results = pair.theirs, []
+    query, key, _ = indexer._get_q_k_bf16(pair.q_lora, pair.x, pair.positions, False, pair.batch)
     codes, scales = act_quant(query, 128, "ue8m0")
-    gates = front.fused._gates(front.x)[..., None]
+    gates = pair.fused._gates(pair.x)[..., None]
     their_queries = (codes, gates * scales / (64 * 128) ** 0.5)
-    indexer._store_index_k_cache(front.batch, 0, key, act_quant=act_quant)
-    their_keys, their_bytes = cached_keys(front), front.cache.clone()
-    graph = captured(lambda: results.append(run_fused(front)))
-    front.cache.zero_()
+    indexer._store_index_k_cache(pair.batch, 0, key, act_quant=act_quant)
+    their_keys, their_bytes = cached_keys(pair), pair.cache.clone()
+    graph = captured(lambda: results.append(run_fused(pair)))
+    pair.cache.zero_()
     graph.replay()
-    our_queries, our_keys = results[-1], cached_keys(front)
+    our_queries, our_keys = results[-1], cached_keys(pair)
 
     def scores(queries, keys):
         return ((queries[0].double() @ keys.T).relu() * queries[1]).sum(1)
@@ -101,6 +102,6 @@ def test_stock_reads_our_keys_and_we_read_stocks(front, captured):
     expected = scores(their_queries, their_keys)
     expect_close("stock's queries on our keys", scores(their_queries, our_keys), expected, 0.02)
     expect_close("our queries on stock's keys", scores(our_queries, their_keys), expected, 0.02)
-    same = (front.cache == their_bytes)[1:].double().mean()
+    same = (pair.cache == their_bytes)[1:].double().mean()
     print(f"{same:.2%} of the cache's bytes equal stock's")
     assert same > 0.98
