@@ -63,6 +63,10 @@ def _many_heads(launch: Launch) -> str | None:
 class WindowAttention(Feature[V4Model]):
     conflicts = (_many_heads,)
 
+    def obstacle(self) -> str | None:
+        self._sinks = self.model.sinks  # if stock's fields have moved, this fails before `install`
+        return None
+
     def warm_up(self) -> None:
         for heads in gathered.head_shares(self.model.heads):
             window.load(heads, self.model.device)
@@ -70,7 +74,6 @@ class WindowAttention(Feature[V4Model]):
     def install(self) -> None:
         self._has_rings = has_rings(self.model.backend.token_to_kv_pool)
         self._checks = Checks() if self._has_rings else self.model.checks
-        self._sinks = self.model.sinks
 
     def reports(self) -> list[Report]:
         reports = super().reports()
@@ -163,7 +166,7 @@ class WindowPrefill(WindowAttention):
     def obstacle(self) -> str | None:
         if getattr(self.model.backend, "is_dsv41", False) and not WORKSPACE.exists():
             return "this SGLang's top-k for V4.1 may not write slots in prefill"
-        return None
+        return super().obstacle()
 
     def warm_up(self) -> None:
         super().warm_up()

@@ -47,12 +47,17 @@ class Compressor(Feature[V4Model]):
         stock.RAGGED_VERIFY,
     )
 
+    def obstacle(self) -> str | None:
+        """If stock's field has moved, this fails before `install`."""
+        self._has_fp4_keys = self.model.backend.enable_deepseek_v4_fp4_indexer
+        return None
+
     def install(self) -> None:
         model = self.model
         self._max_prefill = math.inf if model.deterministic else MAX_PREFILL
         self._online, self._is_ragged = ONLINE_COMPRESSION(model.launch), stock.RAGGED_VERIFY()
         self._has_run = False
-        fp4 = stock.foreign_store({"use_fp4_indexer": model.backend.enable_deepseek_v4_fp4_indexer})
+        fp4 = stock.foreign_store({"use_fp4_indexer": self._has_fp4_keys})
         self._lacking = [variant for variant in (fp4, self._online) if variant]
         """The variants in use that our kernel lacks, as far as they are known by now."""
 

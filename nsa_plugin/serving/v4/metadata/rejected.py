@@ -35,10 +35,14 @@ class RejectedDrafts(Feature[V4Model]):
         runner: Any = self.model.runner
         return runner.spec_algorithm.is_eagle() and bool(self._pools())
 
-    def install(self) -> None:
+    def obstacle(self) -> str | None:
+        """If stock's fields have moved, this fails before `install`."""
         pools = self._pools()
         self._states = [pool.kv_score_buffer.kv_score for pool in pools]
         self._ring_size, self._checked = pools[0].ring_size, 0
+        return None
+
+    def install(self) -> None:
         self._clear = PreparedClear(self._states, self._ring_size)
         changes.wrap_on(self.model.backend.token_to_kv_pool, _CLEAR, self._after_verify)
 
