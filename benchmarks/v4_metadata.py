@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from nsa_plugin.serving.v4.adapter import V4Adapter
 
 from benchmarks.timing import gpu_us, host_us
-from nsa_plugin.check.standin import model_runner
+from nsa_plugin.serving import runtime
+from nsa_plugin.serving.families import family_of
 from nsa_plugin.settings import Settings
-from tests.support.standin_v4 import GraphRunner, create_backends, v4_runner
+from tests.support.standin_v4 import GraphRunner, base_runner, create_backends, v4_runner
 
 RATIOS = (4, *[128] * 20)
 """Layers at ratio 4 share all of their metadata, so one stands for Flash's 21."""
@@ -42,21 +42,21 @@ def measure(batch, steps, live=8192, context=2**20):
     lengths = torch.randint(live - 100, live + 100, (batch,), device="cuda")
     requests, accepted = torch.randperm(batch, device="cuda") + 1, torch.ones_like(lengths).int()
     row, on_host = {"batch": batch, "steps": steps, "live": live, "context": context}, []
-    drafts, algorithm = (steps + 1, "EAGLE") if steps else (None, None)
-    flags = {"attention_backend": "dsv4", "speculative_algorithm": algorithm}
-    with model_runner(table, drafts, **flags) as base:
-        for name in ("stock", "plugin"):
-            settings = replace(Settings.from_env(), fast=frozenset(["metadata"]))
-            adapter = V4Adapter(settings, None, selected=name == "plugin")
+    settings = replace(Settings.from_env(), fast=frozenset(["metadata"]))
+    with base_runner(table, steps) as base:
+        for name, selected in (("stock", False), ("plugin", True)):
             target, draft = v4_runner(base, RATIOS, mapping), v4_runner(base, (0,), mapping)
+            family = family_of(target.model_config)
+            runtime.current = runtime.Runtime(family, settings, None, selected)
             calls = []
-            for mode, backend in create_backends(target, draft, steps, adapter).items():
+            for mode, backend in create_backends(target, draft, steps, selected).items():
                 runner = GraphRunner(backend, mode, [batch])
                 slots = mapping[: batch * runner.new_slots]
                 calls.append((runner, runner.load(batch, lengths, requests, slots)))
-            assert adapter.is_fast() == (name == "plugin")
+            active = {report.feature for report in runtime.current.reports() if report.active}
+            assert ("fused replay metadata" in active) == selected
             clear = target.token_to_kv_pool.clear_unaccepted_c128_draft_states
-            clear = partial(clear, requests, lengths, accepted, drafts) if steps else tuple
+            clear = partial(clear, requests, lengths, accepted, steps + 1) if steps else tuple
             row[f"{name}_gpu_us"] = gpu_us(partial(whole_round, calls, clear), calls=5)
             on_host.append(partial(outside_graphs, calls, clear))
         row["stock_host_us"], row["plugin_host_us"] = host_us(*on_host, repeats=15)

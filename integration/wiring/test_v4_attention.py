@@ -2,24 +2,28 @@
 
 import contextlib
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
-from nsa_plugin.serving.route import WORK, Work
-from sglang.srt.layers.attention.deepseek_v4_backend import DSV4AttnMetadata, DSV4Metadata
+from sglang.srt.layers.attention.deepseek_v4_backend import (
+    DeepseekV4AttnBackend,
+    DSV4AttnMetadata,
+    DSV4Metadata,
+)
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
     enable_breakable_cuda_graph,
 )
-from sglang.srt.models import deepseek_v4 as stock_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from integration.wiring.recorded_graph import attend_in_break
 from integration.wiring.served_v4 import RATIOS, SCALE, reasons
 from nsa_plugin import VerificationError, counters
 from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import window as reference
-from nsa_plugin.serving.v4 import attention, costs, graphs, route
-from nsa_plugin.settings import FAST_PARTS
+from nsa_plugin.serving.v4 import attention, costs
+from nsa_plugin.settings import FAST_SWITCHES
 
 ROWS, HEADS, PADDED_HEADS, LENGTHS = 3, 2, 64, [5, 64, 1]
 TABLES = {
@@ -28,6 +32,17 @@ TABLES = {
     128: ("c128_page_indices", "c128_topk_lengths_clamp1"),
 }
 PAGE_SIZES = {0: 256, 4: 64, 128: 2}
+V41_RATIOS, IN_GRAPHS = (0, 2, 1), "attention in prefill graphs"
+
+
+def begin_batch(backend, mode, tables, total=300):
+    """Begin a batch of one request, for which stock would build `tables`."""
+    batch = SimpleNamespace(forward_mode=mode, batch_size=1, seq_lens_cpu=torch.tensor([total]))
+    batch.extend_seq_lens_cpu = [len(tables.swa_page_indices)]
+    metadata = DSV4Metadata(tables, None)
+    with patch.object(DeepseekV4AttnBackend, "_build_forward_metadata", return_value=metadata):
+        backend.forward_metadata = backend._build_forward_metadata(batch)
+    return batch
 
 
 def attend(served, ratio, arena, mode=ForwardMode.DECODE, forward=None):
@@ -46,15 +61,10 @@ def attend(served, ratio, arena, mode=ForwardMode.DECODE, forward=None):
             selected[row].append(reference.read_tokens(cache, page_size, slots[row, :length]))
         values = slots.int(), slots.new_tensor(LENGTHS).int()
         vars(tables).update(zip(TABLES[own], values, strict=True))
-    served.backend.forward_metadata = SimpleNamespace(core_attn_metadata=tables)
-    WORK.put(served.backend, Work(is_graph=False))
+    batch = begin_batch(served.backend, mode, tables)
 
     q = arena.normal(ROWS + 1, PADDED_HEADS, 512).bfloat16().to(arena.device)
     q[:, HEADS:], sinks = torch.nan, arena.normal(PADDED_HEADS).to(arena.device)
-    batch = SimpleNamespace(forward_mode=mode, batch_size=1, seq_lens_cpu=torch.tensor([300]))
-    batch.extend_seq_lens_cpu = [ROWS]
-    if fast := route.FAST.of(served.runner):
-        route.ROUTE.put(served.backend, route.make_route(batch, fast))
     named = {"layer": layer, "forward_batch": batch, "compress_ratio": ratio, "attn_sink": sinks}
     out = (forward or served.backend.forward)(q=q, k=q, v=q, **named, save_kv_cache=False)
     expected = torch.zeros(ROWS + 1, HEADS, 512, dtype=torch.float64, device=arena.device)
@@ -72,15 +82,15 @@ def test_a_layer_attends_to_both_caches_with_its_own_heads(
     mode, kernel, ratio, start_v4, arena, watcher, monkeypatch
 ):
     monkeypatch.setattr(costs, "MIN_UNION_ROWS", ROWS)
-    out, expected = attend(start_v4(FAST_PARTS), ratio, arena, mode)
+    out, expected = attend(start_v4(FAST_SWITCHES), ratio, arena, mode)
     expect_close("out", out[:ROWS], expected[:ROWS], 7e-3)
     assert not out[ROWS:].any()
     assert counters.BATCHES.counts == {("attention", kernel): 1}
     assert watcher.verifier.verified_calls == {f"{kernel} attention": 1}
 
 
-def test_in_a_graphs_pause_the_result_has_the_padded_heads(start_v4, arena):
-    served = start_v4(FAST_PARTS)
+def test_in_stocks_graph_break_the_result_has_the_padded_heads(start_v4, arena):
+    served = start_v4(FAST_SWITCHES)
     with enable_breakable_cuda_graph():
         out, expected = attend(served, 4, arena, ForwardMode.EXTEND)
     assert out.shape[1] == PADDED_HEADS
@@ -88,40 +98,67 @@ def test_in_a_graphs_pause_the_result_has_the_padded_heads(start_v4, arena):
 
 
 @pytest.mark.sglang("0.5.23")
-def test_v41s_pause_writes_only_its_own_heads(start_v4, arena, monkeypatch):
-    served = start_v4(FAST_PARTS, ratios=(0, 2, 1))
-    assert "--cuda-graph-backend-prefill" in reasons(served)["prefill graphs"]
+@pytest.mark.parametrize("small_rows", [ROWS + 1, ROWS], ids=["small graph", "large graph"])
+def test_v41s_graph_break_writes_only_its_own_heads(small_rows, start_v4, arena, monkeypatch):
+    monkeypatch.setattr(costs, "MAX_CAPTURED_QUERY_ROWS", small_rows)
+    served = start_v4(FAST_SWITCHES, ratios=V41_RATIOS)
+    assert IN_GRAPHS not in reasons(served), "no graph has been captured"
 
-    def pause(q, forward_batch, attn_sink, **_):
+    def in_break(q, forward_batch, attn_sink, **_):
         forward_batch.global_num_token_non_padded_cpu = ROWS - 1
-        context, out = SimpleNamespace(forward_batch=forward_batch), torch.full_like(q, torch.nan)
-        monkeypatch.setattr(graphs, "get_attn_backend", lambda: served.backend)
-        monkeypatch.setattr(graphs, "get_tc_piecewise_forward_context", lambda: context)
-        with enable_breakable_cuda_graph():
-            stock_model.bcg_deepseek_v4_attention_with_output(q, q, out, 0, 0, attn_sink, False)
+        out = torch.full_like(q, torch.nan)
+        attend_in_break(served.backend, forward_batch, q, out, 0, 0, attn_sink)
         return out
 
-    out, expected = attend(served, 0, arena, ForwardMode.EXTEND, pause)
+    out, expected = attend(served, 0, arena, ForwardMode.EXTEND, in_break)
     expected[ROWS - 1] = 0  # it has tables, but stock counts it as padding
     expect_close("out", out[:, :HEADS], expected, 7e-3)
-    assert out[:, HEADS:].isnan().all() and not reasons(served)["prefill graphs"]
+    assert out[:, HEADS:].isnan().all() and not reasons(served)[IN_GRAPHS]
+
+
+class OperatorNames(TorchDispatchMode):
+    """Notes operators, and runs none. Stock's break is one, and has no form for the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names.append(operator.name())
 
 
 def add_rings(runner):
     runner.token_to_kv_pool.request_window = MagicMock()
 
 
+ENCODER_REPLAY = {"edit": add_rings, "enable_encoder_swa_bounded_replay": True}
+
+
 @pytest.mark.sglang("0.5.23")
-def test_encoder_replay_keeps_stocks_pause_which_saves_the_windows(start_v4):
-    served = start_v4(FAST_PARTS, ratios=(0, 2, 1), edit=add_rings)
-    assert "encoder replay" in reasons(served)["prefill graphs"]
-    assert graphs._GRAPHS.of(served.runner) is None and not reasons(served)["prefill attention"]
+def test_encoder_replay_keeps_stocks_graph_break_which_saves_the_windows(start_v4):
+    start_v4(FAST_SWITCHES, ratios=V41_RATIOS)  # another model has put our break in place
+    served = start_v4(FAST_SWITCHES, ratios=V41_RATIOS, **ENCODER_REPLAY)
+    assert "encoder replay" in reasons(served)[IN_GRAPHS]
+    assert not reasons(served)["prefill attention"]
+    batch, q = SimpleNamespace(forward_mode=ForwardMode.EXTEND), torch.ones(1, PADDED_HEADS, 512)
+    with OperatorNames() as operators:
+        attend_in_break(served.backend, batch, q, q, 0, 0, q)
+    assert operators.names == ["sglang::deepseek_v4_attention_with_output"]
 
 
 @pytest.mark.sglang("1.0.1")
-@pytest.mark.parametrize("edit", [None, add_rings], ids=["our pause", "stock's pause"])
-def test_v41s_compressor_gets_a_slot_for_each_live_row(edit, start_v4, monkeypatch):
-    served, given = start_v4(FAST_PARTS, ratios=(0, 2, 1), edit=edit), []
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fast": FAST_SWITCHES},
+        {"fast": FAST_SWITCHES, **ENCODER_REPLAY},
+        {"fast": ["decode"]},
+        {"fast": []},
+    ],
+    ids=["our break", "stock's break", "only decode", "no fast path"],
+)
+def test_v41s_compressor_gets_a_slot_for_each_live_row(options, start_v4, monkeypatch):
+    served, given = start_v4(ratios=V41_RATIOS, **options), []
     backend = served.backend
     assert not reasons(served)["padding in prefill graphs"]
     kernel = "sglang.kernels.ops.attention.dsv4.low_ratio_compress.c1_decode_norm_rope_store"
@@ -148,26 +185,22 @@ def test_the_verifier_finds_one_wrong_slot_or_sink(fault, start_v4, arena, monke
 
     monkeypatch.setattr(attention, "window_sparse_attention", wrong)
     with pytest.raises(VerificationError, match=r"layer 1 attention\[row 0, column [01]\]"):
-        attend(start_v4(FAST_PARTS), 4, arena)
+        attend(start_v4(FAST_SWITCHES), 4, arena)
 
 
 @pytest.mark.parametrize(
     ("flags", "left", "cause"),
     [
-        ({"fast": []}, "attention, the indexer and their metadata", "NSA_PLUGIN_FAST is off"),
+        ({"fast": []}, "decode attention", "NSA_PLUGIN_FAST is off"),
         ({"fast": ["prefill"]}, "decode attention", "does not list decode"),
         ({"heads": 64}, "decode attention", "64 heads"),
-        (
-            {"edit": lambda r: vars(r).update(hisparse_coordinator=1)},
-            "decode attention",
-            "HiSparse",
-        ),
+        ({"enable_hisparse": True}, "decode attention", "HiSparse"),
     ],
 )
 def test_what_is_left_to_stock_is_named_and_reaches_it(
     flags, left, cause, start_v4, arena, monkeypatch
 ):
-    served, reached = start_v4(**{"fast": FAST_PARTS} | flags), []
+    served, reached = start_v4(**{"fast": FAST_SWITCHES} | flags), []
     assert cause in reasons(served)[left]
 
     def stocks_next_step(self, ratio):
@@ -184,8 +217,16 @@ def test_what_is_left_to_stock_is_named_and_reaches_it(
     ("heads", "total", "union"),
     [(16, 8192, {0, 2, 4, 128}), (8, 16384, {0, 4, 128}), (16, 131072, {0, 128})],
 )
-def test_bands_are_for_ratios_whose_rows_share_tokens(heads, total, union, start_v4):
-    lengths = {"extend_seq_lens_cpu": [8192], "seq_lens_cpu": torch.tensor([total])}
-    batch = SimpleNamespace(forward_mode=ForwardMode.EXTEND, batch_size=1, **lengths)
-    fast = route.FAST.of(start_v4(FAST_PARTS, heads).runner)
-    assert route.make_route(batch, fast).union == union
+def test_unions_are_for_ratios_whose_rows_share_tokens(heads, total, union, start_v4, monkeypatch):
+    served, kernels, ratios = start_v4(FAST_SWITCHES, heads, verify=False), [], (0, 1, 2, 4, 128)
+    for name in ("window_prefill_attention", "window_sparse_attention"):
+        monkeypatch.setattr(attention, name, lambda *_, name=name, **__: kernels.append(name))
+    q, tables = torch.empty(costs.MIN_UNION_ROWS, heads, 512), object.__new__(DSV4AttnMetadata)
+    names = [name for pair in TABLES.values() for name in pair]
+    names += [name.replace("c4", low) for name in TABLES[4] for low in ("c1", "c2")]
+    vars(tables).update(dict.fromkeys(names, q[:, 0]))
+    batch = begin_batch(served.backend, ForwardMode.EXTEND, tables, total)
+    for ratio in ratios:
+        served.backend.forward(q, q, q, served.layers[1], batch, ratio, False, q[0, :, 0])
+    served_by = zip(ratios, kernels, strict=True)
+    assert {ratio for ratio, name in served_by if name == "window_prefill_attention"} == union

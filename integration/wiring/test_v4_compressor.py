@@ -1,5 +1,6 @@
-"""Which of DeepSeek-V4's steps reach our compressor from stock's, and what the adapter says."""
+"""Which of DeepSeek-V4's steps reach our compressor from stock's, and what the status says."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -11,9 +12,17 @@ from sglang.srt.layers.attention.dsv4.compressor import Compressor
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from integration.wiring.served_v4 import RATIOS, reasons
-from nsa_plugin.serving.v4 import backend as v4
+from integration.wiring.test_v4_attention import ROWS, attend, begin_batch
+from nsa_plugin.check.arena import expect_close
+from nsa_plugin.serving.v4 import compressor as ours
+from nsa_plugin.settings import FAST_SWITCHES
 
 CONFIG = SimpleNamespace(hidden_size=16, qk_rope_head_dim=64, rms_norm_eps=1e-6)
+
+
+def class_with(method):
+    """Return the class from which stock's backend gets a method."""
+    return next(each for each in DeepseekV4AttnBackend.__mro__ if method in vars(each))
 
 
 @pytest.fixture
@@ -27,9 +36,10 @@ def calls(monkeypatch):
     def by_us(kv_score, state, groups, writes, ape, gain, freqs_cis, out_loc, cache, **named):
         calls.append(("ours", locals() | named))
 
-    by_stock.__wrapped__ = DeepseekV4AttnBackend._forward_compress_all_in_one  # for its seam
-    monkeypatch.setattr(DeepseekV4AttnBackend, "_forward_compress_all_in_one", by_stock)
-    monkeypatch.setattr(v4, "compress_into_cache", by_us)
+    name = "_forward_compress_all_in_one"
+    by_stock.__wrapped__ = getattr(DeepseekV4AttnBackend, name)  # for its seam
+    monkeypatch.setattr(class_with(name), name, by_stock)
+    monkeypatch.setattr(ours, "compress_into_cache", by_us)
     return calls
 
 
@@ -41,11 +51,11 @@ def compress(served, ratio, tokens=1, in_indexer=False, mode=ForwardMode.EXTEND)
     compressor.compute_kv_score = lambda x, batch: torch.empty(1, width).expand(tokens, -1)
     rows = torch.zeros(1, 16, dtype=torch.uint8)
     plan = dsv4.CompressorPrefillPlan(ratio, rows, rows[:, :8])
+    batch = begin_batch(served.backend, mode, SimpleNamespace(swa_page_indices=range(tokens)))
     served.backend.forward_metadata = SimpleNamespace(
         **{f"c{ratio}_compress_metadata": plan},
         core_metadata=SimpleNamespace(**{f"c{ratio}_out_loc": torch.zeros(tokens).long()}),
     )
-    batch = SimpleNamespace(forward_mode=mode, batch_size=1)
     served.backend.forward_core_compressor(None, batch, compressor.layer_id, compressor)
 
 
@@ -63,13 +73,49 @@ def test_a_step_reaches_our_compressor_with_its_layers_cache(
     read = pool.get_index_k_with_scale_buffer if in_indexer else pool.get_extra_key_buffer
     assert (who, call["ratio"], call["page_size"]) == ("ours", ratio, page_size)
     assert call["cache"].data_ptr() == read(RATIOS.index(ratio)).data_ptr()
-    assert type(served.backend).__name__ == "PluginV4Backend"
+    assert served.runtime.status()["batches"] == {"compressor fused": 1}
     assert [name for name, reason in reasons(served).items() if not reason] == ["fused compressor"]
 
 
 def test_a_long_step_at_ratio_128_goes_to_stock(start_v4, calls):
-    compress(start_v4(), 128, 8193)
+    served = start_v4()
+    compress(served, 128, 8193)
     assert [who for who, _ in calls] == ["stock"]
+    assert served.runtime.status()["batches"] == {"compressor stock": 1}
+
+
+def test_a_prefill_graphs_replay_counts_the_compressor_that_it_captured(
+    start_v4, v4_prefill, calls
+):
+    served = start_v4(FAST_SWITCHES)
+    prefill, backend = v4_prefill(served), served.backend
+    batch = prefill.batch([4], [4])
+    captured = backend.init_forward_metadata_for_breakable_cuda_graph_capture(batch)
+    compress(served, 4)
+    before = served.runtime.status()["batches"]["compressor fused"]
+    backend.prepare_forward_metadata_for_breakable_cuda_graph_replay(captured, batch)
+    assert served.runtime.status()["batches"] == {"compressor fused": before + 1}
+
+
+def test_without_its_seam_only_the_compressor_is_left_to_stock(
+    start_v4, v4_prefill, calls, arena, monkeypatch
+):
+    whole, name = reasons(start_v4(FAST_SWITCHES)), "_get_paged_compress_metadata"
+    monkeypatch.delattr(class_with(name), name)
+    served = start_v4(FAST_SWITCHES)
+    changed = {key: reason for key, reason in reasons(served).items() if whole[key] != reason}
+    assert changed.keys() == {"fused compressor"}
+    assert "has no" in changed["fused compressor"] and name in changed["fused compressor"]
+
+    compress(served, 4)
+    assert [who for who, _ in calls] == ["stock"]
+    out, expected = attend(served, 4, arena)
+    expect_close("out", out[:ROWS], expected[:ROWS], 7e-3)
+    prefill = v4_prefill(served)
+    batch = prefill.batch([3], [2055])
+    assert torch.equal(prefill.select(batch), prefill.expected(batch))
+    counted = {"compressor stock": 1, "attention gathered": 1, "top-k exact": 1}
+    assert served.runtime.status()["batches"] == counted
 
 
 @pytest.mark.parametrize("variant", ["use_fp4_indexer", "bf16_store", "fp8_2buff"])
@@ -83,9 +129,9 @@ def test_cache_formats_that_we_do_not_write_go_to_stock(variant, start_v4, calls
 
 
 def test_online_compression_goes_to_stock(start_v4, calls):
-    served = start_v4()
-    with envs.SGLANG_OPT_USE_ONLINE_COMPRESS.override(True):
-        served.backend.setup(None)
+    with contextlib.ExitStack() as stack:  # stock's pool is built without the variable
+        online = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.override(True)
+        served = start_v4(edit=lambda runner: stack.enter_context(online))
     compress(served, 128)
     assert [who for who, _ in calls] == ["stock"]
     assert reasons(served)["online ratio-128 compression"]
@@ -93,7 +139,8 @@ def test_online_compression_goes_to_stock(start_v4, calls):
 
 def test_with_v41s_ratios_no_compressor_is_active(start_v4):
     left = reasons(start_v4(ratios=(0, 1, 2, 0)))
-    assert all(left.values()) and {"ratio 1", "ratio 2"} <= left.keys()
+    assert "ratios 1 and 2" in left["the compressor"]
+    assert {name for name, reason in left.items() if not reason} <= {"padding in prefill graphs"}
 
 
 @pytest.mark.parametrize(("mode", "is_disjoint"), [("static", True), ("compact", False)])

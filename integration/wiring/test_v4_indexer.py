@@ -1,27 +1,26 @@
-"""V4's selection in prefill, eagerly and through the pauses of a graph, and its top-k in decode."""
+"""V4's selection in prefill, outside graphs, and its top-k in decode."""
 
+import gc
 import os
-from importlib.metadata import version
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
 from sglang.srt.layers.attention.dsv4 import indexer as stock_indexer
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
-    enable_breakable_cuda_graph,
-)
 from sglang.srt.models import deepseek_v4 as stock_model
 
-from integration.wiring.served_v4 import SCALE, TOP_K, reasons
-from nsa_plugin import CacheRows, VerificationError, counters
-from nsa_plugin.check.arena import expect_close
+from integration.wiring.served_v4 import TOP_K, reasons
+from integration.wiring.test_v4_attention import begin_batch
+from nsa_plugin import VerificationError, counters
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
-from nsa_plugin.reference import select, window
+from nsa_plugin.reference import select
+from nsa_plugin.serving.selection import topk
 from nsa_plugin.serving.stock import flags
-from nsa_plugin.serving.v4 import costs, graphs
-from nsa_plugin.serving.v4.indexer import rows, selection
-from nsa_plugin.settings import FAST_PARTS
+from nsa_plugin.serving.v4.indexer import rows
+from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
+from nsa_plugin.settings import FAST_SWITCHES
 
 MIXED = [1, 3, 9], [2501, 3, 2055]
 """New and total tokens: one row on a long prefix, a request with no key, one at top-k's edge."""
@@ -30,7 +29,7 @@ DETERMINISTIC = "--attention-backend nsa_plugin --enable-deterministic-inference
 
 
 def test_rows_select_their_own_requests_best_keys(start_v4, v4_prefill, watcher):
-    prefill = v4_prefill(start_v4(FAST_PARTS))
+    prefill = v4_prefill(start_v4(FAST_SWITCHES))
     for lengths in (MIXED, SHORT):
         batch = prefill.batch(*lengths)
         assert torch.equal(prefill.select(batch), prefill.expected(batch))
@@ -43,7 +42,7 @@ def test_rows_select_their_own_requests_best_keys(start_v4, v4_prefill, watcher)
 def test_keys_and_scores_stay_within_their_bounds(start_v4, v4_prefill, monkeypatch):
     monkeypatch.setattr(rows, "KEY_BYTES", 600 * 132)
     monkeypatch.setattr(rows, "SCORE_BYTES", 4 * 768 * 4)
-    prefill = v4_prefill(start_v4(FAST_PARTS))
+    prefill = v4_prefill(start_v4(FAST_SWITCHES))
     batch = prefill.batch(*MIXED)
     assert torch.equal(prefill.select(batch), prefill.expected(batch))
     assert prefill.slices == [(1, 625), *[(4, 513)] * 3]
@@ -55,9 +54,9 @@ def test_long_rows_go_to_stocks_top_k_unless_they_are_verified(start_v4, v4_pref
         assert torch.equal(plan, lengths)
         out.copy_(select.select_topk(scores, lengths, TOP_K, page_table=page_tables))
 
-    monkeypatch.setattr(costs, "MAX_TOPK_REQUEST", 2500)
+    monkeypatch.setattr(PrefillSelection, "max_tokens", 2500)
     monkeypatch.setattr(rows, "SCORE_BYTES", 4 * 768 * 4)
-    verified, unverified = start_v4(FAST_PARTS), start_v4(FAST_PARTS, verify=False)
+    verified, unverified = start_v4(FAST_SWITCHES), start_v4(FAST_SWITCHES, verify=False)
     monkeypatch.setattr(stock_indexer, "topk_transform_paged_v2", in_torch)
     monkeypatch.setattr(stock_indexer, "plan_topk_v2", torch.clone)
     for served, whose in ((verified, "exact"), (unverified, "stock")):
@@ -65,6 +64,18 @@ def test_long_rows_go_to_stocks_top_k_unless_they_are_verified(start_v4, v4_pref
         batch = prefill.batch(*MIXED)
         assert torch.equal(prefill.select(batch), prefill.expected(batch))
         assert counters.BATCHES.counts["top-k", whose] == 1
+
+
+def test_a_batchs_page_table_is_freed_when_the_next_begins(start_v4, v4_prefill, request):
+    """SGLang can turn the garbage collector off, and a cycle would then keep GPU memory."""
+    prefill = v4_prefill(start_v4(FAST_SWITCHES, verify=False))
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    prefill.select(prefill.batch([1], [2100]))
+    table = weakref.ref(prefill.backend.forward_metadata.core_attn_metadata.page_table)
+    assert table() is not None
+    prefill.backend.init_forward_metadata(prefill.batch([1], [1]))
+    assert table() is None
 
 
 def test_4096_rows_on_400_000_tokens_take_under_half_a_gibibyte():
@@ -79,62 +90,28 @@ def test_the_verifier_finds_one_wrong_slot(start_v4, v4_prefill, monkeypatch):
     def wrong(out, usual_length, **arguments):
         out.copy_(select.select_topk(**arguments))
         out[4, 7] += 1
+        return out
 
-    monkeypatch.setattr(selection, "select_topk", wrong)
-    prefill = v4_prefill(start_v4(FAST_PARTS))
+    monkeypatch.setattr(topk, "select_topk", wrong)
+    prefill = v4_prefill(start_v4(FAST_SWITCHES))
     with pytest.raises(VerificationError, match=r"layer 1 top-k\[row 4, column 7\]"):
         prefill.select(prefill.batch(*MIXED))
-
-
-def test_a_graph_selects_and_attends_in_one_pause_on_tables_of_live_width(
-    start_v4, v4_prefill, arena, monkeypatch
-):
-    served = start_v4(FAST_PARTS)
-    prefill, backend = v4_prefill(served), served.backend
-    pool, context = backend.token_to_kv_pool, SimpleNamespace()
-    monkeypatch.setattr(graphs, "get_attn_backend", lambda: backend)
-    monkeypatch.setattr(graphs, "get_tc_piecewise_forward_context", lambda: context)
-    cache, every_slot = pool.get_extra_key_buffer(1), torch.arange(2048, device=arena.device)
-    window.write_tokens(cache, 64, every_slot, arena.normal(2048, 512).to(arena.device))
-    assert "none was captured" in reasons(served)["prefill graphs"]
-
-    capture = backend.init_forward_metadata_for_breakable_cuda_graph_capture
-    captured = {size: capture(prefill.batch([size], [size])) for size in (16, 24)}
-    for size, lengths, pages in ((16, MIXED, 10), (16, SHORT, 2), (24, MIXED, 10)):
-        batch = context.forward_batch = prefill.batch(*lengths, padded=size)
-        backend.prepare_forward_metadata_for_breakable_cuda_graph_replay(captured[size], batch)
-        q = arena.normal(size, 64, 512).bfloat16().to(arena.device)
-        out, sinks, real = torch.full_like(q, torch.nan), q.new_zeros(64).float(), sum(lengths[0])
-        batch.global_num_token_non_padded_cpu = batch.num_token_non_padded_cpu = real
-        with enable_breakable_cuda_graph():
-            prefill.slices.clear()
-            prefill.index(batch)
-            assert not prefill.slices, "what a graph captures must not follow the lengths"
-            stock_model.bcg_deepseek_v4_attention_with_output(q, q, out, 1, 4, sinks, False)
-        tables, slots = captured[size].core_attn_metadata, prefill.expected(batch)
-        assert torch.equal(prefill.selected(batch), slots) and tables.page_table.shape[1] == pages
-        recent = tables.swa_page_indices[:real], tables.swa_topk_lengths[:real]
-        caches = (
-            CacheRows(pool.get_swa_key_buffer_radix(1), 256, *recent),
-            CacheRows(cache, 64, slots, None),
-        )
-        expected = window.window_sparse_attention(q[:real, :2], *caches, sinks[:2], SCALE)
-        expect_close("out", out[:real, :2], expected, 7e-3)
-        assert not out[real:, :2].any()
-    assert captured[16].core_attn_metadata.page_table is None
-    assert not reasons(served)["prefill graphs"]
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"fast": ["indexer"]}, "needs positions"),
-        ({"ratios": (0, 2, 1)}, "V4.1"),
+        ({"fast": ["indexer"]}, "it needs attention in prefill graphs"),
         ({"enable_return_indexer_topk": True}, "--enable-return-indexer-topk"),
     ],
 )
 def test_a_selection_that_is_left_to_stock_is_named(options, cause, start_v4):
-    assert cause in reasons(start_v4(**{"fast": FAST_PARTS} | options))["exact top-k in prefill"]
+    assert cause in reasons(start_v4(**{"fast": FAST_SWITCHES} | options))["exact top-k in prefill"]
+
+
+def test_v41s_indexer_is_named_as_stocks(start_v4):
+    left = reasons(start_v4(FAST_SWITCHES, ratios=(0, 2, 1)))
+    assert "V4.1" in left["the indexer"] and "exact top-k in prefill" not in left
 
 
 @pytest.mark.sglang("0.5.23")
@@ -157,10 +134,10 @@ def test_deterministic_decode_has_our_top_k_in_stocks_indexer(
     tables = SimpleNamespace(
         positions=lengths * 4, c4_sparse_page_indices=out, c4_sparse_raw_indices=None
     )
+    batch = begin_batch(served.backend, ForwardMode.DECODE, SimpleNamespace(swa_page_indices=out))
     served.backend.forward_metadata = SimpleNamespace(indexer_metadata=plans, core_metadata=tables)
     served.indexer.use_fp4_indexer = False
     served.indexer.compute_q = lambda *_: (torch.zeros(2, 2, 128), torch.zeros(2, 2, 1))
-    batch = SimpleNamespace(forward_mode=ForwardMode.DECODE, batch_size=2)
     served.indexer(scores, scores, batch, served.backend, skip_compressor=True)
     assert torch.equal(out, select.select_topk(scores, lengths, TOP_K, page_table=pages))
     assert watcher.verifier.verified_calls == {"top-k": 1}
@@ -177,42 +154,3 @@ def test_deterministic_inference_chooses_an_invariant_mhc_or_says_what_varies(re
     os.environ["SGLANG_OPT_FUSE_MHC_POST_PRE"] = "1"
     with pytest.raises(ValueError, match=r"cannot honour .*SGLANG_OPT_FUSE_MHC_POST_PRE=0"):
         resolve(DETERMINISTIC, CONFIGS["v4"])
-
-
-@pytest.mark.parametrize(
-    ("fast", "line", "kind"),
-    [
-        ("1", "--tp-size 4", "breakable"),
-        ("0", "--tp-size 4", "disabled"),
-        ("prefill,decode", "--tp-size 4", "disabled"),
-        ("1", "--tp-size 2", "disabled"),
-        ("1", "--tp-size 4 --mem-fraction-static 0.9", "disabled"),
-        ("1", "--tp-size 4 --cuda-graph-backend-prefill disabled", "disabled"),
-        ("1", "--tp-size 4 --enable-memory-saver", "disabled"),
-        ("1", "--tp-size 4 --enable-return-indexer-topk", "disabled"),
-    ],
-)
-def test_prefill_graphs_are_on_where_our_indexer_keeps_them_small(
-    fast, line, kind, resolve, monkeypatch
-):
-    monkeypatch.setattr("nsa_plugin.serving.stock.graphs.is_hopper", lambda device: True)
-    os.environ["NSA_PLUGIN_FAST"] = fast
-    line = f"--attention-backend nsa_plugin --chunked-prefill-size 16384 {line}"
-    server_args = resolve(line, CONFIGS["v4"] | {"num_attention_heads": 64})
-    found = flags.resolved(server_args).cuda_graph_config.prefill
-    assert found.backend == kind
-    assert kind == "disabled" or found.max_bs == max(found.bs) <= 8192
-
-
-@pytest.mark.sglang("0.5.23")
-@pytest.mark.parametrize("line", ["", "--speculative-algorithm DSPARK"])
-def test_v41_and_dspark_get_graphs_on_the_release_where_they_ran(line, resolve, monkeypatch):
-    monkeypatch.setattr("nsa_plugin.serving.stock.graphs.is_hopper", lambda device: True)
-    os.environ["NSA_PLUGIN_FAST"] = "1"
-    line = f"--attention-backend nsa_plugin --chunked-prefill-size 8192 --tp-size 8 {line}"
-    server_args = resolve(line, CONFIGS["v4.1"] | {"num_attention_heads": 64})
-    found = flags.resolved(server_args).cuda_graph_config.prefill
-    if version("sglang") == "0.5.23":
-        assert found.backend == "disabled"
-    else:
-        assert (found.backend, found.bs) == ("breakable", list(costs.V41_GRAPH_SIZES))

@@ -7,27 +7,28 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from nsa_plugin.serving.v4.adapter import V4Adapter
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention import deepseek_v4_backend as stock
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from integration.wiring.served import start_runtime
 from integration.wiring.served_v4 import reasons
+from integration.wiring.test_v4_attention import ROWS, attend
 from nsa_plugin import Mode, VerificationError, counters
-from nsa_plugin.check.arena import expect_equal
+from nsa_plugin.check.arena import expect_close, expect_equal
 from nsa_plugin.check.cases.metadata import shuffled_pool
 from nsa_plugin.check.cases.v4_metadata import shuffled_mapping
-from nsa_plugin.check.standin import model_runner
+from nsa_plugin.serving import model
 from nsa_plugin.serving.feature import NO_DECODE_GRAPHS
-from nsa_plugin.serving.v4 import model
-from nsa_plugin.serving.v4.metadata.graph import GRAPH
-from nsa_plugin.serving.v4.metadata.rejected import RejectedDrafts
+from nsa_plugin.serving.stock.drafts import steps_of
+from nsa_plugin.serving.v4 import attention
+from nsa_plugin.serving.v4.metadata import rejected
 from nsa_plugin.settings import Settings
 from nsa_plugin.verify.dump import load_dump
 from nsa_plugin.verify.replays import ReplayVerifier
-from tests.support.standin_v4 import GraphRunner, create_backends, v4_runner
+from tests.support.standin_v4 import HEADS, GraphRunner, base_runner, create_backends, v4_runner
 
 NEWER = pytest.mark.sglang("0.5.21")
 METADATA, CLEARING = "fused replay metadata", "clearing rejected drafts"
@@ -44,18 +45,18 @@ def serve(hopper, arena, watcher, monkeypatch, tmp_path):
     mapping = shuffled_mapping(arena, REQUESTS * PAGES + 1).clone()
 
     def serve(steps=0, sizes=(3,), fast=("metadata",), verify=True, edit=None, **flags):
-        drafts = steps + 1 if steps else None
-        flags |= {"speculative_algorithm": "EAGLE" if steps else None}
-        base = stack.enter_context(model_runner(table, drafts, attention_backend="dsv4", **flags))
+        base = stack.enter_context(base_runner(table, steps, **flags))
         target, draft = v4_runner(base, (4, 128, 128), mapping), v4_runner(base, (0,), mapping)
         if edit:
             edit(target), edit(draft)
         settings = Settings(int(verify), True, False, tmp_path, frozenset(fast))
-        adapter = V4Adapter(settings, watcher if verify else None, True)
-        backends = create_backends(target, draft, steps, adapter)
+        runtime = start_runtime(monkeypatch, target, settings, watcher if verify else None)
+        backends = create_backends(target, draft, steps, selected=True)
         graphs = {mode: GraphRunner(each, mode, sizes) for mode, each in backends.items() if sizes}
         pool = target.token_to_kv_pool
-        return SimpleNamespace(adapter=adapter, backends=backends, graphs=graphs, pool=pool)
+        return SimpleNamespace(
+            runtime=runtime, backends=backends, graphs=graphs, pool=pool, draft=draft
+        )
 
     with contextlib.ExitStack() as stack:
         if arena.device.type == "cpu":  # these planners are CUDA, so only a GPU compares them
@@ -110,7 +111,6 @@ def tables(metadata, has_indexer):
 
 def expect_the_same(mode, ours, theirs):
     """Stock does not refresh the last of several draft steps, which never runs."""
-    assert GRAPH.of(ours[0]) and not GRAPH.of(theirs[0])
     for step in range(max(len(ours) - 1, 1)):
         has_indexer = theirs[step].indexer_metadata is not None
         actual, expected = tables(ours[step], has_indexer), tables(theirs[step], has_indexer)
@@ -133,7 +133,7 @@ def test_tables_equal_stocks_and_every_replay_is_verified(steps, serve, watcher)
     kinds = ("draft", "target_verify", "draft_extend") if steps else ("decode",)
     assert watcher.verifier.verified == dict.fromkeys(kinds, len(batches))
     assert counters.BATCHES.counts["metadata", "fused"] == len(batches) * len(kinds)
-    assert reasons(ours)[METADATA] == ""
+    assert reasons(ours)[METADATA] == "" and "is off" in reasons(theirs)[METADATA]
 
 
 @NEWER
@@ -148,6 +148,7 @@ def test_an_idle_rank_gets_stocks_padding(serve, watcher, device):
         watcher.verifier.after_replay()
     expect_the_same(Mode.DECODE, *results)
     assert results[0][0].core_attn_metadata.seq_lens_casual.tolist() == [1, 1]
+    assert counters.BATCHES.counts == {("metadata", "fused"): 1}
 
 
 class Operators(TorchDispatchMode):
@@ -222,12 +223,43 @@ def test_rejected_drafts_are_cleared_as_stock_clears_them(serve, arena, watcher)
     assert reasons(ours)[CLEARING] == "" and CLEARING not in reasons(serve(0, ()))
 
 
-def test_the_verifier_finds_a_draft_that_was_not_cleared(serve, arena, watcher):
-    served = serve(3, ())
-    served.adapter.fast["target"].get(RejectedDrafts)._clear = lambda *_: None
-    reject(served, arena)
+def test_the_verifier_finds_a_draft_that_was_not_cleared(serve, arena, watcher, monkeypatch):
+    monkeypatch.setattr(rejected, "PreparedClear", lambda *_: lambda *_: None)
+    reject(serve(3, ()), arena)
     with pytest.raises(VerificationError, match=r"ratio-128 state 0\[row 1, column 0\]"):
         watcher.verifier.after_replay()
+
+
+def test_each_of_the_drafts_backends_attends_with_our_kernel(serve, arena):
+    served = serve(3, (), fast=["prefill", "decode"])
+    backends = [
+        (served.draft.attn_backend, ForwardMode.EXTEND),
+        (served.backends[Mode.DRAFT_EXTEND], ForwardMode.DRAFT_EXTEND_V2),
+        *((step, ForwardMode.DECODE) for step in steps_of(served.backends[Mode.DECODE])),
+    ]
+    for backend, mode in backends:
+        draft = SimpleNamespace(backend=backend, runner=served.draft, layers=[served.draft.model])
+        out, expected = attend(draft, 0, arena, mode)
+        expect_close("out", out[:ROWS], expected[:ROWS], 7e-3)
+    status = served.runtime.status()
+    assert status["batches"] == {"attention gathered": 5}
+    assert status["backends"].keys() == {"target", "draft_prefill", "draft", "draft_extend"}
+
+
+@pytest.mark.parametrize("fast", [["decode"], pytest.param(["decode", "metadata"], marks=NEWER)])
+def test_the_draft_steps_of_a_graph_count_as_one_batch_in_each_replay(fast, serve, monkeypatch):
+    monkeypatch.setattr(attention, "window_sparse_attention", lambda *_, **__: None)
+    served = serve(3, (), fast, verify=False)
+    backend = served.backends[Mode.DECODE]
+    graphs = GraphRunner(backend, Mode.DECODE, [1])
+    q, batch = torch.zeros(1, HEADS, 512, device=backend.device), graphs.static_batch(1)
+    backend.init_forward_metadata_in_graph(batch)
+    for step in steps_of(backend)[:-1]:  # as the capture runs them
+        step.forward(q, q, q, served.draft.model, batch, 0, False, q[0, :, 0])
+    assert not counters.BATCHES.counts
+    for length in (300, 301):
+        graphs.replay(load(graphs, [length], 1))
+    assert counters.BATCHES.counts["attention", "gathered"] == 2
 
 
 def with_dspark(runner):
@@ -243,7 +275,7 @@ def as_v41(runner):
     [
         ({"fast": ["decode"]}, METADATA, "does not list metadata"),
         pytest.param({}, METADATA, NO_DECODE_GRAPHS, marks=NEWER),
-        pytest.param({"edit": as_v41}, METADATA, "V4.1", marks=NEWER),
+        pytest.param({"edit": as_v41}, METADATA, "ratios 1 and 2", marks=NEWER),
         pytest.param({"enable_two_batch_overlap": True}, METADATA, "two-batch", marks=NEWER),
         pytest.param(
             {"edit": with_dspark, "steps": 3}, f"the draft's {METADATA}", "DSPARK", marks=NEWER
@@ -259,4 +291,4 @@ def test_what_is_left_to_stock_is_named(flags, left, cause, serve):
 
 def test_only_a_release_with_another_layout_is_told_to_upgrade(serve):
     is_older = "present_ratios" not in stock.DSV4AttnMetadata.__dataclass_fields__
-    assert ("use 0.5.21 or later" in reasons(serve(sizes=()))[METADATA]) == is_older
+    assert ("needs SGLang 0.5.21 or newer" in reasons(serve(sizes=()))[METADATA]) == is_older

@@ -4,29 +4,50 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.deepseek_v4_backend import (
-    DeepseekV4AttnBackend,
-    DeepseekV4MultiStepBackend,
-)
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.model_executor.cuda_graph_config import default_cuda_graph_config
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from nsa_plugin.check.standin import model_runner
 from nsa_plugin.metadata import Mode
-from nsa_plugin.serving.family import Adapter
+from nsa_plugin.serving.entry import install
+from nsa_plugin.serving.flags import SELECTED
 from nsa_plugin.serving.stock.batches import graph_batch
 from nsa_plugin.serving.stock.drafts import steps_of
+from tests.support.standin_dsa import draft_factory
+
+HEADS = 2
+
+
+def base_runner(
+    req_to_token: torch.Tensor, steps: int, **flags: Any
+) -> AbstractContextManager[SimpleNamespace]:
+    """Give this process a server's flags, with EAGLE if there are draft steps."""
+    graphs = default_cuda_graph_config()
+    graphs.decode.backend, graphs.prefill.backend = "full", "disabled"
+    return model_runner(
+        req_to_token,
+        steps + 1 if steps else None,
+        heads=HEADS,
+        attention_backend="dsv4",
+        speculative_algorithm="EAGLE" if steps else None,
+        cuda_graph_config=graphs,
+        **flags,
+    )
 
 
 def v4_runner(base: SimpleNamespace, ratios: Sequence[int], full_to_window: torch.Tensor) -> Any:
-    """Return a copy of `standin.model_runner`'s runner, for a V4 whose layers have `ratios`.
+    """Return a copy of a `base_runner`, for a V4 whose layers have `ratios`.
 
-    Without a compressed layer, it is the draft's. Its caches are too small to be used.
+    Without a compressed layer, it is the draft's. Its caches hold only a few pages.
     """
     requests = len(base.req_to_token_pool.req_to_token)
     pool = DeepSeekV4TokenToKVPool(
@@ -54,7 +75,7 @@ def v4_runner(base: SimpleNamespace, ratios: Sequence[int], full_to_window: torc
     runner.page_size, runner.token_to_kv_pool = 256, pool
     runner.is_draft_worker = not any(ratios)
     runner.spec_algorithm = SpeculativeAlgorithm.EAGLE if drafts else SpeculativeAlgorithm.NONE
-    runner.model = RadixAttention(16, 512, 512**-0.5, 1, 0)
+    runner.model = RadixAttention(HEADS, 512, 512**-0.5, 1, 0)
     vars(runner.model_config).update(head_dim=512, v_head_dim=512)
     vars(runner.model_config.hf_config).update(
         architectures=["DeepseekV4ForCausalLM"], index_topk=512, index_n_heads=64
@@ -64,17 +85,22 @@ def v4_runner(base: SimpleNamespace, ratios: Sequence[int], full_to_window: torc
     return runner
 
 
-def create_backends(target: Any, draft: Any, steps: int, adapter: Adapter) -> dict[Mode, Any]:
-    """Create a server's backends, by the mode of their graphs. `draft` is read only with steps."""
-    backend = DeepseekV4AttnBackend(target)
-    adapter.serve(backend, target, "target")
+def create_backends(target: Any, draft: Any, steps: int, selected: bool) -> dict[Mode, Any]:
+    """Create a server's backends through SGLang's factories, by the mode of their graphs.
+
+    `draft` is read only with steps.
+    """
+    install()
+    SELECTED.put(target.server_args, selected)
+    backend = ATTENTION_BACKENDS["dsv4"](target)
     if not steps:
         return {Mode.DECODE: backend}
-    adapter.serve(DeepseekV4AttnBackend(draft), draft, "draft_prefill")
+    draft.attn_backend = ATTENTION_BACKENDS["dsv4"](draft)
+    factory = draft_factory(draft, steps)
     return {
-        Mode.DECODE: DeepseekV4MultiStepBackend(draft, 1, steps),
+        Mode.DECODE: factory.create_decode_backend(),
         Mode.TARGET_VERIFY: backend,
-        Mode.DRAFT_EXTEND: DeepseekV4AttnBackend(draft),
+        Mode.DRAFT_EXTEND: factory.create_draft_extend_backend(),
     }
 
 
