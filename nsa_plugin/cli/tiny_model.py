@@ -5,8 +5,8 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
-from nsa_plugin.local_server.tiny_architectures import CONFIGS
-from nsa_plugin.local_server.tiny_model import write_tiny_model
+from nsa_plugin.local_server.published_features import has_fp4_experts
+from nsa_plugin.local_server.tiny_model import read_config, write_tiny_model
 
 
 def run(
@@ -14,10 +14,10 @@ def run(
 ) -> int:
     write_tiny_model(directory, arch, seed, heads, fp8, tp)
     size = (directory / "model.safetensors").stat().st_size / 2**20
-    print(
-        f"Wrote a {size:.0f} MiB {CONFIGS[arch]['architectures'][0]} to {directory}. Serve it with:"
-    )
-    experts = "SGLANG_DSV4_FP4_EXPERTS=0 " if "compress_ratios" in CONFIGS[arch] else ""
+    config = read_config(directory)
+    print(f"Wrote a {size:.0f} MiB {config['architectures'][0]} to {directory}. Serve it with:")
+    is_plain_v4 = "compress_ratios" in config and not has_fp4_experts(config)
+    experts = "SGLANG_DSV4_FP4_EXPERTS=0 " if is_plain_v4 else ""
     flags = f"--model-path {shlex.quote(str(directory))} --attention-backend nsa_plugin"
     print(f"  {experts}sglang serve {flags}" + (f" --tp-size {tp}" if tp > 1 else ""))
     return 0

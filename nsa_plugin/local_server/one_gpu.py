@@ -102,6 +102,13 @@ def _gather_logits_through_nccl() -> None:
     MultimemAllGatherer.__init__ = disabled
 
 
+def _deny_nvlink() -> None:
+    """Over NVLink, SGLang 1.0.1 reads Engram's tables and some logits from the peers' memory."""
+    from sglang.srt.distributed.device_communicators import custom_all_reduce_utils
+
+    custom_all_reduce_utils.in_one_nvlink_domain = lambda group, device: False
+
+
 def _run(launcher: Sequence[str], run_name: str) -> None:
     """Run `-m MODULE`, `-c CODE` or a script, as Python would in the first process or a worker."""
     if launcher[0] == "-m":
@@ -127,4 +134,5 @@ if __name__ == "__main__":
 elif __name__ == "__mp_main__":  # the name under which each spawned worker imports this module
     _prepare_process()
     _gather_logits_through_nccl()
+    _deny_nvlink()
     _run(json.loads(os.environ[_LAUNCHER_VARIABLE]), "__mp_main__")

@@ -15,32 +15,37 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from nsa_plugin.local_server.tiny_architectures import CONFIGS, VOCABULARY, tensor_shapes
+from nsa_plugin.local_server import published_features as published
+from nsa_plugin.local_server import tiny_formats
+from nsa_plugin.local_server.published_features import Config
+from nsa_plugin.local_server.tiny_architectures import CONFIGS, EXPERTS, IMAGE_TOKEN, VOCABULARY
+from nsa_plugin.local_server.tiny_shapes import tensor_shapes
 
-_BLOCK = 128
 _GROUP_HEADS = 8
 """DeepSeek-V4 projects its output in groups of this many heads."""
-_FP8_CONFIG = {
-    "quant_method": "fp8",
-    "fmt": "e4m3",
-    "scale_fmt": "ue8m0",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [_BLOCK, _BLOCK],
-}
-_NEVER_QUANTISED = ("embed_tokens", "lm_head", "gate", "weights_proj", "eh_proj")
-"""The matrices that the published FP8 checkpoints keep in bf16."""
+_LEAST_EXPERT_SHARE = 128
+"""A rank's share of a quantised expert is at least this wide, which is one block of FP8."""
+_LARGEST_SINK = 5
+"""A sink of this size takes about as much attention as a whole window of tokens."""
 
 
 def _tensor(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
     """Matrices are normal with variance 1 / fan-in, gains are 1, and biases are 0.
 
-    The compressors' positional bias has variance 4, so that mislaying it changes the output.
+    The exceptions are tensors that a server could otherwise mislay without changing its output.
     """
     dtype = torch.bfloat16 if name.endswith(".weight") else torch.float32
+    random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    if name.endswith("attn_sink"):
+        return torch.rand(shape, generator=random) * _LARGEST_SINK
+    if name.endswith("tid2eid"):  # the distinct experts of each token
+        order = torch.rand(shape[0], EXPERTS, generator=random).argsort()
+        return order[:, : shape[1]].contiguous()
+    if name.startswith("image_") or name.endswith(("bias_vl", "q_weight", "k_weight")):
+        return torch.randn(shape, generator=random)
     if len(shape) == 1:
         return torch.full(shape, float(name.endswith((".weight", "_scale"))), dtype=dtype)
-    random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    deviation = 2 if name.endswith((".ape", "_ape")) else shape[-1] ** -0.5
+    deviation = 2 if name.endswith((".ape", "_ape", "engram.embed.weight")) else shape[-1] ** -0.5
     return (torch.randn(shape, generator=random) * deviation).to(dtype)
 
 
@@ -49,49 +54,18 @@ def _with_sharper_attention(tensors: dict[str, torch.Tensor]) -> dict[str, torch
     return {name: 3 * own if "kv_a_layernorm" in name else own for name, own in tensors.items()}
 
 
-def _over_blocks(scales: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """Repeat each block's scale for all of its weights."""
-    repeated = scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)
-    return repeated[: shape[0], : shape[1]]
-
-
-def _quantised(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Give each block of 128 by 128 weights FP8 codes and a scale that is a power of two.
-
-    Neighbouring blocks get 1, 2 or 4 times the least scale, so that a misplaced one shows.
-    """
-    result = dict(tensors)
-    for name, tensor in tensors.items():
-        if tensor.ndim != 2 or name.split(".")[-2] in _NEVER_QUANTISED:
-            continue
-        weights = tensor.float()
-        largest = torch.nn.functional.max_pool2d(weights.abs()[None], _BLOCK, ceil_mode=True)[0]
-        rows, columns = map(torch.arange, largest.shape)
-        headroom = (rows[:, None] + columns) % 3
-        least = (largest / torch.finfo(torch.float8_e4m3fn).max).log2().ceil()
-        scales = (least + headroom).exp2()
-        result[name] = (weights / _over_blocks(scales, weights.shape)).to(torch.float8_e4m3fn)
-        result[f"{name}_scale_inv"] = scales
-    return result
+def read_config(directory: Path) -> Config:
+    """Return a tiny model's config, flat."""
+    return published.flattened(json.loads((directory / "config.json").read_text()))
 
 
 def read_weights(directory: Path) -> dict[str, torch.Tensor]:
-    """Return a tiny model's tensors, with FP8 weights as the bf16 values that they equal."""
-    tensors = load_file(directory / "model.safetensors")
-    for name in [name for name in tensors if f"{name}_scale_inv" in tensors]:
-        scales = _over_blocks(tensors.pop(f"{name}_scale_inv"), tensors[name].shape)
-        tensors[name] = (tensors[name].float() * scales).bfloat16()
-    return tensors
+    """Return a tiny model's tensors as an unquantised checkpoint would hold the same values."""
+    config, stored = read_config(directory), load_file(directory / "model.safetensors")
+    return tiny_formats.restored(stored, tensor_shapes(config), config)
 
 
-def _config(arch: str, heads: int | None, fp8: bool, tp: int) -> dict[str, Any]:
-    config = CONFIGS[arch]
-    if "compress_ratios" in config and fp8:
-        raise ValueError("the tiny DeepSeek-V4's bf16 weights cannot be changed")
-    if "index_kpool" in config and fp8:
-        raise ValueError("the tiny GLM-5.3-Flash's bf16 weights cannot be changed")
-    if tp not in (1, 2, 4, 8):
-        raise ValueError(f"a tiny model can be shared by 1, 2, 4 or 8 ranks, not by {tp}")
+def _with_heads(config: Config, heads: int | None, tp: int) -> Config:
     if heads and "o_groups" in config:
         if heads % (_GROUP_HEADS * tp):
             raise ValueError(f"each rank of DeepSeek-V4 needs whole groups of {_GROUP_HEADS} heads")
@@ -99,29 +73,56 @@ def _config(arch: str, heads: int | None, fp8: bool, tp: int) -> dict[str, Any]:
     elif heads:
         config = config | {"num_attention_heads": heads, "num_key_value_heads": heads}
         config |= {"linear_num_heads": heads} if "linear_num_heads" in config else {}
-    heads = config["num_attention_heads"]
-    if heads % tp:
-        raise ValueError(f"{tp} ranks cannot share {heads} heads")
-    if not fp8:
+    if config["num_attention_heads"] % tp:
+        raise ValueError(f"{tp} ranks cannot share {config['num_attention_heads']} heads")
+    return config
+
+
+def _with_fp8_weights(config: Config) -> Config:
+    if "quantization_config" in config:
         return config
-    if heads // tp % 2:
-        raise ValueError(f"FP8 blocks need an even count of heads for each rank, not {heads // tp}")
-    expert_width = max(config["moe_intermediate_size"], _BLOCK * tp)
-    return config | {"quantization_config": _FP8_CONFIG, "moe_intermediate_size": expert_width}
+    if "compress_ratios" in config:
+        raise ValueError(
+            "the tiny DeepSeek-V4's bf16 weights cannot be changed: "
+            "v4-flash, v4-pro and v4.1-flash are the quantised ones"
+        )
+    if "index_kpool" in config:
+        raise ValueError("the tiny GLM-5.3-Flash's bf16 weights cannot be changed")
+    return config | published.V32_QUANTISATION
 
 
-def _tokenizer() -> dict[str, Any]:
+def _config(arch: str, heads: int | None, fp8: bool, tp: int) -> Config:
+    """Return the flat config of the model that is asked for."""
+    if tp not in (1, 2, 4, 8):
+        raise ValueError(f"a tiny model can be shared by 1, 2, 4 or 8 ranks, not by {tp}")
+    config = published.flattened(CONFIGS[arch])
+    config = _with_heads(_with_fp8_weights(config) if fp8 else config, heads, tp)
+    if "quantization_config" not in config:
+        return config
+    share = config["num_attention_heads"] // tp
+    if share % 2:
+        raise ValueError(f"FP8 blocks need an even count of heads for each rank, not {share}")
+    expert_width = max(config["moe_intermediate_size"], _LEAST_EXPERT_SHARE * tp)
+    return config | {"moe_intermediate_size": expert_width}
+
+
+def _tokenizer(has_images: bool) -> dict[str, Any]:
     """Pairs of letters, falling back to bytes: any text round-trips."""
     special, letters = ["<s>", "</s>"], f" {string.ascii_letters}{string.digits}"
     tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *letters]
     merges = list(itertools.product(letters, repeat=2))[: VOCABULARY - len(tokens)]
-    vocabulary = {token: index for index, token in enumerate(tokens + list(map("".join, merges)))}
+    tokens += map("".join, merges)
+    if has_images:
+        merges.pop(IMAGE_TOKEN - VOCABULARY)
+        tokens[IMAGE_TOKEN] = "<image>"
+        special.append("<image>")
+    vocabulary = {token: index for index, token in enumerate(tokens)}
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": index, "content": token, "special": True, **plain}
-            for index, token in enumerate(special)
+            {"id": vocabulary[token], "content": token, "special": True, **plain}
+            for token in special
         ],
         "model": {"type": "BPE", "byte_fallback": True, "vocab": vocabulary, "merges": merges},
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
@@ -138,10 +139,10 @@ def write_tiny_model(
 ) -> Path:
     """Write the checkpoint of one of `CONFIGS`, and return its directory.
 
-    `heads` replaces the 64 heads, and GLM-5.3-Flash's 8 linear ones. `fp8` quantises V3.2's or
-    GLM's weights by blocks, as the real checkpoints' are. `tp` is the most ranks that will share
-    the model. With bf16 weights any of 1, 2, 4 and 8 can. With FP8 weights the experts are widened
-    to give each rank whole blocks.
+    `heads` replaces the attention heads, and GLM-5.3-Flash's 8 linear ones. `fp8` quantises V3.2's
+    or GLM's weights by blocks, as the real checkpoints' are. `tp` is the most ranks that will share
+    the model. With bf16 weights any of 1, 2, 4 and 8 can. With quantised weights the experts are
+    widened to give each rank whole blocks.
     """
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise ValueError(f"{directory} exists and is not an empty directory")
@@ -149,10 +150,10 @@ def write_tiny_model(
     tensors = {name: _tensor(name, shape, seed) for name, shape in tensor_shapes(config).items()}
     if "linear_num_heads" in config:
         tensors = _with_sharper_attention(tensors)
-    tensors = _quantised(tensors) if fp8 else tensors
+    tensors = tiny_formats.stored(tensors, config)
     files = {
-        "config.json": config,
-        "tokenizer.json": _tokenizer(),
+        "config.json": published.nested(config) if "text_config" in CONFIGS[arch] else config,
+        "tokenizer.json": _tokenizer(has_images="image_token_id" in config),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": "<s>",
