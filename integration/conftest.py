@@ -9,8 +9,10 @@ import filelock
 import pytest
 from packaging.version import Version
 
-from nsa_plugin.local_server.server import Server
+from nsa_plugin.local_server.server import TINY, Server
 from nsa_plugin.local_server.tiny_model import write_tiny_model
+
+LAUNCHER = ("-m", "sglang.launch_server")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -52,12 +54,13 @@ def serve(tiny_model, tmp_path, request):
     servers = []
     with contextlib.ExitStack() as stack:
 
-        def start(backend, flags, arch="v32", launcher=("-m", "sglang.launch_server"), **env):
+        def start(backend, flags, arch="v32", launcher=LAUNCHER, base_flags=TINY, **env):
             name = re.sub(r"\W+", "-", f"{request.node.name} {len(servers)} {backend}")
             env |= {"PYTHONPATH": path, "NSA_PLUGIN_DUMP_DIR": str(tmp_path)}
             flags = f"--attention-backend {backend} {flags}"
             model = arch if isinstance(arch, Path) else tiny_model(arch)
-            servers.append(Server(model, tmp_path / f"{name}.log", flags, env, launcher))
+            log = tmp_path / f"{name}.log"
+            servers.append(Server(model, log, flags, env, launcher, base_flags))
             return stack.enter_context(servers[-1])
 
         yield start

@@ -12,6 +12,7 @@ V4_NAMES = {
     "hc_head_": "hc_head.hc_",
     "hc_attn_": "attn_hc.",
     "hc_ffn_": "ffn_hc.",
+    "topk.tid2eid": "gate.tid2eid",
     "attn_sink": "sinks",
     ".ape": ".position_bias",
     "compressor.norm": "compressor.kv_norm",
@@ -29,9 +30,26 @@ V4_NAMES = {
 """Applied in order, these turn SGLang's names for V4's weights into those of transformers."""
 
 
-@torch.no_grad()
 def exact_logprobs(checkpoint, sequences, device):
     """Return, for each sequence, the log-probability of every token but its first."""
+    return [own for own, _ in exact_and_best_logprobs(checkpoint, sequences, device)]
+
+
+@torch.no_grad()
+def exact_and_best_logprobs(checkpoint, sequences, device):
+    """Pair each result of `exact_logprobs` with that of the likeliest token at each place."""
+    model, results = exact_model(checkpoint).to(device), []
+    for sequence in sequences:
+        tokens = torch.tensor(sequence, device=device)
+        logprobs = model(tokens[None], use_cache=False).logits[0, :-1].log_softmax(1)
+        results.append((logprobs.gather(1, tokens[1:, None])[:, 0].cpu(), logprobs.amax(1).cpu()))
+        torch.cuda.empty_cache()  # the servers share this GPU
+    return results
+
+
+@torch.no_grad()
+def exact_model(checkpoint):
+    """Quantised weights keep their values, but no activation is rounded."""
     config = AutoConfig.from_pretrained(checkpoint)
     config.num_experts = config.n_routed_experts
     vars(config).pop("quantization_config", None)
@@ -46,13 +64,7 @@ def exact_logprobs(checkpoint, sequences, device):
     if getattr(config, "indexer_rope_interleave", False):
         for layer in model.model.layers:
             _pair_neighbours(layer.self_attn.indexer)
-    model, results = model.to(device), []
-    for sequence in sequences:
-        tokens = torch.tensor(sequence, device=device)
-        logprobs = model(tokens[None], use_cache=False).logits[0, :-1].log_softmax(1)
-        results.append(logprobs.gather(1, tokens[1:, None])[:, 0].cpu())
-        torch.cuda.empty_cache()  # the servers share this GPU
-    return results
+    return model
 
 
 def _as_in_transformers_v4(weights):

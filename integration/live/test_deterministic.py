@@ -6,7 +6,7 @@ import pytest
 
 from integration.live.oracle import served_logprobs
 from integration.live.reproducible import DETERMINISTIC, VARIABLES
-from integration.live.traffic import FAST, NO_GRAPHS, PREFILL_GRAPHS, VERIFY, answers, prompt
+from integration.live.traffic import NO_GRAPHS, PREFILL_GRAPHS, VERIFY, answers, prompt
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.measure import LAUNCHER
 from nsa_plugin.local_server.server import BF16_DEFAULT, FP8, Server, dp_attention, eagle
@@ -84,7 +84,7 @@ def test_a_real_size_rank_with_fp8_weights_and_a_control_without_the_flag(tmp_pa
         Server(
             tmp_path, tmp_path / "on.log", f"{flags} {DETERMINISTIC}", VARIABLES, LAUNCHER
         ) as on,
-        Server(tmp_path, tmp_path / "off.log", flags, FAST, LAUNCHER) as off,
+        Server(tmp_path, tmp_path / "off.log", flags, {}, LAUNCHER) as off,
     ):
         assert varying({f"among {n}": among(off, PROMPTS[1], n) for n in (0, 7)})
         varied = {len(own): varying(ways(on, own)) for own in PROMPTS}

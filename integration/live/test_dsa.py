@@ -1,16 +1,19 @@
-"""DeepSeek-V3.2 and GLM in real servers: the plugin beside stock."""
+"""DeepSeek-V3.2 and GLM in real servers: the plugin beside stock, mostly without the fast path."""
 
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
 from integration.live.traffic import (
+    NO_FAST_PATH,
     VERIFY,
     accepting,
     answers,
     assert_every_replay_verified,
+    assert_nothing_found,
     assert_served_by_plugin,
     past_topk,
     prompt,
@@ -43,7 +46,7 @@ EAGLE_KINDS = ("draft", "target_verify", "draft_extend")
 def test_parity_with_stock(arch, flags, env, serve):
     stock, ours = (
         serve("dsa", flags, arch, **env),
-        serve("nsa_plugin", flags, arch, **env, **VERIFY),
+        serve("nsa_plugin", flags, arch, **env, **NO_FAST_PATH, **VERIFY),
     )
     expected = under_topk(stock)
     assert under_topk(ours) == expected
@@ -56,7 +59,7 @@ def test_parity_with_stock(arch, flags, env, serve):
     assert status["token_table_bytes"] == 0
     assert_served_by_plugin(ours)
     assert ({"draft", "draft_extend"} <= set(status["backends"])) == speculates
-    assert ours.output().count("nsa_plugin active") == 1
+    assert ours.output().count(f"nsa_plugin {version('nsa-plugin')} active on SGLang") == 1
     assert "nsa_plugin: left to stock" not in ours.output(), "as when our schedules differ"
     assert "nsa_plugin" not in stock.state()
 
@@ -64,7 +67,7 @@ def test_parity_with_stock(arch, flags, env, serve):
 def test_parity_under_breakable_prefill_graphs(serve):
     flags = f"{FP8} {eagle(3)} --cuda-graph-bs-prefill 64 512"
     flags += " --cuda-graph-backend-prefill breakable"
-    stock, ours = serve("dsa", flags), serve("nsa_plugin", flags, **VERIFY)
+    stock, ours = serve("dsa", flags), serve("nsa_plugin", flags, **NO_FAST_PATH, **VERIFY)
     assert under_topk(ours) == under_topk(stock)
     status = ours.state()["nsa_plugin"]
     assert_served_by_plugin(ours)
@@ -74,15 +77,16 @@ def test_parity_under_breakable_prefill_graphs(serve):
 def test_parity_under_the_metadata_glue_graph(serve):
     """From SGLang 0.5.23 on, the refresh is itself captured. Before, this is the default path."""
     env = accepting(2) | {"SGLANG_ENABLE_METADATA_GLUE_GRAPH": "1"}
-    stock, ours = (serve(name, f"{FP8} {eagle(3)}", **env) for name in ("dsa", "nsa_plugin"))
+    stock = serve("dsa", f"{FP8} {eagle(3)}", **env)
+    ours = serve("nsa_plugin", f"{FP8} {eagle(3)}", **env, **NO_FAST_PATH)
     assert under_topk(ours) == under_topk(stock)
-    assert ours.state()["nsa_plugin"]["backends"]["target"] == "PluginBackend"
+    assert_served_by_plugin(ours)
 
 
 def test_one_corrupted_entry_breaks_parity_and_the_verifier_names_it(serve, tmp_path):
     stock = serve("dsa", BF16)
-    unwatched = serve("nsa_plugin", BF16, PROBE_FAULT="page")
-    watched = serve("nsa_plugin", BF16, PROBE_FAULT="page", **VERIFY)
+    unwatched = serve("nsa_plugin", BF16, PROBE_FAULT="page", **NO_FAST_PATH)
+    watched = serve("nsa_plugin", BF16, PROBE_FAULT="page", **NO_FAST_PATH, **VERIFY)
     assert tokens(under_topk(unwatched)) != tokens(under_topk(stock))
     assert_served_by_plugin(unwatched)
     assert_served_by_plugin(watched)
@@ -105,19 +109,26 @@ def test_an_audit_of_stock_finds_nothing_at_3_steps(serve):
     under_topk(stock)
     assert_every_replay_verified(stock, EAGLE_KINDS)
     assert stock.state()["nsa_plugin"]["backends"]["target"] == "DeepseekSparseAttnBackend"
+    assert_nothing_found(stock)
 
 
-def test_an_audit_of_stock_finds_the_stale_schedule_at_5_steps(serve):
-    stock = serve("dsa", f"{BF16} {eagle(5)}", **VERIFY)
+def test_an_audit_of_stock_finds_the_stale_schedule_at_5_steps_and_stops_only_if_asked(serve):
+    flags = f"{BF16} {eagle(5)}"
+    warning = serve("dsa", flags, **VERIFY)
+    stopping = serve("dsa", flags, **VERIFY, NSA_PLUGIN_ON_MISMATCH="stop")
+    answers(warning, [prompt(300, 0)], [8])
+    assert warning.state()["nsa_plugin"]["mismatches"] > 0
     with pytest.raises(ChildProcessError):
-        answers(stock, [prompt(300, 0)], [8])
-    assert "mode decode, batch size 1, draft step 0: indexer_schedule[" in stock.output()
+        answers(stopping, [prompt(300, 0)], [8])
+    for server in (warning, stopping):
+        assert "mode decode, batch size 1, draft step 0: indexer_schedule[" in server.output()
 
 
 def test_sglang_serve_with_one_step_fused_softmax_and_a_batch_above_the_largest_graph(serve):
     flags = f"{FP8} {eagle(1)} --cuda-graph-bs-decode 1 2"
     launcher = ("-c", "from sglang.cli.main import main; main()", "serve")
-    ours = serve("nsa_plugin", flags, "v32", launcher, NSA_PLUGIN_FUSED_SOFTMAX="1", **VERIFY)
+    env = NO_FAST_PATH | VERIFY | {"NSA_PLUGIN_FUSED_SOFTMAX": "1"}
+    ours = serve("nsa_plugin", flags, "v32", launcher, **env)
     stock = serve("dsa", flags)
     batch = [prompt(n, n) for n in (100, 200, 300)], [40, 30, 10]
     actual, expected = answers(ours, *batch)[0], answers(stock, *batch)[0]
@@ -154,7 +165,7 @@ def test_engine_with_7_steps(tiny_model, monkeypatch):
     monkeypatch.setenv("NSA_PLUGIN_VERIFY", "1")
     command = [sys.executable, "-c", ENGINE, tiny_model("v32")]
     result = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
-    assert '"draft": "PluginDraftBackend"' in result.stdout, result.stderr[-4000:]
+    assert '"draft": "Plugin' in result.stdout, result.stderr[-4000:]
     assert all(re.search(rf'"{kind}": [1-9]', result.stdout) for kind in EAGLE_KINDS)
 
 
@@ -164,6 +175,6 @@ def test_the_demo_serves():
     print(result.stdout)
     assert result.returncode == 0, result.stderr[-4000:]
     assert re.search(
-        "nsa_plugin active.*active: decode attention.*left to stock", result.stdout, re.S
+        r"nsa_plugin \S+ active.*active: decode attention.*left to stock", result.stdout, re.S
     )
     assert re.search(r"Verified (\d+) of \1 replays: \d+ draft, \d+ target_verify", result.stdout)

@@ -7,8 +7,17 @@ from collections import defaultdict
 import pytest
 import torch
 
+from integration.live.mixed import MIXED_CHUNKS, assert_mixed_batches_are_right
 from integration.live.oracle import exact_logprobs, served_logprobs
-from integration.live.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
+from integration.live.traffic import (
+    PREFILL_GRAPHS,
+    VERIFY,
+    WARN,
+    accepting,
+    answers,
+    assert_nothing_found,
+    prompt,
+)
 from nsa_plugin.local_server.server import BF16_DEFAULT, FP8, eagle
 from nsa_plugin.verify.replays import MAX_REPORTS
 
@@ -72,15 +81,16 @@ def after_a_prefix_hit(server, tokens):
         ),
         pytest.param(
             "glm:8",
-            f"{FP8} --chunked-prefill-size 1280 --enable-mixed-chunk --cuda-graph-bs-decode 1 2",
+            f"{FP8} --chunked-prefill-size 1280 {MIXED_CHUNKS} --cuda-graph-bs-decode 1 2",
             id="glm-fp8-mixed-chunks",
         ),
     ],
 )
-def test_as_right_as_stock(model, flags, serve, tiny_model):
+def test_as_right_as_stock(model, flags, serve, switches, tiny_model):
     env = accepting(2) if "EAGLE" in flags else {}
     stock = serve("dsa", flags, model, **env)
-    ours = serve("nsa_plugin", flags, model, **env, **FAST, **VERIFY)
+    env |= switches.env if MIXED_CHUNKS in flags else {}
+    ours = serve("nsa_plugin", flags, model, **env, **VERIFY, **WARN)
     compiled = len(ours.state()["probe"]["compiles"])
     expected = errors(stock, tiny_model(model))
     assert max(expected.values()) < 0.3, "unrelated log-probabilities would differ by about 1"
@@ -104,7 +114,7 @@ def test_as_right_as_stock(model, flags, serve, tiny_model):
     left = {report["feature"] for report in status["features"] if not report["active"]}
     assert ("the draft's masked prefill attention" in left) == ("EAGLE" in flags)
     assert ("masked attention in prefill graphs" in left) == (PREFILL_GRAPHS not in flags)
-    assert ("the indexer's front in prefill graphs" in left) == (PREFILL_GRAPHS not in flags)
+    assert ("the indexer's projections in prefill graphs" in left) == (PREFILL_GRAPHS not in flags)
     assert ("prefill graph" in status["verified"]) == (
         model.startswith("v32") and PREFILL_GRAPHS in flags
     )
@@ -113,12 +123,15 @@ def test_as_right_as_stock(model, flags, serve, tiny_model):
     assert status["verified_calls"].keys() == ops
     assert sum(status["verified"].values()) > 100
     assert [name for name in state["probe"]["compiles"][compiled:] if "nsa_plugin" in name] == []
+    assert_nothing_found(ours)
+    if MIXED_CHUNKS in flags:
+        assert_mixed_batches_are_right(ours, switches, tiny_model(model), chunk=1280)
 
 
 def test_returned_selections_are_stocks_slots_in_every_layer(serve):
     flags = f"{BF16_DEFAULT} --enable-return-indexer-topk"
     stock = serve("dsa", flags, "glm-shared:8")
-    ours = serve("nsa_plugin", flags, "glm-shared:8", **FAST)
+    ours = serve("nsa_plugin", flags, "glm-shared:8")
     expected, actual = (returned_selections(server, LONG[2]) for server in (stock, ours))
     assert expected[2, :, :4].tolist() == [[64, 65, 66, -1]] * 4
     assert torch.equal(actual[:TOP_K], expected[:TOP_K])
@@ -136,9 +149,9 @@ def returned_selections(server, tokens):
 def test_one_wrong_slot_or_mask_bit_fails_and_is_reported(serve, tiny_model, tmp_path):
     stock, right = (
         serve("dsa", BF16_DEFAULT, "v32:16"),
-        serve("nsa_plugin", BF16_DEFAULT, "v32:16", **FAST),
+        serve("nsa_plugin", BF16_DEFAULT, "v32:16"),
     )
-    env = FAST | VERIFY | {"PROBE_FAULT": "selection", "NSA_PLUGIN_ON_MISMATCH": "warn"}
+    env = VERIFY | WARN | {"PROBE_FAULT": "selection"}
     wrong = serve("nsa_plugin", f"{BF16_DEFAULT} --enable-metrics", "v32:16", **env)
     sampling = serve("nsa_plugin", BF16_DEFAULT, "v32:16", **env | {"NSA_PLUGIN_VERIFY": "10"})
     answers(wrong, LONG[:1], [1])

@@ -11,7 +11,17 @@ import pytest
 import torch
 
 from integration.live.oracle import served_logprobs
-from integration.live.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
+from integration.live.traffic import (
+    NO_FAST_PATH,
+    PREFILL_GRAPHS,
+    VERIFY,
+    WARN,
+    accepting,
+    answers,
+    assert_nothing_found,
+    prefill_batches,
+    prompt,
+)
 from nsa_plugin.local_server.server import BF16_DEFAULT, eagle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang("0.5.23")]
@@ -68,10 +78,10 @@ def counted_since(before, state):
 def test_as_right_as_stock_and_one_wrong_slot_fails(serve, switches):
     model, flags, env = "glm-flash:8", f"{FLAGS} {PREFILL_GRAPHS}", accepting(2)
     stock = serve("dsa", flags, model, **env)
-    ours = serve("nsa_plugin", flags, model, **env, **FAST, **VERIFY, **switches.env)
-    default = serve("nsa_plugin", flags, model, **env)
-    fault = {"PROBE_FAULT": "selection", "NSA_PLUGIN_ON_MISMATCH": "warn"}
-    wrong = serve("nsa_plugin", flags, model, **env, **FAST, **fault, NSA_PLUGIN_VERIFY="10")
+    ours = serve("nsa_plugin", flags, model, **env, **VERIFY, **switches.env)
+    exact = serve("nsa_plugin", flags, model, **env, **NO_FAST_PATH)
+    fault = WARN | {"PROBE_FAULT": "selection"}
+    wrong = serve("nsa_plugin", flags, model, **env, **fault, NSA_PLUGIN_VERIFY="10")
 
     before = ours.state()
     compiled = len(before["probe"]["compiles"])
@@ -98,13 +108,31 @@ def test_as_right_as_stock_and_one_wrong_slot_fails(serve, switches):
 
     stock.flush_cache()
     for tokens in (prompt(7, 0), prompt(1500, 0)):  # under top-k, where stock repeats its bits
-        assert answers(default, [tokens], [24])[0] == answers(stock, [tokens], [24])[0]
+        assert answers(exact, [tokens], [24])[0] == answers(stock, [tokens], [24])[0]
 
 
-def test_two_ranks_split_their_rows(serve, switches):
+GRAPH, LAST_ROWS = 3072, 64
+"""A whole chunk is too large for this graph, and runs eagerly."""
+SPLITS = ("gathered scores", "masked scores", "split scores")
+
+
+def last_rows_of_a_full_graph(server):
+    """Return [LAST_ROWS, 64]: the log-probabilities of the same 64 tokens after each row."""
+    server.flush_cache()
+    wanted = {"logprob_start_len": 0, "token_ids_logprob": list(range(2, 66))}
+    (reply,) = server.generate([prompt(GRAPH, "full")], [1], return_logprob=True, **wanted)
+    facts = reply["meta_info"]
+    rows = facts["input_token_ids_logprobs"][1 - LAST_ROWS :] + facts["output_token_ids_logprobs"]
+    return torch.tensor([[entry[0] for entry in row] for row in rows])
+
+
+def test_two_ranks_split_their_rows_eagerly_and_in_a_graph_and_a_misplaced_row_shows(
+    serve, switches
+):
     """The judge is the same server with every row on both ranks, as the test above has it."""
     flags = f"{FLAGS} --cuda-graph-bs-decode 8 --tp-size 2"
-    env = accepting(4) | FAST | VERIFY | switches.env
+    flags += f" --cuda-graph-backend-prefill breakable --cuda-graph-bs-prefill {GRAPH}"
+    env = accepting(4) | VERIFY | WARN | switches.env
     server = serve("nsa_plugin", flags, "glm-flash:16", **env)
 
     def scored(words, tokens, new_tokens=1):
@@ -112,18 +140,36 @@ def test_two_ranks_split_their_rows(serve, switches):
         (sequence,), (logprobs,) = served_logprobs(server, [tokens], new_tokens)
         return sequence, logprobs
 
+    before = server.state()
     sequence, decoded = scored("gathered", LONG[0], 2 * MANY)
     whole = scored("gathered", sequence)[1][:-1]
-    rounding = float((decoded - whole).abs()[-2 * MANY :].median())
-    apart = {
-        words: float((scored(words, sequence)[1][:-1] - whole).abs()[TOP_K:].median())
-        for words in ("gathered scores", "masked scores", "split scores")
-    }
-    status = server.state()["nsa_plugin"]
-    print(rounding, apart, status)
+    rounding, apart = float((decoded - whole).abs()[-2 * MANY :].median()), {}
+    for words in SPLITS:
+        gaps = (scored(words, sequence)[1][:-1] - whole).abs()
+        apart[f"{words}, eagerly"] = float(gaps[TOP_K:4096].median())
+        apart[f"{words}, in a padded graph"] = float(gaps[4096:].median())
+    status, chunks = server.state()["nsa_plugin"], prefill_batches(server)[-2 * len(SPLITS) :]
+    print(rounding, apart, status, chunks)
     assert 0 < rounding < CLOSE and max(apart.values()) <= MARGIN * rounding
-    batches = status["batches"]
+    assert [chunk.in_graph for chunk in chunks] == [False, True] * len(SPLITS)
+    batches = counted_since(before, server.state())
     assert batches["scores split"] >= 6 and batches["attention split"] >= 2
     assert batches["attention masked"] == 2
     assert {"split attention", "other ranks' selection"} <= status["verified_calls"].keys()
-    assert status["mismatches"] == status["broken_checks"] == 0
+    assert_nothing_found(server)
+
+    # Without padding, the row that is misplaced is a real one: the last but one.
+    def rows_under(words):
+        switches.set(words)
+        rows = last_rows_of_a_full_graph(server)
+        assert prefill_batches(server)[-1].in_graph
+        return rows
+
+    unsplit = rows_under("gathered")
+    for words in ("split", "gathered scores"):
+        right, wrong = (
+            (rows_under(own) - unsplit).abs().median(1).values for own in (words, f"{words} swap")
+        )
+        print(f"{words}: rows are {right.median():.4f} apart, the misplaced one {wrong[-2]:.4f}")
+        assert right.median() <= MARGIN * rounding
+        assert wrong[-2] > max(rounding, 2 * right.median())

@@ -7,10 +7,11 @@ import torch
 
 from integration.live.oracle import exact_logprobs, served_logprobs
 from integration.live.traffic import (
-    FAST,
+    NO_FAST_PATH,
     NO_GRAPHS,
     PREFILL_GRAPHS,
     VERIFY,
+    WARN,
     accepting,
     answers,
     assert_served_by_plugin,
@@ -52,10 +53,10 @@ def assert_verified(server):
         assert status["mismatches"] == status["broken_checks"] == 0
 
 
-def test_by_default_two_ranks_give_stocks_bits(serve):
+def test_without_the_fast_path_two_ranks_give_stocks_bits(serve):
     flags = f"{FP8} {eagle(3)} {ONE_SIZE} --tp-size 2"
     stock = serve("dsa", flags, **accepting(3))
-    ours = serve("nsa_plugin", flags, **accepting(3), **VERIFY)
+    ours = serve("nsa_plugin", flags, **accepting(3), **NO_FAST_PATH, **VERIFY)
     batch = [prompt(n, n) for n in (300, 61, 1, 700, 1500)], [40, 12, 30, 25, 33]
     assert answers(ours, *batch)[0] == answers(stock, *batch)[0]
     assert_served_by_plugin(ours)
@@ -113,7 +114,7 @@ def test_the_fast_path_is_as_right_as_stock(ranks, model, kv, serve, switches, t
     flags = f"{kv} {eagle(3)} --tp-size {ranks} --chunked-prefill-size 4096"
     flags += " --max-running-requests 32 --cuda-graph-bs-decode 32"
     stock = serve("dsa", flags, model, **accepting(4))
-    env = accepting(4) | FAST | VERIFY | switches.env
+    env = accepting(4) | VERIFY | switches.env
     ours = serve("nsa_plugin", f"{flags} {PREFILL_GRAPHS}", model, **env)
     with stock:
         expected = errors(stock, tiny_model(model))
@@ -127,7 +128,7 @@ def test_the_fast_path_is_as_right_as_stock(ranks, model, kv, serve, switches, t
 
 
 def test_four_ranks_split_eagerly_and_one_misplaced_row_is_caught(serve, switches):
-    env = FAST | VERIFY | switches.env | {"NSA_PLUGIN_ON_MISMATCH": "warn"}
+    env = VERIFY | switches.env | WARN
     server = serve("nsa_plugin", f"{FP8} --tp-size 4 {NO_GRAPHS}", "v32", **env)
     assert_splits_change_nothing(server, switches)
     assert server.state()["nsa_plugin"]["mismatches"] == 0
@@ -151,7 +152,7 @@ def test_four_ranks_split_eagerly_and_one_misplaced_row_is_caught(serve, switche
 def test_long_rows_are_split_under_whichever_top_k_is_faster(serve, switches):
     """Without the verifier, a release with a faster top-k for long rows gets them."""
     flags = f"{BF16_DEFAULT} --tp-size 2 {NO_GRAPHS} --chunked-prefill-size 8192"
-    server, tokens = serve("nsa_plugin", flags, "v32:32", **FAST, **switches.env), prompt(40_000, 0)
+    server, tokens = serve("nsa_plugin", flags, "v32:32", **switches.env), prompt(40_000, 0)
     logprobs = {}
     for words in ("gathered", "gathered scores"):
         switches.set(words)
@@ -178,7 +179,7 @@ def test_long_rows_are_split_under_whichever_top_k_is_faster(serve, switches):
 def test_other_layouts_are_right(model, layout, serve, switches, tiny_model):
     """A lone request leaves a data-parallel rank idle. Its odd length must be padded for two."""
     flags = f"{BF16_DEFAULT} --cuda-graph-bs-decode 2 8 {layout}"
-    server = serve("nsa_plugin", flags, model, **FAST, **VERIFY, **switches.env)
+    server = serve("nsa_plugin", flags, model, **VERIFY, **switches.env)
     for words, prompts in (("split", MIXED[:1]), ("masked scores", MIXED[4:5]), ("", MIXED)):
         switches.set(words)
         assert max(errors(server, tiny_model(model), prompts).values()) < CLOSE
@@ -189,7 +190,7 @@ def test_other_layouts_are_right(model, layout, serve, switches, tiny_model):
 
 def test_a_rank_with_other_settings_stops_the_server_with_the_cause(serve):
     flags = f"{BF16_DEFAULT} --tp-size 2 {NO_GRAPHS}"
-    server = serve("nsa_plugin", flags, "v32:32", **FAST, PROBE_FAULT="settings")
+    server = serve("nsa_plugin", flags, "v32:32", PROBE_FAULT="settings")
     with pytest.raises(
         ChildProcessError, match=r"NSA_PLUGIN_FAST is '.+' on rank 0 and '' on rank 1"
     ):

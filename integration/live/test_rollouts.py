@@ -1,16 +1,15 @@
 """What RL frameworks do to a server between rollouts leaves it with a fresh server's bits."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from cuda.pathfinder import load_nvidia_dynamic_lib
-from safetensors.torch import load_file, save_file
 
+from integration.live.altered import with_sinks
 from integration.live.reproducible import DETERMINISTIC, VARIABLES
-from integration.live.traffic import FAST, PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
+from integration.live.traffic import PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
 from nsa_plugin.local_server.server import BF16_DEFAULT, FP8, eagle
 
 pytestmark = pytest.mark.gpu
@@ -75,7 +74,7 @@ def assert_our_attention(server, form="gathered"):
         pytest.param(
             "glm-shared:8",
             f"{BF16_DEFAULT} {eagle(3)} {PREFILL_GRAPHS}",
-            FAST | accepting(2),
+            accepting(2),
             id="fast",
             marks=pytest.mark.sglang("1.0.1"),  # 0.5.17 cannot release prefill graphs
         ),
@@ -106,12 +105,9 @@ def test_new_weights_and_released_memory(model, flags, env, serve, tiny_model):
 
 
 def test_two_ranks_of_v4_replay_with_new_sinks(serve, tiny_model, tmp_path):
-    moved = shutil.copytree(tiny_model("v4:32"), tmp_path / "moved")
-    tensors = load_file(tiny_model("v4:32") / "model.safetensors")
-    sinks = {name: torch.linspace(-2, 6, 32) for name in tensors if name.endswith("attn_sink")}
-    save_file(tensors | sinks, moved / "model.safetensors", {"format": "pt"})
+    moved = with_sinks(tiny_model("v4:32"), tmp_path / "moved", lambda _: torch.linspace(-2, 6, 32))
     flags = "--tp-size 2 --max-total-tokens 262144 --skip-tokenizer-init --cuda-graph-bs-decode 8"
-    server, fresh = (serve("nsa_plugin", flags, model, **FAST) for model in ("v4:32", moved))
+    server, fresh = (serve("nsa_plugin", flags, model) for model in ("v4:32", moved))
     prompts = [prompt(length, length) for length in (3, 100, 700)]  # stock's top-k varies by run
     old, expected = rollouts(server, prompts), rollouts(fresh, prompts)
     assert all(own != theirs for own, theirs in zip(old, expected, strict=True))
@@ -139,7 +135,7 @@ def after_a_prefix(server, prefix, more, evict):
     ("model", "flags", "env"),
     [
         pytest.param("v32", f"{DETERMINISTIC} {FP8}", VARIABLES | VERIFY, id="deterministic"),
-        pytest.param("v32:16", f"{FP8} {PREFILL_GRAPHS}", FAST, id="fast"),
+        pytest.param("v32:16", f"{FP8} {PREFILL_GRAPHS}", {}, id="fast"),
     ],
 )
 def test_a_prefix_from_the_hierarchical_cache(model, flags, env, serve):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from integration.live.traffic import (
-    FAST,
+    NO_FAST_PATH,
     PREFILL_GRAPHS,
     VERIFY,
     accepting,
@@ -23,7 +23,8 @@ pytestmark = pytest.mark.gpu
 REPLAYS, LIMIT = 20_000, 4096
 REPLAYS_ON_A_SHARED_GPU = 1000
 """Ranks that take turns need milliseconds for each collective."""
-SAMPLED = FAST | {"NSA_PLUGIN_VERIFY": "20"}
+EXACT = NO_FAST_PATH | VERIFY
+SAMPLED = {"NSA_PLUGIN_VERIFY": "20"}
 
 
 def wave(server, seed):
@@ -47,7 +48,7 @@ def wave(server, seed):
 @pytest.mark.parametrize(
     ("model", "env", "ranks"),
     [
-        pytest.param("v32", VERIFY, 1, id="exact"),
+        pytest.param("v32", EXACT, 1, id="exact"),
         pytest.param("v32:16", SAMPLED, 1, id="fast"),
         pytest.param("glm-shared:8", SAMPLED, 1, id="fast-glm"),
         pytest.param("v4:16", SAMPLED, 1, id="fast-v4"),
@@ -60,7 +61,7 @@ def test_soak(model, env, ranks, serve, switches):
     flags += (
         " --max-total-tokens 131072 --skip-tokenizer-init" * is_v4 or " --max-total-tokens 6144"
     )
-    flags += "" if env is VERIFY else f" {PREFILL_GRAPHS}"
+    flags += "" if env is EXACT else f" {PREFILL_GRAPHS}"
     # The scheduler then admits by prompt length alone, so the running requests outgrow the cache.
     overbook = {"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "1"}
     # SGLang 1.0.1 finds room all the same, so retractions are also forced.
@@ -82,7 +83,7 @@ def test_soak(model, env, ranks, serve, switches):
     print("Triton compiles after start-up:", probe["compiles"][compiled:])
     print(dict(events), "MiB allocated after each wave:", [round(mib, 1) for mib in memory])
     assert probe["replays"] >= replays
-    if env is VERIFY:
+    if env is EXACT:
         assert_every_replay_verified(server, ["draft", "target_verify", "draft_extend"])
     else:
         status = server.state()["nsa_plugin"]

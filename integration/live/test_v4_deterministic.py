@@ -4,7 +4,7 @@ import pytest
 
 from integration.live.reproducible import DETERMINISTIC, VARIABLES
 from integration.live.test_deterministic import ROOM, among, prefill_minus_decode, varying, ways
-from integration.live.traffic import FAST, NO_GRAPHS, PREFILL_GRAPHS, VERIFY, prompt
+from integration.live.traffic import NO_GRAPHS, PREFILL_GRAPHS, VERIFY, prompt
 from nsa_plugin.local_server.server import eagle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang("0.5.23")]
@@ -19,7 +19,7 @@ def test_the_same_bits_however_a_request_is_served_and_not_without_the_flag(serv
         serve("nsa_plugin", f"{DETERMINISTIC} {flags} {line}", "v4:16", **VARIABLES)
         for line in lines
     )
-    control = serve("nsa_plugin", flags, "v4:16", **FAST)
+    control = serve("nsa_plugin", flags, "v4:16")
     varied, gaps = {}, {}
     for own in PROMPTS:
         plain = {f"{way}, on the plain server": pairs for way, pairs in ways(second, own).items()}

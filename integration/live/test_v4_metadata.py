@@ -7,7 +7,7 @@ import statistics
 import pytest
 
 from integration.live.traffic import (
-    FAST,
+    NO_FAST_PATH,
     VERIFY,
     accepting,
     answers,
@@ -71,7 +71,7 @@ def assert_ours_and_verified(server, kinds):
 def test_answers_are_unchanged_and_a_wrong_entry_is_named(flags, env, kinds, serve, switches):
     flags = f"{FLAGS} {flags}"
     fault = switches.env | {"PROBE_FAULT": "window", "NSA_PLUGIN_ON_MISMATCH": "warn"}
-    without = serve("nsa_plugin", flags, "v4", **env)
+    without = serve("nsa_plugin", flags, "v4", **env, **NO_FAST_PATH)
     ours = serve("nsa_plugin", flags, "v4", **env, **ONLY_METADATA, **VERIFY, **fault)
     apart = list(differences(one_by_one(ours), one_by_one(without)))
     print(f"{len(apart)} tokens agree, and their log-probabilities to {max(apart):.2g}")
@@ -91,7 +91,7 @@ def test_answers_are_unchanged_and_a_wrong_entry_is_named(flags, env, kinds, ser
 
 
 def test_with_our_attention_every_replay_is_verified(serve):
-    ours = serve("nsa_plugin", f"{FLAGS} {eagle(3)}", "v4:16", **accepting(3), **FAST, **VERIFY)
+    ours = serve("nsa_plugin", f"{FLAGS} {eagle(3)}", "v4:16", **accepting(3), **VERIFY)
     together(ours)
     assert_ours_and_verified(ours, ROUND)
     assert "attention stock" not in ours.state()["nsa_plugin"]["batches"]
@@ -105,5 +105,5 @@ def test_dsparks_verify_step_is_ours_and_its_draft_is_named(serve):
     status = ours.state()["nsa_plugin"]
     print(status)
     assert status["verified"]["target_verify"] == status["batches"]["metadata fused"] > 8
-    reasons = {report["feature"]: report["reason"] for report in status["features"]}
-    assert "DSPARK" in reasons["the draft's fused replay metadata"]
+    left = {report["feature"] for report in status["features"] if not report["active"]}
+    assert "the draft's fused replay metadata" in left

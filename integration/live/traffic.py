@@ -1,9 +1,12 @@
 """Requests for the live tests, and what is compared in the replies."""
 
 import random
+from types import SimpleNamespace
 
 VERIFY = {"NSA_PLUGIN_VERIFY": "1"}
-FAST = {"NSA_PLUGIN_FAST": "1"}
+WARN = {"NSA_PLUGIN_ON_MISMATCH": "warn"}
+NO_FAST_PATH = {"NSA_PLUGIN_FAST": "0"}
+"""V3.2 and GLM then give stock's bits."""
 NO_GRAPHS = "--cuda-graph-backend-decode disabled"
 PREFILL_GRAPHS = "--cuda-graph-backend-prefill breakable --cuda-graph-bs-prefill 64 4096"
 
@@ -51,6 +54,17 @@ def past_topk(server):
 
 def tokens(results):
     return [[token for _, token in pairs] for pairs in results]
+
+
+def prefill_batches(server):
+    """Return what the probe has noted of each prefill batch so far: see `batch_log`."""
+    return [SimpleNamespace(**batch) for batch in server.state()["prefill_batches"]]
+
+
+def assert_nothing_found(server):
+    status = server.state()["nsa_plugin"]
+    assert sum(status["verified"].values()) + sum(status["verified_calls"].values()) > 0
+    assert status["mismatches"] == status["broken_checks"] == 0
 
 
 def assert_served_by_plugin(server):

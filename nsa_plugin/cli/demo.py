@@ -49,12 +49,11 @@ def _serve(scratch: Path) -> int:
     print("A first start compiles kernels for some minutes.", flush=True)
     model = write_tiny_model(scratch / "model", heads=16)
     flags = f"--attention-backend nsa_plugin {FP8} {eagle(STEPS)}"
-    env = {"NSA_PLUGIN_FAST": "1", "NSA_PLUGIN_VERIFY": "1"}
-    with Server(model, scratch / "server.log", flags, env) as server:
+    with Server(model, scratch / "server.log", flags, {"NSA_PLUGIN_VERIFY": "1"}) as server:
         prompts = ["Sparse attention", "Every replay is", "A longer prompt. " * 300]
         sampling = {"temperature": 0, "max_new_tokens": 32, "ignore_eos": True}
         replies = server.request("/generate", {"text": prompts, "sampling_params": sampling})
-        print(*re.findall(r"nsa_plugin active.*(?:\n  .*)*", server.output()))
+        print(*re.findall(r"nsa_plugin \S+ active.*(?:\n  .*)*", server.output()))
         print("The weights are random, and so is the text:")
         for prompt, reply in zip(prompts, replies, strict=True):
             print(f"  {prompt[:16]!r} -> {reply['text']!r}")
@@ -82,7 +81,7 @@ def _trace(scratch: Path, device: str) -> int:
             added = draft_tokens if kind == "draft_extend" else 0
             seq_lens = torch.tensor([length + added for length in lengths] + [1], device=device)
             batch = (seq_lens, requests, req_to_token, 2048)
-            checks = [ExpectedMetadata(out, *batch, spare_rows=True).check for out in group]
+            checks = [ExpectedMetadata(out, *batch, spare_rows=True).comparisons for out in group]
             build_metadata(group, *batch)
             verifier.expect(kind, kind, checks)
             verifier.after_replay()
