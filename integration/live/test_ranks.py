@@ -188,10 +188,16 @@ def test_other_layouts_are_right(model, layout, serve, switches, tiny_model):
     assert masks == ("--pp-size" not in layout), "stages pass on a shared index as slots"
 
 
-def test_a_rank_with_other_settings_stops_the_server_with_the_cause(serve):
-    flags = f"{BF16_DEFAULT} --tp-size 2 {NO_GRAPHS}"
-    server = serve("nsa_plugin", flags, "v32:32", PROBE_FAULT="settings")
-    with pytest.raises(
-        ChildProcessError, match=r"NSA_PLUGIN_FAST is '.+' on rank 0 and '' on rank 1"
-    ):
-        server.wait()
+def test_ranks_with_other_settings_do_not_split_and_stop_only_if_that_was_demanded(
+    serve, switches, tiny_model
+):
+    flags, env = f"{BF16_DEFAULT} --tp-size 2 {NO_GRAPHS}", {"PROBE_FAULT": "settings"}
+    demanding = serve("nsa_plugin", flags, "v32:32", **env, NSA_PLUGIN_FAST="1")
+    server = serve("nsa_plugin", flags, "v32:32", **env, **switches.env)
+    switches.set("split scores")
+    assert max(errors(server, tiny_model("v32:32"), MIXED).values()) < CLOSE
+    assert not {"scores split", "attention split"} & server.state()["nsa_plugin"]["batches"].keys()
+    cause = r"NSA_PLUGIN_FAST is '.+' on rank 0 and '' on rank 1"
+    assert re.search(cause, server.output())
+    with pytest.raises(ChildProcessError, match=cause):
+        demanding.wait()
