@@ -9,7 +9,7 @@ from nsa_plugin.serving.graphs.default import DefaultGraphs
 from nsa_plugin.serving.graphs.plan import FEW_SIZES, MAX_TOKENS, GraphCost
 from nsa_plugin.serving.launch import LORA, Conflict, Launch, conflict, sglang_before
 from nsa_plugin.serving.stock import flags, graphs, release
-from nsa_plugin.serving.stock.seam import overrides
+from nsa_plugin.serving.stock.seam import calls, overrides
 from nsa_plugin.serving.v4.graph_break import AttentionInGraphs
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
 from nsa_plugin.serving.v4.model import V4Model
@@ -30,6 +30,11 @@ class EagerImages(Feature[V4Model]):
             "forward_batch",
             "A batch with images runs eagerly.",
             since="0.5.23",
+        ),
+        calls(
+            "sglang.srt.model_executor.forward_batch_info.ForwardBatch.contains_mm_inputs",
+            "",
+            "It says whether a batch has images.",
         ),
     )
 
