@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import http.client
 import json
+import math
 import os
 import re
 import secrets
@@ -24,6 +25,7 @@ from packaging.version import Version
 
 from nsa_plugin.local_server import one_gpu, ports
 from nsa_plugin.local_server.parallelism import Parallelism
+from nsa_plugin.local_server.published_features import has_fp4_experts
 from nsa_plugin.settings import SELECT
 
 FP8 = "--kv-cache-dtype fp8_e4m3"
@@ -39,8 +41,10 @@ TINY = (
     "--cuda-graph-bs-decode 1 4 8 --cuda-graph-backend-prefill disabled"
 )
 """What a tiny model's server starts with, unless later flags say otherwise."""
+FP4_EXPERTS = "SGLANG_DSV4_FP4_EXPERTS"
+"""SGLang takes V4's experts for FP4 unless this is 0 or the weights show otherwise. It does not
+read the config's word for it, so a `Server` does."""
 _VARIABLES = {
-    "SGLANG_DSV4_FP4_EXPERTS": "0",
     SELECT: "0",  # the caller's value would turn a server of stock's into ours
     # /health then only tells whether the warm-up is over, and sends no request of its own.
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
@@ -51,6 +55,8 @@ _DEFAULT_VARIABLES = {
     "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
 }
 _WORKER_FAILED = "hit an exception"
+PATIENCE_SECONDS = 1800
+"""A starting server is given up once its log has been silent for this long."""
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 """Built once: that loads the certificate store, which would count towards a timed request."""
 
@@ -79,11 +85,20 @@ def _rendezvous_flags(parallelism: Parallelism, block: int) -> list[str]:
     return flags
 
 
+def _environment(model: Path, changes: Mapping[str, str | None]) -> dict[str, str]:
+    config = model / "config.json"
+    is_fp4 = config.is_file() and has_fp4_experts(json.loads(config.read_bytes()))
+    own = _VARIABLES | {FP4_EXPERTS: str(int(is_fp4))}
+    merged = {**_DEFAULT_VARIABLES, **os.environ, **own, **changes}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
 class Server:
     """Starts at once and is waited for on first use, so several can start side by side.
 
     If the flags ask for more ranks than the host has GPUs, all ranks share the first GPU, and
-    `shares_gpu` is true: see `nsa_plugin.local_server.one_gpu`.
+    `shares_gpu` is true: see `nsa_plugin.local_server.one_gpu`. The server inherits this process's
+    variables, with the changes in `env`, where `None` removes one.
     """
 
     def __init__(
@@ -91,7 +106,7 @@ class Server:
         model: Path,
         log: Path,
         flags: str,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         launcher: Sequence[str] = ("-m", "sglang.launch_server"),
         base_flags: str = TINY,
     ) -> None:
@@ -110,7 +125,7 @@ class Server:
             arguments = [*_rendezvous_flags(parallelism, block), *arguments, *own.split()]
             self.process = subprocess.Popen(
                 [sys.executable, *launcher, "--model-path", str(model), *arguments],
-                env={**_DEFAULT_VARIABLES, **os.environ, **_VARIABLES, **(env or {})},
+                env=_environment(model, env or {}),
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -131,16 +146,37 @@ class Server:
     def output(self) -> str:
         return self.log.read_text(errors="replace")
 
-    def wait(self, timeout: float = 1800) -> None:
-        """Return once the server has warmed up. Raise `ChildProcessError` once it cannot."""
-        deadline = time.monotonic() + timeout
+    def wait(self, timeout: float = math.inf) -> None:
+        """Return once the server has warmed up. Raise `ChildProcessError` once it cannot.
+
+        A large checkpoint may load for hours, so by default only a silent log ends the wait.
+        """
+        began = last_news = time.monotonic()
+        news = 0
         while not self._ready:
-            if self.process.poll() is not None or _WORKER_FAILED in self.output():
+            output, now = self.output(), time.monotonic()
+            if self._has_died(output):
                 raise ChildProcessError(f"SGLang did not start:\n{self._cause()}")
-            if time.monotonic() > deadline:
+            # The server also logs our own probes of its health, and those are no progress.
+            written = sum(len(line) for line in output.splitlines() if "health" not in line.lower())
+            if written > news:
+                news, last_news = written, now
+            if now - began > timeout:
                 raise ChildProcessError(f"SGLang did not start in {timeout} s:\n{self._cause()}")
+            if now - last_news > PATIENCE_SECONDS:
+                raise ChildProcessError(
+                    f"SGLang did not start, and has been silent for {PATIENCE_SECONDS} s:\n"
+                    f"{self._cause()}"
+                )
             self._ready = self._is_healthy()
             time.sleep(0 if self._ready else 0.1)
+
+    def is_alive(self) -> bool:
+        """Say whether a server that has started can still serve."""
+        return not self._has_died(self.output()) and self._is_healthy()
+
+    def _has_died(self, output: str) -> bool:
+        return self.process.poll() is not None or _WORKER_FAILED in output
 
     def _is_healthy(self) -> bool:
         try:

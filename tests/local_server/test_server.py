@@ -2,11 +2,13 @@ import contextlib
 import json
 import socket
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nsa_plugin.local_server import one_gpu, ports
+from nsa_plugin.local_server import server as server_module
 from nsa_plugin.local_server.parallelism import Parallelism
 from nsa_plugin.local_server.server import Server
 
@@ -70,6 +72,45 @@ def test_the_callers_variable_does_not_select_the_plugin(env, seen, tmp_path, mo
     with Server(tmp_path, tmp_path / "log", "", env, launcher) as server:
         server.process.wait()
         assert server.output().strip() == seen
+
+
+@pytest.mark.parametrize(
+    ("config", "env", "seen"),
+    [
+        ({}, {}, "0"),
+        ({"expert_dtype": "fp4"}, {}, "1"),
+        ({"expert_dtype": "fp4"}, {"SGLANG_DSV4_FP4_EXPERTS": None}, "None"),
+    ],
+)
+def test_sglang_is_told_what_the_config_says_of_the_experts(config, env, seen, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    launcher = ("-c", "import os; print(os.environ.get('SGLANG_DSV4_FP4_EXPERTS'))")
+    with Server(tmp_path, tmp_path / "log", "", env, launcher) as server:
+        server.process.wait()
+        assert server.output().strip() == seen
+
+
+@pytest.mark.parametrize(
+    ("line", "minutes"), [("Loading shard", 600), ('"GET /health HTTP/1.1" 503', 31)]
+)
+def test_a_server_is_waited_for_while_its_log_shows_progress(line, minutes, tmp_path, monkeypatch):
+    """The clock is made up. The server writes a line each minute, and is ready after ten hours."""
+    clock = SimpleNamespace(seconds=0)
+
+    def sleep(seconds):
+        clock.seconds += 60 if seconds else 0
+        with (tmp_path / "log").open("a") as log:
+            print(line, file=log)
+
+    fake_time = SimpleNamespace(monotonic=lambda: clock.seconds, sleep=sleep)
+    monkeypatch.setattr(server_module, "time", fake_time)
+    monkeypatch.setattr(Server, "_is_healthy", lambda _: clock.seconds == 600 * 60)
+    launcher = ("-c", "import time; time.sleep(600)")
+    gives_up = pytest.raises(ChildProcessError, match="silent for 1800 s")
+    with Server(tmp_path, tmp_path / "log", "", launcher=launcher) as server:
+        with gives_up if minutes < 600 else contextlib.nullcontext():
+            server.wait()
+        assert clock.seconds == minutes * 60
 
 
 def test_a_block_of_ports_avoids_those_that_are_claimed_or_in_use(monkeypatch):
