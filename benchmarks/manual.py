@@ -13,6 +13,7 @@ PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
 V32_AND_GLM = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash")
 V4 = ("v4-flash", "v4-flash-tp4", "v4.1")
 """For each of these, stock also ran with prefill graphs."""
+WITH_TURNS = ("glm-5.3", "v4-flash")
 HEADLINE = [Load.parse(length) for length in ("8K", "32K", "128K")]
 _BLOCK = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -31,23 +32,36 @@ def over_best_stock():
     return [*map(deployment, V32_AND_GLM), *v4]
 
 
+def with_turns():
+    """Read each model's NAME-turns.json, and then any further NAME-turns-*.json."""
+    files = []
+    for name in WITH_TURNS:
+        files += [
+            *RESULTS.glob(f"{name}-turns.json"),
+            *sorted(RESULTS.glob(f"{name}-turns-*.json")),
+        ]
+    return tables.read([f"={file}" for file in files], "fast")
+
+
 def blocks():
     """Return each table, by the name that marks its place."""
     measured = json.loads((RESULTS / "results.json").read_bytes())
     kernels = {name: each["results"] for name, each in measured.items()}
     dsa, pro = list(map(deployment, V32_AND_GLM)), deployment("v4-pro")
-    eager = deployment("v4.1-eager")
-    eager.label += ", no graphs"
-    others = [(eager, None), (pro, deployment("v4-pro-stock-graphs"))]
+    others = [(deployment("v4.1-eager"), None), (pro, deployment("v4-pro-stock-graphs"))]
     deterministic = [
         deployment(f"deterministic-{heads}", f"{model}, {heads} heads", "deterministic")
         for model, heads in (("V3.2", 16), ("GLM-5.3", 64))
     ]
+    turns = with_turns()
     return {
         "gains": tables.gains(over_best_stock(), "fast", HEADLINE),
-        "first_token": tables.times(dsa, "fast", is_rounds=False),
+        "first_token": tables.times(dsa, "fast", tables.FIRST_TOKENS),
         "v4_first_token": served_tables.v4_first_tokens([*v4_pairs(), *others]),
-        "rounds": tables.times([*dsa, *map(deployment, V4), pro], "fast", is_rounds=True),
+        "rounds": tables.times([*dsa, *map(deployment, V4), pro], "fast", tables.ROUNDS),
+        "turns": tables.times(turns, "fast", tables.TURNS),
+        "turn_pace": tables.turn_pace(turns, "fast"),
+        "long_rounds": tables.times(turns, "fast", tables.ROUNDS),
         "deterministic": served_tables.deterministic(deterministic),
         "decode": kernel_tables.decode(kernels),
         "prefill": kernel_tables.prefill(kernels),
@@ -59,6 +73,8 @@ def blocks():
 
 def filled(text):
     found = blocks()
+    if empty := [block[2] for block in _BLOCK.finditer(text) if not found[block[2]]]:
+        raise ValueError(f"{RESULTS} has no figures for the table of {' and '.join(empty)}")
     return _BLOCK.sub(lambda block: f"{block[1]}{found[block[2]]}\n{block[3]}", text)
 
 

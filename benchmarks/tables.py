@@ -11,7 +11,7 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,7 +49,28 @@ MODELLED = Measure("modelled_first_token_ms", "total", ", links modelled")
 GPU = Measure("gpu_first_token_ms", None, ", GPU time")
 ROUND = Measure("round_ms", "median", "")
 GPU_ROUND = Measure("gpu_round_ms", None, ", GPU time")
-MEASURES = (WALL, MODELLED, GPU, ROUND, GPU_ROUND)
+TURN = Measure("turn_ms", "median", "")
+GPU_TURN = Measure("gpu_turn_ms", None, ", GPU time")
+SPAN = Measure("turn_span_ms", None, "")
+HOST = Measure("turn_host_ms", "median", "")
+IN_GRAPH = Measure("turn_in_graph", None, "")
+"""This one's figure is no time, but true or false."""
+MEASURES = (WALL, MODELLED, GPU, ROUND, GPU_ROUND, TURN, GPU_TURN, SPAN, HOST, IN_GRAPH)
+
+
+class Work(NamedTuple):
+    """One kind of load, as a table shows it."""
+
+    heading: str
+    measures: tuple[Measure, ...]
+    """The first is the wall time."""
+    name: Callable[[Load], str]
+    style: str
+
+
+FIRST_TOKENS = Work("Prompt", (WALL, GPU, MODELLED), Load.name, ",.0f")
+TURNS = Work("Cached + new tokens", (TURN, GPU_TURN), Load.name, ",.0f")
+ROUNDS = Work("Load", (ROUND, GPU_ROUND), Load.round_name, ".2f")
 
 
 class Figure(NamedTuple):
@@ -109,6 +130,8 @@ def label_of(report: Report) -> str:
         parts.append("all ranks")
     if report["layers"] != report["model_layers"]:
         parts.append(f"{report['layers']} of {report['model_layers']} layers")
+    if re.search("--cuda-graph-backend-prefill[ =]disabled", report["flags"]):
+        parts.append("no graphs")
     return ", ".join(parts)
 
 
@@ -146,25 +169,54 @@ def ratio(stock: float, ours: float) -> str:
     return f"{speed_up:.2f}{TIMES}" if speed_up >= 1 else f"**{speed_up:.2f}{TIMES}**"
 
 
-def times(deployments: Sequence[Deployment], column: str, is_rounds: bool) -> str:
+def times(deployments: Sequence[Deployment], column: str, work: Work) -> str:
     """Give each load a row, with stock, the column and the gain for each measure that any has."""
-    candidates = (ROUND, GPU_ROUND) if is_rounds else (WALL, GPU, MODELLED)
-    wall, *others = candidates
+    wall, *others = work.measures
     measures = [wall, *(m for m in others if any(d.compares(m, column) for d in deployments))]
-    headings = ["Model", "Load" if is_rounds else "Prompt"]
+    headings = ["Model", work.heading]
     for measure in measures:
         headings += [f"{name}{measure.heading}" for name in ("Stock", column.title(), "Gain")]
-    rows, style = [], ".2f" if is_rounds else ",.0f"
+    rows = []
     for deployment in deployments:
         for index, load in enumerate(deployment.loads(wall)):
-            name = load.round_name() if is_rounds else load.name()
-            row = ["" if index else deployment.label, spaced(name)]
+            row = ["" if index else deployment.label, spaced(work.name(load))]
             for measure in measures:
                 pair = deployment.pair(measure, column, load)
-                row += [milliseconds(each, style) for each in pair]
+                row += [milliseconds(each, work.style) for each in pair]
                 row.append(gain(*pair))
             rows.append(row)
     return markdown(rows, headings)
+
+
+def turn_pace(deployments: Sequence[Deployment], column: str) -> str:
+    """Show how far the host holds each turn back, for stock and then for the column."""
+    rows = []
+    for deployment in deployments:
+        for index, load in enumerate(deployment.loads(TURN)):
+            graphs, hosts, spans, gpus = (
+                deployment.pair(measure, column, load)
+                for measure in (IN_GRAPH, HOST, SPAN, GPU_TURN)
+            )
+            rows.append(
+                [
+                    "" if index else deployment.label,
+                    spaced(load.name()),
+                    _both(each and ("yes" if each.milliseconds else "no") for each in graphs),
+                    _both(map(milliseconds, hosts)),
+                    gain(*hosts),
+                    _both(map(milliseconds, spans)),
+                    _both(
+                        span and gpu and f"{span.milliseconds / gpu.milliseconds:.2f}"
+                        for span, gpu in zip(spans, gpus, strict=True)
+                    ),
+                ]
+            )
+    headings = ["In a graph", "Host in the forward pass", "Gain, host", "First kernel to last"]
+    return markdown(rows, ["Model", TURNS.heading, *headings, "That over GPU time"])
+
+
+def _both(cells: Iterable[str | None]) -> str:
+    return " → ".join(cell or "none" for cell in cells)
 
 
 def gains(deployments: Sequence[Deployment], column: str, loads: Sequence[Load] = ()) -> str:
@@ -194,7 +246,7 @@ def provenance(deployments: Sequence[Deployment], column: str) -> str:
 
 
 def spaced(load_name: str) -> str:
-    return load_name.replace("x", f" {TIMES} ")
+    return load_name.replace("x", f" {TIMES} ").replace("+", " + ")
 
 
 def markdown(rows: list[list[str]], headings: list[str]) -> str:
@@ -219,8 +271,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(str(error))
     tables = {
         "Gain to first token, and in brackets with links modelled": gains(deployments, column),
-        "First token, in ms": times(deployments, column, is_rounds=False),
-        "Decode round, in ms": times(deployments, column, is_rounds=True),
+        "First token, in ms": times(deployments, column, FIRST_TOKENS),
+        "Turn, in ms": times(deployments, column, TURNS),
+        f"The host's share of a turn, in ms, stock → {column}": turn_pace(deployments, column),
+        "Decode round, in ms": times(deployments, column, ROUNDS),
     }
     if not any(tables.values()):
         parser.error(f"these reports have no figure for stock or {column}")

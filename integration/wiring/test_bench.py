@@ -5,9 +5,11 @@ import json
 import pytest
 import torch
 from sglang.srt.configs.model_config import ModelConfig, dsa_layer_skips_topk
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
+from sglang.srt.runtime_context import get_context, get_parallel
 from transformers import AutoTokenizer
 
-from nsa_plugin.bench import rank
+from nsa_plugin.bench import caches, rank
 from nsa_plugin.bench.models import BUILT_IN, load_config
 from nsa_plugin.bench.prompts import read_tokens
 from nsa_plugin.local_server.server import Server, dp_attention
@@ -89,3 +91,28 @@ def test_prompts_from_text_go_through_the_models_tokenizer(tmp_path):
     assert AutoTokenizer.from_pretrained(model).decode(tokens) == text
     with pytest.raises(ValueError, match="need the model's directory"):
         read_tokens(tmp_path / "text", None, 4096)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 576), (torch.float8_e4m3fn, 656)])
+def test_a_fill_leaves_no_token_of_the_pool_empty(dtype, width):
+    layout = get_parallel().override(tp_size=1, tp_rank=0, attn_tp_rank=0)
+    with get_context().override_server_args(), layout:
+        pool = DSATokenToKVPool(
+            size=1024,
+            page_size=64,
+            kv_lora_rank=512,
+            dtype=dtype,
+            qk_rope_head_dim=64,
+            layer_num=2,
+            device="cpu",
+            index_head_dim=128,
+            enable_memory_saver=False,
+            kv_cache_dim=width,
+        )
+    buffers = [
+        each.view(torch.uint8) for each in (*pool.kv_buffer, *pool.index_k_with_scale_buffer)
+    ]
+    for buffer in buffers:
+        buffer[2:6].random_(1, 256)
+    caches.spread(pool, is_draft=False)
+    assert all(len(buffer.unique(dim=0)) == len(buffer) for buffer in buffers)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 
 from nsa_plugin.bench import fields
-from nsa_plugin.bench.families import FAMILIES
+from nsa_plugin.bench.families import FAMILIES, family_of
 from nsa_plugin.bench.families.family import FP8_WEIGHTS, Config
+from nsa_plugin.local_server.published_features import has_fp4_experts
+from nsa_plugin.local_server.server import FP4_EXPERTS
 from nsa_plugin.settings import expanded
 
 _FORMAT_KEYS = (
@@ -18,6 +21,7 @@ _FORMAT_KEYS = (
     "quant_method",
 )
 """These name a checkpoint's quantisation. Those of the experts, most of its bytes, come first."""
+_SGLANG_ON, _SGLANG_OFF = ("1", "true", "yes", "y"), ("0", "false", "no", "n")
 
 BUILT_IN = {name: config for family in FAMILIES for name, config in family.published.items()}
 
@@ -46,7 +50,8 @@ def for_random_weights(config: Config, directory: Path | None) -> tuple[Config, 
         return config, None
     stated = {"expert_dtype": config.get("expert_dtype")} | quantisation
     named = [str(stated[key]) for key in _FORMAT_KEYS if stated.get(key)]
-    foreign = next((name for name in named if name.lower() != "fp8"), None)
+    makeable = ("fp8", "fp4") if _makes_fp4_experts(config) else ("fp8",)
+    foreign = next((name for name in named if name.lower() not in makeable), None)
     is_native = quantisation.get("quant_method") == "fp8" and "quantization_config" in config
     if is_native and not foreign:
         return config, None
@@ -54,6 +59,14 @@ def for_random_weights(config: Config, directory: Path | None) -> tuple[Config, 
     kept = {name: value for name, value in config.items() if name not in dropped}
     replaced = foreign or ("another FP8 layout" if named else "a format with no name")
     return kept | {"quantization_config": FP8_WEIGHTS}, replaced
+
+
+def _makes_fp4_experts(config: Config) -> bool:
+    """The operator can ask for FP8 experts with SGLang's own variable."""
+    text = os.environ.get(FP4_EXPERTS, "").lower() or "1"
+    if text not in (*_SGLANG_ON, *_SGLANG_OFF):
+        raise ValueError(f"{FP4_EXPERTS}={text!r} is not understood: use 0 or 1")
+    return text in _SGLANG_ON and family_of(config).has_fp4_experts and has_fp4_experts(config)
 
 
 def _quantisation(config: Config, directory: Path | None) -> Config:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from nsa_plugin.bench.loads import Load
 from nsa_plugin.local_server.parallelism import Parallelism
 from nsa_plugin.local_server.server import eagle
 from nsa_plugin.serving.ranks.links import NVLINK, Link
-from nsa_plugin.settings import verify_every
+from nsa_plugin.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Plan:
     """Whether each load is traced once more, for the time that the GPU worked."""
     min_seconds: int = 0
     """A load gets more than `runs` until they have taken this long."""
+    turns: Sequence[Load] = ()
+    real_prefills: bool = False
+    """Whether the model prefills every cached prefix, though its weights are random."""
 
     def family(self) -> Family:
         return family_of(self.rank)
@@ -48,7 +52,11 @@ class Plan:
         return self.family().draft(self.rank) if self.draft_steps else None
 
     def loads(self) -> tuple[Load, ...]:
-        return (*self.first_tokens, *self.rounds)
+        return (*self.first_tokens, *self.turns, *self.rounds)
+
+    def fills(self) -> bool:
+        """Say whether prefixes are cached without running the model over all of them."""
+        return not (self.real or self.real_prefills)
 
     def parallelism(self) -> Parallelism:
         """Return the ranks that are really started."""
@@ -57,17 +65,24 @@ class Plan:
         )
 
     def kv_tokens(self) -> int:
+        return max(map(self.kv_tokens_of, self.loads()))
+
+    def kv_tokens_of(self, load: Load) -> int:
         """Return what one scheduler's cache must hold, if requests are spread evenly."""
         parallelism = self.parallelism()
         schedulers = parallelism.attention_groups * parallelism.replicas
-        return max(Load(-(-n // schedulers), tokens).kv_tokens() for n, tokens in self.loads())
+        return load._replace(requests=-(-load.requests // schedulers)).kv_tokens()
+
+    def has_fp8_kv(self) -> bool:
+        parser = argparse.ArgumentParser(add_help=False)
+        parser.add_argument("--kv-cache-dtype", nargs="?", default="auto", const="auto")
+        return parser.parse_known_args(self.extra_flags)[0].kv_cache_dtype.startswith("fp8")
 
     def imitated_ranks(self) -> int:
-        """Return among how many ranks a lone worker pretends to split rows, or 0.
-
-        The other ranks' rows are then made up, which a verifier would rightly report.
-        """
-        return 0 if self.real or self.tp == 1 or verify_every() else self.tp
+        """Return among how many ranks the fast path in a lone worker splits rows, or 0."""
+        parts = Settings.from_env().fast  # if there are none, the fast column has them all
+        splits = not parts or "split" in parts
+        return self.tp if splits and not self.real and self.tp > 1 else 0
 
     def pads_heads(self) -> bool:
         """Say whether the launcher must pad the heads, as stock would on a real rank."""
@@ -96,6 +111,7 @@ class Plan:
             flags.append(f"--cuda-graph-bs-decode {' '.join(map(str, sizes))}")
             if pool_tokens:
                 flags.append(f"--max-total-tokens {pool_tokens}")
+            flags += self.family().prefix_flags([*self.turns, *self.rounds])
         if self.draft() == "DSPARK":
             flags.append("--speculative-algorithm DSPARK")
             flags.append(f"--speculative-dspark-block-size {self.draft_steps}")

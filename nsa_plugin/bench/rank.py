@@ -5,6 +5,7 @@ from __future__ import annotations
 from nsa_plugin.bench import fields
 from nsa_plugin.bench.families import family_of
 from nsa_plugin.bench.families.family import Config
+from nsa_plugin.local_server.published_features import flattened
 
 _SIZES = (
     "vocab_size",
@@ -30,8 +31,8 @@ def language_model(config: Config) -> Config:
 
     Raise `ValueError` unless this is a model that bench knows, with every size that it needs.
     """
-    flat = fields.optional_object(config, "text_config") | config
-    flat.pop("text_config", None)
+    fields.optional_object(config, "text_config")
+    flat = flattened(config)
     family = family_of(flat)
     for name in _SIZES:
         fields.count(flat, name)
@@ -48,13 +49,15 @@ def split(config: Config, tp: int) -> Config:
     config = language_model(config)
     method = fields.optional_object(config, "quantization_config").get("quant_method", "fp8")
     if method != "fp8":
-        raise ValueError(f"bench makes bf16 and FP8 weights, but this model's are {method}")
+        raise ValueError(f"bench makes bf16, FP8 and FP4 weights, but this model's are {method}")
     rank = config | family_of(config).share(config, tp)
     rank["vocab_size"] = -(-config["vocab_size"] // (tp * _VOCABULARY_STEP)) * _VOCABULARY_STEP
     # The model's special tokens may lie in another rank's share, and its own code is not run.
     rank |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     if "dspark_noise_token_id" in rank:
         rank["dspark_noise_token_id"] = rank["vocab_size"] - 1
+    if "image_token_id" in rank:
+        rank["image_token_id"] = rank["vocab_size"] - 2
     rank.pop("auto_map", None)
     return rank
 
@@ -78,11 +81,11 @@ def with_layers(rank: Config, layers: int) -> Config:
     return rank | by_layer | family.cut(rank, layers) | {"num_hidden_layers": layers}
 
 
-def layers_that_fit(rank: Config, tokens: int, card_bytes: int) -> int:
+def layers_that_fit(rank: Config, tokens: int, card_bytes: int, fp8_kv: bool = False) -> int:
     """Return the most layers for which a GPU holds the weights and `tokens` of KV."""
     least = min(family_of(rank).least_layers, rank["num_hidden_layers"])
     for layers in range(rank["num_hidden_layers"], least - 1, -1):
-        if needed_bytes(with_layers(rank, layers), tokens) <= card_bytes - _RESERVED_BYTES:
+        if needed_bytes(with_layers(rank, layers), tokens, fp8_kv) <= card_bytes - _RESERVED_BYTES:
             return layers
     shortest = "one layer" if least == 1 else f"a model of {least} layers"
     raise ValueError(
@@ -91,7 +94,7 @@ def layers_that_fit(rank: Config, tokens: int, card_bytes: int) -> int:
     )
 
 
-def needed_bytes(rank: Config, tokens: int) -> int:
+def needed_bytes(rank: Config, tokens: int, fp8_kv: bool = False) -> int:
     """Estimate the weights and the KV cache, the draft's included."""
     embeddings = 2 * rank["vocab_size"] * rank["hidden_size"] * 2
-    return embeddings + family_of(rank).layer_bytes(rank, tokens)
+    return embeddings + family_of(rank).layer_bytes(rank, tokens, fp8_kv)

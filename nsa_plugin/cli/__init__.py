@@ -11,6 +11,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from nsa_plugin.bench.families.family import COLUMNS
+from nsa_plugin.bench.loads import DEFAULT_LOADS
 from nsa_plugin.bench.models import BUILT_IN
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.settings import expanded
@@ -41,12 +42,18 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     )
     bench.add_argument("--tp", type=_count, default=8, help="ranks that share it; default: 8")
     bench.add_argument("--layers", type=_count, metavar="N", help="default: as many as fit")
-    for flag, what, loads in (
-        ("--first-token", "prompt lengths", "8K 32K 128K"),
-        ("--rounds", "requests x prompt length", "1x8K 1x128K 8x16K 32x8K"),
+    for flag, what, unless in (
+        ("--first-token", "prompt lengths", "--turns"),
+        ("--turns", "[requests x] cached prefix + new tokens", "another kind of load"),
+        ("--rounds", "requests x prompt length", "--turns"),
     ):
-        text = f"{what}; default: {loads}"
-        bench.add_argument(flag, nargs="*", default=loads.split(), metavar="LOAD", help=text)
+        text = f"{what}; default, unless {unless} is given: {DEFAULT_LOADS[flag]}"
+        bench.add_argument(flag, nargs="*", metavar="LOAD", help=text)
+    bench.add_argument(
+        "--real-prefills",
+        action="store_true",
+        help="prefill every cached prefix, as --real does, and not just one chunk",
+    )
     bench.add_argument("--runs", type=_count, default=3, metavar="N", help="a load; default: 3")
     bench.add_argument(
         "--min-seconds",
@@ -60,19 +67,21 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         type=partial(_count, least=0),
         metavar="N",
         help="EAGLE's steps or DSPARK's block size, 0 for plain decoding; "
-        "default: 3, 5 for glm-5.3 and its Flash, and the model's own block size",
+        "default: 3, 5 for glm-5.3 and its Flash, and the model's own block size; "
+        "with --real, only the drafts of your own flags",
     )
     bench.add_argument(
         "--columns",
         nargs="+",
         choices=COLUMNS,
-        help="the servers; default: those of the first three that the model has",
+        help="the servers: fast is the flag alone, and plugin adds NSA_PLUGIN_FAST=0; "
+        "default: stock fast",
     )
     bench.add_argument(
         "--gpu-time",
         action=argparse.BooleanOptionalAction,
-        help="profile each load once more, for the time that the GPU worked; default: only for "
-        "DeepSeek-V4 and V4.1",
+        help="profile each load too, for the time that the GPU worked; default: with turns, and "
+        "for DeepSeek-V4 and V4.1",
     )
     bench.add_argument("--kernels", action="store_true", help="list one layer's kernels by time")
     bench.add_argument("--json", action="store_true", help="print the report as JSON")

@@ -7,7 +7,7 @@ import importlib.util
 import json as json_format
 import shlex
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -15,21 +15,20 @@ from pathlib import Path
 import torch
 from packaging.version import Version
 
-from nsa_plugin.bench import models, rank
-from nsa_plugin.bench.columns import Report, measure_in_turn, say
+from nsa_plugin.bench import models, rank, report
+from nsa_plugin.bench.columns import measure_in_turn, say
 from nsa_plugin.bench.families import family_of
-from nsa_plugin.bench.families.family import COLUMNS, Config, Family
-from nsa_plugin.bench.loads import Load
+from nsa_plugin.bench.families.family import Config, Family
+from nsa_plugin.bench.loads import DEFAULT_LOADS, Load
+from nsa_plugin.bench.measure import WITHOUT_FAST_PATH
 from nsa_plugin.bench.plan import Plan
 from nsa_plugin.bench.prompts import read_tokens
 from nsa_plugin.bench.table import render
-from nsa_plugin.settings import Settings
+from nsa_plugin.settings import Settings, verify_every
 
-LEFT_OUT = (
-    "the all-reduce between ranks",
-    "real routing and selections, since weights and prompts are random",
-    "real acceptance, since each round yields one token",
-)
+_DEFAULT_COLUMNS = ("stock", "fast")
+_PAGE_TOKENS = 256
+"""The prefix cache keeps whole pages, and every family's page size divides this."""
 _CHOSEN_BY_BENCH = ("model-path", "attention-backend", "host", "port")
 _PARALLEL_SIZES = (
     "tp-size",
@@ -47,8 +46,9 @@ def run(
     model: str,
     tp: int,
     layers: int | None,
-    first_token: Sequence[str],
-    rounds: Sequence[str],
+    first_token: Sequence[str] | None,
+    turns: Sequence[str] | None,
+    rounds: Sequence[str] | None,
     runs: int,
     draft_steps: int | None,
     columns: Sequence[str] | None,
@@ -64,11 +64,14 @@ def run(
     gpu_time: bool | None = None,
     min_seconds: int = 0,
     alternate: bool = False,
+    real_prefills: bool = False,
 ) -> int:
+    loads = _choose_loads({"--first-token": first_token, "--turns": turns, "--rounds": rounds})
     plan = Plan(
         rank={},
-        first_tokens=list(map(Load.parse, first_token)),
-        rounds=list(map(Load.parse, rounds)),
+        first_tokens=loads["--first-token"],
+        turns=loads["--turns"],
+        rounds=loads["--rounds"],
         runs=runs,
         draft_steps=0,
         kernels=kernels,
@@ -78,6 +81,7 @@ def run(
         checkpoint=_checkpoint(model) if real else None,
         stock_flags=shlex.split(stock_flags),
         min_seconds=min_seconds,
+        real_prefills=real_prefills,
     )
     _check_flags(plan)
     if output and (not output.parent.is_dir() or (output.exists() and not output.is_file())):
@@ -88,11 +92,14 @@ def run(
     whole = rank.language_model(models.load_config(model))
     notes: list[str] = []
     _check_release(family_of(whole))
-    columns = _choose_columns(family_of(whole), columns, real, notes)
+    columns = _choose_columns(family_of(whole), columns, real)
+    _check_verifier(plan, columns)
     plan = _with_model(plan, whole, models.model_directory(model), layers, notes)
-    steps = models.default_draft_steps(model, whole) if draft_steps is None else draft_steps
-    plan = _with_draft(plan, steps, notes)
-    gpu_time = plan.family().is_host_bound if gpu_time is None else gpu_time
+    if draft_steps is None:  # a real deployment has the drafts of its own flags, or none
+        draft_steps = 0 if real else models.default_draft_steps(model, whole)
+    plan = _with_draft(plan, draft_steps, notes)
+    if gpu_time is None:
+        gpu_time = plan.family().is_host_bound or bool(plan.turns)
     plan = dataclasses.replace(plan, gpu_time=gpu_time)
     _check_loads(plan)
     if prompts:
@@ -106,20 +113,47 @@ def run(
     if alternate:
         _check_room_for_all(plan, columns)
     notes += _caveats(plan, columns, preload, alternate)
-    report = _blank_report(model, whole, plan, notes)
+    found = report.blank(model, whole, plan, version("sglang"), notes)
     for note in notes:
         say("bench", note)
 
     _clean_up_on_termination()
     if logs:
         logs.mkdir(parents=True, exist_ok=True)
-    save = partial(_save, report, output)
+    save = partial(report.save, found, output)
     try:
-        measure_in_turn(report, columns, plan, save, logs, preload, alternate)
+        measure_in_turn(found, columns, plan, save, logs, preload, alternate)
     finally:
-        if report["results"]:
-            print(json_format.dumps(report, indent=2) if json else render(report), flush=True)
-    return 2 if report["failures"] else 0
+        if found["results"]:
+            print(json_format.dumps(found, indent=2) if json else render(found), flush=True)
+    if found["disagreements"]:
+        return 1
+    return 2 if found["failures"] else 0
+
+
+def _choose_loads(given: Mapping[str, Sequence[str] | None]) -> dict[str, list[Load]]:
+    """Give each flag its loads. Turns and the other kinds do not bring each other's defaults."""
+    has_turns = given["--turns"] is not None
+    has_others = given["--first-token"] is not None or given["--rounds"] is not None
+    chosen = {}
+    for flag, texts in given.items():
+        if texts is None:
+            is_left_out = has_others if flag == "--turns" else has_turns
+            texts = [] if is_left_out else DEFAULT_LOADS[flag].split()
+        chosen[flag] = list(dict.fromkeys(map(Load.parse, texts)))
+        for load in chosen[flag]:
+            if load.new and flag != "--turns":
+                raise ValueError(f"{load.name()} is a turn: give it to --turns, and not to {flag}")
+            if not load.new and flag == "--turns":
+                raise ValueError(f"{load.name()} is no turn: add its new tokens, as in 128K+512")
+            if load.new == 1:
+                raise ValueError(f"{load.name()} is a decode step: a turn has two tokens or more")
+            if load.new and load.tokens % _PAGE_TOKENS:
+                raise ValueError(
+                    f"the prefix of {load.name()} must be a multiple of {_PAGE_TOKENS} tokens, "
+                    "since the prefix cache keeps whole pages"
+                )
+    return chosen
 
 
 def _checkpoint(model: str) -> Path | None:
@@ -136,6 +170,17 @@ def _check_flags(plan: Plan) -> None:
         reason = "without --real, bench runs one rank, whose share is set by its own --tp"
         _refuse(plan.extra_flags, _PARALLEL_SIZES, reason)
     _refuse(plan.stock_flags, _PARALLEL_SIZES, "every column has the same ranks")
+    if plan.turns:
+        reason = "turns need the prefix cache"
+        _refuse((*plan.extra_flags, *plan.stock_flags), ["disable-radix-cache"], reason)
+
+
+def _check_verifier(plan: Plan, columns: Sequence[str]) -> None:
+    if verify_every() and plan.imitated_ranks() and set(columns) - set(WITHOUT_FAST_PATH):
+        raise ValueError(
+            "NSA_PLUGIN_VERIFY cannot check a lone rank, for which bench makes up the other ranks' "
+            "rows. Pass --real, or set NSA_PLUGIN_FAST to a list of parts without split"
+        )
 
 
 def _refuse(flags: Sequence[str], names: Sequence[str], reason: str) -> None:
@@ -154,17 +199,14 @@ def _check_release(family: Family) -> None:
         )
 
 
-def _choose_columns(
-    family: Family, asked: Sequence[str] | None, real: bool, notes: list[str]
-) -> list[str]:
-    """Refuse a column that would be stock under another name, or leave it out of the default."""
-    columns = list(dict.fromkeys(asked or COLUMNS[:3]))
+def _choose_columns(family: Family, asked: Sequence[str] | None, real: bool) -> list[str]:
+    """Refuse a column that would be stock under another name."""
+    columns = list(dict.fromkeys(asked or _DEFAULT_COLUMNS))
     if idle := [column for column in columns if column not in family.columns]:
-        cause = f"the plugin has no {' or '.join(idle)} column for {family.name} yet"
-        if asked:
-            raise ValueError(f"{cause}: choose --columns from {', '.join(family.columns)}")
-        columns = [column for column in columns if column not in idle]
-        notes.append(f"Only {' and '.join(columns)} can be timed, since {cause}.")
+        raise ValueError(
+            f"the plugin has no {' or '.join(idle)} column for {family.name} yet: choose "
+            f"--columns from {', '.join(family.columns)}"
+        )
     if real:  # the others are compared with it
         columns.sort(key=lambda column: column != "stock")
     return columns
@@ -204,12 +246,12 @@ def _with_draft(plan: Plan, steps: int, notes: list[str]) -> Plan:
 def _check_loads(plan: Plan) -> None:
     context = plan.rank["max_position_embeddings"]
     if not plan.loads():
-        raise ValueError("there is nothing to time: give --first-token or --rounds a load")
+        raise ValueError("there is nothing to time: give --first-token, --turns or --rounds a load")
     for load in plan.loads():
-        if load.kv_tokens() // load.requests > context:
+        if load.context() > context:
             raise ValueError(
                 f"a prompt of {load.length()} and its reply do not fit the model's context of "
-                f"{context:,} tokens: choose loads with --first-token and --rounds"
+                f"{context:,} tokens: choose loads with --first-token, --turns and --rounds"
             )
 
 
@@ -217,7 +259,7 @@ def _with_prompts(plan: Plan, file: Path, directory: Path | None) -> Plan:
     if not plan.real:
         raise ValueError("--prompts needs --real, since one rank has only part of the vocabulary")
     tokens = read_tokens(file, directory, plan.rank["vocab_size"])
-    longest = max(load.tokens for load in plan.loads())
+    longest = max(load.tokens + load.new for load in plan.loads())
     if len(tokens) < longest:
         raise ValueError(f"{file} has {len(tokens):,} tokens, and the longest prompt {longest:,}")
     return dataclasses.replace(plan, prompt_tokens=tokens)
@@ -225,7 +267,7 @@ def _with_prompts(plan: Plan, file: Path, directory: Path | None) -> Plan:
 
 def _cut_to_fit(plan: Plan, notes: list[str]) -> Plan:
     card_bytes = torch.cuda.get_device_properties(0).total_memory
-    fitting = rank.layers_that_fit(plan.rank, plan.kv_tokens(), card_bytes)
+    fitting = rank.layers_that_fit(plan.rank, plan.kv_tokens(), card_bytes, plan.has_fp8_kv())
     if fitting < plan.rank["num_hidden_layers"]:
         notes.append(
             f"Cut to {fitting} layers: {plan.rank['num_hidden_layers']} do not fit this GPU's "
@@ -242,7 +284,7 @@ def _check_room_for_all(plan: Plan, columns: Sequence[str]) -> None:
         )
     if not plan.real:
         share = torch.cuda.get_device_properties(0).total_memory // len(columns)
-        fitting = rank.layers_that_fit(plan.rank, plan.kv_tokens(), share)
+        fitting = rank.layers_that_fit(plan.rank, plan.kv_tokens(), share, plan.has_fp8_kv())
         if fitting < plan.rank["num_hidden_layers"]:
             raise ValueError(f"{len(columns)} servers fit this GPU with --layers {fitting} at most")
 
@@ -256,8 +298,6 @@ def _caveats(plan: Plan, columns: Sequence[str], preload: bool, alternate: bool)
         )
     if plan.real and "stock" not in columns:
         notes.append("Without the stock column, no log-probabilities are compared.")
-    if not plan.real and plan.tp > 1 and not plan.imitated_ranks():
-        notes.append("No rows are split across ranks, since NSA_PLUGIN_VERIFY needs real ranks.")
     if not plan.real and plan.tp > 1 and not plan.link():
         cause = f"we have no published times for {plan.tp} ranks"
         if not plan.family().models_links:
@@ -268,49 +308,6 @@ def _caveats(plan: Plan, columns: Sequence[str], preload: bool, alternate: bool)
     elif preload:
         notes.append("Servers that waited for their turn may have held some of the GPU's memory.")
     return notes
-
-
-def _blank_report(model: str, whole: Config, plan: Plan, notes: list[str]) -> Report:
-    parallelism, link = plan.parallelism(), plan.link()
-    left_out = list(LEFT_OUT)
-    if plan.real:
-        random = [
-            *([] if plan.checkpoint else ["weights"]),
-            *([] if plan.prompt_tokens else ["prompts"]),
-        ]
-        routing = f"real routing and selections, since {' and '.join(random)} are random"
-        left_out = [routing, LEFT_OUT[-1]] if random else [LEFT_OUT[-1]]
-    elif link:
-        left_out[0] += ", except in the modelled times"
-    return {
-        "model": model,
-        "tp": parallelism.tensor if plan.real else plan.tp,
-        "real": plan.real,
-        "ranks": parallelism.ranks,
-        "imitated_ranks": plan.imitated_ranks(),
-        "link": link and {"name": link.name, "source": link.source},
-        "layers": plan.rank["num_hidden_layers"],
-        "model_layers": whole["num_hidden_layers"],
-        "gpu": torch.cuda.get_device_properties(0).name,
-        "gpus": 1 if parallelism.must_share_a_gpu() else parallelism.ranks,
-        "sglang": version("sglang"),
-        "flags": plan.flags(),
-        "stock_flags": shlex.join(plan.stock_flags),
-        "runs": plan.runs,
-        "min_seconds": plan.min_seconds,
-        "left_out": left_out,
-        "notes": notes,
-        "results": {},
-        "failures": {},
-    }
-
-
-def _save(report: Report, output: Path | None) -> None:
-    """Replace the file in one step, so that a run killed meanwhile leaves the previous report."""
-    if output:
-        draft = output.with_name(f"{output.name}.partial")
-        draft.write_text(json_format.dumps(report, indent=2))
-        draft.replace(output)
 
 
 def _clean_up_on_termination() -> None:

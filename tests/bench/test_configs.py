@@ -78,7 +78,7 @@ def test_a_pattern_that_is_a_period_is_passed_on():
 
 @pytest.mark.parametrize("model", BUILT_IN)
 def test_any_value_in_any_field_gives_a_rank_or_a_cause(model):
-    whole, refused = BUILT_IN[model], set()
+    whole, refused = rank.language_model(BUILT_IN[model]), set()
     quantisation = whole["quantization_config"]
     for value in ODD_VALUES:
         changed = {name: {name: value} for name in (*whole, "text_config", "layer_types")}

@@ -5,6 +5,7 @@ from nsa_plugin.bench.models import BUILT_IN
 
 V32, GLM = BUILT_IN["v32"], BUILT_IN["glm"]
 FIELDS = "num_attention_heads num_key_value_heads intermediate_size moe_intermediate_size"
+SPECIAL = {"dspark_noise_token_id", "image_token_id"}
 GIB = 2**30
 
 
@@ -74,12 +75,18 @@ def test_what_cannot_be_split_is_named(changes, tp, message):
     ],
 )
 def test_a_rank_of_v4_has_its_share_of_four_fields_and_all_of_the_indexer(model, tp, expected):
-    whole, share = BUILT_IN[model], rank.split(BUILT_IN[model], tp)
+    whole, share = rank.language_model(BUILT_IN[model]), rank.split(BUILT_IN[model], tp)
     names = ["num_attention_heads", "o_groups", "moe_intermediate_size", "vocab_size"]
     assert [share[name] for name in names] == expected
     assert share.get("dspark_noise_token_id", 0) < share["vocab_size"]
     changed = {name for name in whole if share[name] != whole[name]}
-    assert changed - {"dspark_noise_token_id"} == set(names)
+    assert {name for name in changed if not name.startswith("engram_")} - SPECIAL == set(names)
+
+
+def test_a_rank_of_v4_1_has_its_share_of_engrams_tables():
+    share = rank.split(BUILT_IN["v4.1"], 8)
+    assert share["engram_num_embeddings"] == pytest.approx([384e6 / 8] * 2, rel=0.001)
+    assert share["dspark_noise_token_id"] != share["image_token_id"] < share["vocab_size"]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +94,21 @@ def test_a_rank_of_v4_has_its_share_of_four_fields_and_all_of_the_indexer(model,
 )
 def test_v4_with_fp8_experts_has_about_a_byte_for_each_published_parameter(model, parameters):
     """The published counts leave out the draft, which adds up to 3%."""
-    assert 1 <= rank.needed_bytes(BUILT_IN[model], 0) / parameters < 1.04
+    fp8 = {"expert_dtype": None, "quantization_config": {"quant_method": "fp8"}}
+    config = rank.language_model(BUILT_IN[model]) | fp8 | {"engram_layer_ids": []}
+    assert 1 <= rank.needed_bytes(config, 0) / parameters < 1.04
+
+
+def test_fp4_experts_save_15_of_every_32_bytes():
+    fp4 = BUILT_IN["v4-flash"]
+    saved = rank.needed_bytes(fp4 | {"expert_dtype": None}, 0) - rank.needed_bytes(fp4, 0)
+    assert saved == 44 * 256 * 3 * 4096 * 2048 * 15 // 32
+
+
+@pytest.mark.parametrize(("fp8_kv", "latent_bytes"), [(False, 1152), (True, 656)])
+def test_only_the_layers_of_glm_5_3_that_select_have_index_keys(fp8_kv, latent_bytes):
+    sizes = [rank.needed_bytes(BUILT_IN["glm-5.3"], tokens, fp8_kv) for tokens in (0, 1)]
+    assert sizes[1] - sizes[0] == 79 * latent_bytes + 22 * 132
 
 
 def test_a_shorter_v4_keeps_every_ratio_and_its_draft():
@@ -99,7 +120,7 @@ def test_a_shorter_v4_keeps_every_ratio_and_its_draft():
 
 @pytest.mark.parametrize("layers", range(4, 41))
 def test_in_a_shorter_v4_1_every_layer_has_a_source_of_its_own_ratio(layers):
-    cut = rank.with_layers(BUILT_IN["v4.1"], layers)
+    cut = rank.with_layers(rank.language_model(BUILT_IN["v4.1"]), layers)
     ratios, owners = cut["compress_ratios"], cut["kv_source_layer_ids"]
     assert len(ratios) == layers + 3 and set(ratios[:layers]) == {0, 1, 2}
     for layer, ratio in enumerate(ratios[:layers]):
@@ -107,3 +128,5 @@ def test_in_a_shorter_v4_1_every_layer_has_a_source_of_its_own_ratio(layers):
         assert earlier[-1:] == ([ratio] if ratio else [])
     assert set(owners) <= set(cut["index_source_layer_ids"]) <= set(range(layers))
     assert cut["candidate_source_layer_id"] == owners[-1] == ratios.index(1)
+    assert 1 <= min(cut["engram_layer_ids"]) <= max(cut["engram_layer_ids"]) < owners[-1]
+    assert len(cut["engram_num_embeddings"]) == len(cut["engram_layer_ids"])

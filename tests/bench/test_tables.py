@@ -1,10 +1,11 @@
 """The manual's tables, from reports whose gains can be worked out by hand."""
 
 import json
+import shutil
 
 import pytest
 
-from benchmarks import served_tables
+from benchmarks import manual, served_tables
 from benchmarks.tables import gains, main, read
 
 RUN = {"tp": 8, "layers": 4, "model_layers": 4, "gpu": "H200", "sglang": "1.0.1", "flags": ""}
@@ -115,4 +116,36 @@ def test_deterministic_inference_is_shown_as_a_cost(save):
     assert rows(table)[1:] == [
         "V3.2|First token, 8K|500.0|600.0|1.20x",
         "|Round, 1 x 8K|10.0|25.0|2.50x",
+    ]
+
+
+def turn(wall, gpu, span, host, in_graph):
+    figures = {"turn_ms": {"median": wall}, "turn_host_ms": {"median": host}}
+    figures |= {"gpu_turn_ms": gpu, "turn_span_ms": span, "turn_in_graph": in_graph}
+    return {key: {"8x128K+512": figure} for key, figure in figures.items()}
+
+
+def test_the_manual_takes_turns_and_long_rounds_from_their_own_files(save, tmp_path, monkeypatch):
+    results = shutil.copytree(
+        manual.RESULTS, tmp_path / "results", ignore=shutil.ignore_patterns("*-turns*")
+    )
+    monkeypatch.setattr(manual, "RESULTS", results)
+    page = "".join(f"<!-- {m} -->\n<!-- end -->\n" for m in ("turns", "turn_pace", "long_rounds"))
+    with pytest.raises(ValueError, match="no figures for the table of turns"):
+        manual.filled(page)
+    stock = turn(300, 40, 240, 250, False)
+    graphed = {
+        "stock": result({}, {"64x128K": 30}, **stock),
+        "fast": result({}, {"64x128K": 20}, **turn(100, 20, 30, 25, True)),
+    }
+    eager = {"stock": result({}, **stock), "fast": result({}, **turn(400, 20, 300, 500, False))}
+    shutil.copy(save("v4-flash", graphed), results / "v4-flash-turns.json")
+    flags = "--cuda-graph-backend-prefill disabled"
+    shutil.copy(save("v4-flash", eager, flags=flags), results / "v4-flash-turns-eager.json")
+    assert [row for row in rows(manual.filled(page)) if not row.startswith("Model")] == [
+        "V4-Flash|8 x 128K + 512|300|100|3.00x|40|20|2.00x",
+        "V4-Flash, no graphs|8 x 128K + 512|300|400|**0.75x**|40|20|2.00x",
+        "V4-Flash|8 x 128K + 512|no → yes|250 → 25|10.00x|240 → 30|6.00 → 1.50",
+        "V4-Flash, no graphs|8 x 128K + 512|no → no|250 → 500|**0.50x**|240 → 300|6.00 → 15.00",
+        "V4-Flash|64 x 128K|30.00|20.00|1.50x",
     ]

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nsa_plugin.bench import measure, models
+from nsa_plugin.bench import columns, measure, models, timing
+from nsa_plugin.bench.client import Source
 from nsa_plugin.bench.table import render
-from nsa_plugin.bench.timing import Client
 from nsa_plugin.cli import bench, main
 
 SMALL = "--first-token 300 --rounds 2x1K --runs 2"
@@ -33,6 +33,7 @@ def started(monkeypatch, tmp_path):
     monkeypatch.setattr(bench, "importlib", SimpleNamespace(util=SimpleNamespace(find_spec=str)))
     monkeypatch.setattr(bench, "version", lambda _: "0.5.17")
     monkeypatch.setattr(measure, "LAUNCHER", (str(Path(__file__).parent / "fake_sglang.py"),))
+    monkeypatch.setattr(columns, "_DRIVER_SECONDS", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.setenv("FAKE_RECORD", str(record))
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
@@ -50,8 +51,9 @@ def started(monkeypatch, tmp_path):
 
 def test_stock_and_the_plugin_get_the_same_flags_and_layers_are_cut(started, capsys, monkeypatch):
     monkeypatch.setenv("NSA_PLUGIN_VERIFY", "100")
+    both = ["--columns", "stock", "plugin"]
     extra = ["--json-model-override-args", '{"a": 1}']
-    assert main(["bench", "v32", *SMALL.split(), "--json", "--", *extra]) == 0
+    assert main(["bench", "v32", *SMALL.split(), "--json", *both, "--", *extra]) == 0
     output = capsys.readouterr()
     report, (stock, plugin, *_) = json.loads(output.out), started()
     assert report["layers"] < report["model_layers"] == 61
@@ -63,9 +65,27 @@ def test_stock_and_the_plugin_get_the_same_flags_and_layers_are_cut(started, cap
     ]
     assert ("dsa", "nsa_plugin") in differing and len(differing) <= 4  # and two ports and a key
     assert extra[1] in stock["argv"]
-    assert (stock["verify"], plugin["verify"]) == ("", "100")
+    assert (stock["verify"], plugin["verify"]) == (None, "100")
     assert not any(server["imitated"] for server in started())
-    assert "No rows are split" in output.err
+
+
+@pytest.mark.parametrize(
+    ("inherited", "fast", "imitated"),
+    [(None, None, "8"), ("0", None, "8"), ("decode", "decode", "")],
+)
+def test_the_fast_column_is_the_flag_alone(inherited, fast, imitated, started, capsys, monkeypatch):
+    if inherited:
+        monkeypatch.setenv("NSA_PLUGIN_FAST", inherited)
+    run("v32 --first-token 300 --rounds --columns stock plugin fast", capsys)
+    found = [(server["fast"], server["imitated"]) for server in started()]
+    assert found == [(None, ""), ("0", ""), (fast, imitated)]
+
+
+def test_the_verifier_is_refused_for_rows_that_are_made_up(started, capsys, monkeypatch):
+    monkeypatch.setenv("NSA_PLUGIN_VERIFY", "100")
+    assert main(["bench", "v32", *SMALL.split()]) == 2
+    assert "cannot check a lone rank" in capsys.readouterr().err
+    assert not started()
 
 
 def test_the_table_has_each_load_and_says_what_is_left_out(started, capsys):
@@ -82,12 +102,12 @@ def test_a_plugin_that_did_not_serve_gives_no_figures(started, capsys, monkeypat
     output = capsys.readouterr()
     assert "Active: nothing. Left to stock: metadata (x)" in output.err
     report = json.loads(output.out)
-    assert (list(report["results"]), list(report["failures"])) == (["stock"], ["plugin", "fast"])
+    assert (list(report["results"]), list(report["failures"])) == (["stock"], ["fast"])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch):
-    monkeypatch.setattr(Client, "round_ms", lambda *_: os.kill(os.getpid(), number))
+    monkeypatch.setattr(timing, "simulated_decoding", lambda *_: os.kill(os.getpid(), number))
     assert main(["bench", "v32", *SMALL.split()]) == 130
     assert len(started()) == 1
 
@@ -104,6 +124,14 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v32 --rounds 8*16K", "is not a load"),
         ("v32 --first-token 160K", "do not fit the model's context"),
         ("v32 --first-token --rounds", "nothing to time"),
+        ("v32 --turns 128K", "128K is no turn"),
+        ("v32 --turns 128K+1", "two tokens or more"),
+        ("v32 --turns 128K+0", "is not a load"),
+        ("v32 --rounds 8x4K+1K", "give it to --turns"),
+        ("v32 --turns 1000+512", "must be a multiple of 256"),
+        ("v32 --turns 128K+32K", "do not fit the model's context"),
+        ("v32 --turns 4K+512 -- --disable-radix-cache", "turns need the prefix cache"),
+        ("v32 --turns 512x128K+512", "not even one layer"),
         ("v32 -- --tp-size=8", "bench runs one rank"),
         ("v32 -- --tensor-parallel 2", "bench runs one rank"),
         ("v32 -- --pipeline=2", "bench runs one rank"),
@@ -116,7 +144,7 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v32 --output /nonexistent/report.json", "a directory that exists"),
         ("v32 --alternate", "pass --max-total-tokens"),
         (
-            "v4-flash --alternate --rounds --columns stock fast",
+            "v4-pro --alternate --rounds --first-token 8K --layers 20",
             "2 servers fit this GPU with --layers",
         ),
         ("v32 -- --host 0.0.0.0", "bench chooses it"),
@@ -149,7 +177,7 @@ def test_both_sides_get_published_times_for_every_collective(started, capsys):
     stock_flags = "--stock-flags='--dsa-prefill-backend fa3'"
     report = run(f"glm-5.3 --layers 10 --first-token 16K --rounds {stock_flags} --preload", capsys)
     stock, fast = started()
-    assert (stock["imitated"], fast["imitated"]) == (None, "8")
+    assert (stock["imitated"], fast["imitated"]) == ("", "8")
     assert "fa3" in stock["argv"] and "fa3" not in fast["argv"]
     assert "--speculative-num-steps 5" in report["flags"]
     # Two chunks of 96 MiB, each with 2 embeddings and 11 layers, and 2 gathers of 303 KiB.
@@ -192,29 +220,77 @@ def test_alternating_servers_fail_together_and_keep_their_figures(started, capsy
     assert [list(r["first_token_ms"]) for r in report["results"].values()] == [["300"], ["300"]]
 
 
-def test_a_failed_column_keeps_its_figures_and_the_next_one_runs(
+def test_a_load_that_kills_a_server_costs_neither_the_later_loads_nor_the_next_column(
     started, capsys, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("FAKE_CRASH", "40000")
-    loads = "--first-token 300 40000 --rounds --columns fast stock --tp 4"
+    loads = "--first-token 300 40000 500 --rounds --columns fast stock --tp 4"
     report = run(f"v32 {loads} --output {tmp_path}/out.json --logs {tmp_path}/logs", capsys, 2)
     assert json.loads((tmp_path / "out.json").read_text()) == report
     assert [list(r["first_token_ms"]) for r in report["results"].values()] == [
-        ["300"],
-        ["300", "40000"],
+        ["300", "500"],
+        ["300", "40000", "500"],
     ]
-    assert "FAILED, fast: /generate failed" in render(report)
+    assert "FAILED, fast: first token at 40000: /generate failed" in render(report)
     assert "no published times for 4 ranks" in render(report)
-    assert "fired up" in (tmp_path / "logs/fast.log").read_text()
+    for log in ("fast.log", "fast.crash-1.log"):
+        assert "fired up" in (tmp_path / "logs" / log).read_text()
 
 
-def test_the_table_has_the_first_two_columns_when_the_third_fails(started, capsys, monkeypatch):
-    monkeypatch.setenv("FAKE_CRASH", "300")
-    assert main(["bench", "v32", "--first-token", "300", "--rounds"]) == 2
+def test_a_column_whose_servers_keep_dying_is_given_up(started, capsys, monkeypatch):
+    monkeypatch.setenv("FAKE_CRASH", "300 400 500")
+    assert main(["bench", "v32", "--first-token", "300", "400", "500", "--rounds"]) == 2
     lines = capsys.readouterr().out.splitlines()
-    assert lines[3].split() == ["stock", "plugin"]
-    assert lines[5].startswith("First token, 300") and lines[5].count(" to ") == 2
-    assert lines[-1].startswith("FAILED, fast")
+    assert lines[3].split() == ["stock"] and lines[5].startswith("First token, 300")
+    assert lines[-1] == "FAILED, fast: a second server died, so the rest was not tried"
+    assert len(started()) == 3
+
+
+def test_a_load_that_the_cache_cannot_hold_is_left_out(started, capsys):
+    report = run("v32 --layers 1 --first-token --rounds 64x16K 2x1K --columns stock", capsys, 2)
+    assert list(report["results"]["stock"]["round_ms"]) == ["2x1K"]
+    assert "64x16K: the KV cache holds 1,000,000 tokens" in report["failures"]["stock"]
+
+
+def computed(tmp_path, purpose):
+    """Return how many tokens were not cached, for each request whose ID begins so."""
+    requests = map(json.loads, (tmp_path / "requests").read_text().splitlines())
+    return [tokens for request_id, tokens in requests if request_id.startswith(purpose)]
+
+
+def test_a_turn_has_its_wall_time_its_gpu_time_and_the_hosts(started, capsys, tmp_path):
+    report = run("v32 --layers 4 --turns 2x17K+512 17K+2K", capsys)
+    assert computed(tmp_path, "bench-fill") == [16384] * 4  # for each column, two prefixes
+    assert computed(tmp_path, "bench-timed") == ([512] * 6 + [2048] * 3) * 2
+    stock, fast = report["results"].values()
+    assert not stock["first_token_ms"] and not stock["round_ms"]
+    assert stock["gpu_turn_ms"] == {"2x17K+512": 10.24, "17K+2K": 20.48}
+    assert fast["turn_span_ms"] == {"2x17K+512": 7.68, "17K+2K": 15.36}
+    assert fast["collectives"]["17K+2K"]["all_gathers"] == 10
+    table = " ".join(render(report).split())
+    assert "Turn, 17K+2K, in a graph no yes" in table
+    assert "host in the forward pass 40.0 (40.0 to 40.0) 30.0 (30.0 to 30.0) 1.333x" in table
+
+
+@pytest.mark.parametrize("flag", ["--real", "--real-prefills"])
+def test_real_prefills_are_not_filled(flag, started, capsys, tmp_path):
+    report = run(f"v32 --layers 4 --turns 9K+512 --no-gpu-time --columns stock {flag}", capsys)
+    assert not computed(tmp_path, "bench-fill") and computed(tmp_path, "")[0] == 9 * 1024 + 2
+    assert "imitates" not in " ".join(report["left_out"])
+
+
+def test_a_prefix_that_was_not_found_gives_no_figure(started, capsys, monkeypatch):
+    monkeypatch.setenv("FAKE_FORGETS", "4000")
+    report = run("v32 --layers 4 --turns 16K+512 4K+512 1K+512 --columns stock", capsys, 2)
+    assert list(report["results"]["stock"]["turn_ms"]) == ["1K+512"]
+    assert "16K+512: the prefix cache kept 0 tokens" in report["failures"]["stock"]
+    assert "4K+512: a request found 0 tokens" in report["failures"]["stock"]
+
+
+def test_a_turn_whose_new_tokens_were_cached_gives_no_figure(started, capsys, monkeypatch):
+    monkeypatch.setattr(Source, "unique_piece", lambda _self, tokens, _dice: [7] * tokens)
+    assert main(["bench", "v32", "--turns", "1K+512", "--columns", "stock"]) == 2
+    assert "found 1,280 tokens in the prefix cache, and not 1,024" in capsys.readouterr().err
 
 
 def test_a_run_that_is_ended_has_saved_each_figure_already(started, capsys, monkeypatch, tmp_path):
@@ -224,7 +300,7 @@ def test_a_run_that_is_ended_has_saved_each_figure_already(started, capsys, monk
         saved.append(json.loads(output.read_text()))
         os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr(Client, "round_ms", end)
+    monkeypatch.setattr(timing, "simulated_decoding", end)
     report = run(f"v32 {SMALL} --output {output} --preload", capsys, 130)
     assert saved == [report]
     assert list(report["results"]["stock"]["first_token_ms"]) == ["300"]
@@ -258,10 +334,39 @@ def test_real_ranks_serve_the_checkpoint_and_are_compared_with_stock(
     stock, fast = (result["logprob_distance"]["600"] for result in report["results"].values())
     assert stock["prefill"] == {"mean": 0, "max": 0, "tokens": 256}
     assert fast["prefill"] == {"mean": 0.25, "max": 0.25, "tokens": 256}
-    assert fast["decode"] == {"mean": 0.5, "max": 0.5, "tokens": 9}
+    assert fast["decode"] == {"mean": 0.25, "max": 0.25, "tokens": 9}
+    assert fast["decode_against_prefill"] == {"mean": 0.125, "max": 0.125, "tokens": 31}
+    assert not report["disagreements"]
     assert "0.2500, at most 0.2500" in render(report)
     for prompt in map(json.loads, (tmp_path / "prompts").read_text().splitlines()):
-        assert prompt == [(prompt[0] + i) % 1000 for i in range(600)]
+        assert prompt[:600] == [(prompt[0] + i) % 1000 for i in range(600)]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "named"), [("prefill", "fast, prefill at 300"), ("decode", "fast, decode against")]
+)
+def test_a_distance_well_past_stocks_own_fails_the_run(
+    wrong, named, started, checkpoint, capsys, monkeypatch
+):
+    monkeypatch.setenv("FAKE_WRONG", wrong)
+    report = run(f"--real {checkpoint} --first-token 300 --rounds", capsys, 1)
+    (disagreement,) = report["disagreements"]
+    assert disagreement.startswith(named) and disagreement.endswith("the limit is 0.5000")
+    assert f"TOO FAR FROM STOCK, {named}" in render(report)
+
+
+def test_real_ranks_have_real_acceptance_and_only_their_own_drafts(
+    started, checkpoint, capsys, monkeypatch
+):
+    monkeypatch.setenv("SGLANG_SIMULATE_ACC_LEN", "3")
+    loads = f"--real {checkpoint} --first-token --rounds 2x1K"
+    plain = run(f"{loads} --columns stock", capsys)
+    assert "--speculative" not in plain["flags"] and not plain["results"]["stock"]["acceptance"]
+    drafted = run(f"{loads} -- --speculative-algorithm EAGLE", capsys)
+    for result, tokens in zip(drafted["results"].values(), (2, 3), strict=True):
+        assert result["acceptance"]["2x1K"] == pytest.approx(tokens, abs=0.02)
+        assert result["round_ms"]["2x1K"]["median"] == 7
+    assert "tokens in a round 1.99 2.98" in " ".join(render(drafted).split())
 
 
 def test_real_ranks_without_weights_get_the_whole_config(started, checkpoint, capsys):
@@ -299,15 +404,24 @@ def flag(server, name):
     return server["argv"][server["argv"].index(name) + 1]
 
 
-def test_a_rank_of_v4_is_padded_in_every_column(started, capsys):
+@pytest.mark.parametrize("fp4", ["1", "0"])
+def test_a_rank_of_v4_is_padded_in_every_column(fp4, started, capsys, monkeypatch):
+    if fp4 == "0":
+        monkeypatch.setenv("SGLANG_DSV4_FP4_EXPERTS", "0")
     assert main(["bench", "v4-flash", "--tp", "4", "--layers", "4", *SMALL.split()]) == 0
     servers = started()
-    assert [flag(s, "--attention-backend") for s in servers] == ["dsv4", *["nsa_plugin"] * 2]
+    assert [flag(s, "--attention-backend") for s in servers] == ["dsv4", "nsa_plugin"]
     for server in servers:
-        assert (server["pad"], server["fp4"]) == ("4", "0")
+        assert (server["pad"], server["fp4"]) == ("4", fp4)
         assert flag(server, "--speculative-algorithm") == "EAGLE"
         assert server["config"]["num_attention_heads"] == 16
-    assert "which are in fp4" in capsys.readouterr().out
+    assert ("FP8 weights stand in" in capsys.readouterr().out) == (fp4 == "0")
+
+
+@pytest.mark.parametrize(("load", "has_room"), [("2x17K", True), ("1x17K", False), ("2x1K", False)])
+def test_v4_gets_room_for_the_windows_of_several_long_prefixes(load, has_room, started, capsys):
+    report = run(f"v4-flash --layers 4 --first-token --rounds {load} --columns stock", capsys)
+    assert ("--swa-full-tokens-ratio 0.1" in report["flags"]) == has_room
 
 
 def test_a_rank_of_v4_whose_heads_were_not_padded_gives_no_figures(started, capsys, monkeypatch):
@@ -321,21 +435,19 @@ def test_v4_1_as_it_is_published_gets_dspark_and_says_what_differs(
     started, checkpoint, capsys, monkeypatch
 ):
     monkeypatch.setattr(bench, "version", lambda _: "1.0.1")
-    text = dict(models.BUILT_IN["v4.1"])
-    outer = {name: text.pop(name) for name in ("architectures", "quantization_config")}
-    outer |= {"model_type": "deepseek_v41", "vision_config": {"num_hidden_layers": 32}}
-    outer["text_config"] = text | {"model_type": "deepseek_v41_text"}
-    (checkpoint / "config.json").write_text(json.dumps(outer))
+    (checkpoint / "config.json").write_text(json.dumps(models.BUILT_IN["v4.1"]))
     assert main(["bench", str(checkpoint), "--json", "--layers", "10", *SMALL.split()]) == 0
     report, (server, _) = json.loads(capsys.readouterr().out), started()
     assert list(report["results"]) == ["stock", "fast"]
     assert flag(server, "--speculative-algorithm") == "DSPARK"
     assert flag(server, "--speculative-dspark-block-size") == "5"
     assert server["config"]["model_type"] == "deepseek_v41"
-    assert not {"text_config", "vision_config", "engram_layer_ids"} & server["config"].keys()
+    assert server["config"]["vision_config"]["num_hidden_layers"] == 32
+    text = server["config"]["text_config"]
+    assert (text["engram_layer_ids"], text["moe_intermediate_size"]) == ([1, 3], 288)
     assert (report["model_layers"], report["link"]) == (40, None)
-    for text in ("vision encoder", "Engram", "256 wide, not 288", "8 of these 10 layers select"):
-        assert text in " ".join(report["notes"])
+    for note in ("vision tower", "every look-up is local", "8 of these 10 layers select"):
+        assert note in " ".join(report["notes"])
     assert main(["bench", "v4.1", "--columns", "deterministic"]) == 2
     assert "no deterministic column for DeepSeek-V4.1 yet: choose" in capsys.readouterr().err
 
@@ -346,7 +458,7 @@ def test_a_real_checkpoint_of_v4_is_left_to_pad_and_to_name_its_experts(
     (checkpoint / "config.json").write_text(json.dumps(models.BUILT_IN["v4-flash"]))
     run(f"--real {checkpoint} --first-token 300 --rounds --columns stock", capsys)
     (server,) = started()
-    assert (server["pad"], server["fp4"]) == ("", "")
+    assert (server["pad"], server["fp4"]) == ("", None)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from nsa_plugin.bench.families.family import (
     divided,
     weight_bytes,
 )
+from nsa_plugin.local_server.published_features import GLM_QUANTISATION
 
 _BOTH: Config = {
     "torch_dtype": "bfloat16",
@@ -84,13 +85,14 @@ _GLM: Config = {
     "rope_interleave": True,
     "indexer_rope_interleave": True,
 }
-_GLM_5_3: Config = {
+_GLM_5_3: Config = GLM_QUANTISATION | {
     "max_position_embeddings": 1048576,
     "rms_norm_eps": 1e-5,
     "rope_theta": 8000000,
     # Layers 0, 1, 2, 6, 10 and so on select, 21 in all. The others reuse the last selection.
     "index_topk_freq": 4,
     "index_skip_topk_offset": 3,
+    "indexer_types": ["full"] * 2 + ["full", "shared", "shared", "shared"] * 19,
     "index_share_for_mtp_iteration": True,
 }
 """What sets GLM-5.2 and 5.3 apart from GLM-5."""
@@ -114,6 +116,7 @@ class Dsa(Family):
         for name in (*_WIDTHS, "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"):
             fields.count(config, name)
         fields.optional_count(config, "first_k_dense_replace")
+        fields.optional_list(config, "indexer_types", str)
 
     def share(self, config: Config, tp: int) -> Config:
         """The indexer, the latent ranks and the count of experts stay whole."""
@@ -138,11 +141,14 @@ class Dsa(Family):
             + latent * heads * (plain + value)
         )
 
-    def token_bytes(self, rank: Config) -> int:
-        """Return what a token takes in one layer's bf16 cache, with its index key."""
-        return (rank["kv_lora_rank"] + rank["qk_rope_head_dim"]) * 2 + rank["index_head_dim"] + 4
+    def token_bytes(self, rank: Config, fp8_kv: bool) -> int:
+        """Return what a token takes in one layer's cache, with its index key."""
+        latent = rank["kv_lora_rank"]
+        # In FP8, every 128 channels share a scale of 4 bytes. Rotary channels stay bf16.
+        latent_bytes = latent + latent // 32 if fp8_kv else 2 * latent
+        return latent_bytes + 2 * rank["qk_rope_head_dim"] + _index_key_bytes(rank)
 
-    def layer_bytes(self, rank: Config, tokens: int) -> int:
+    def layer_bytes(self, rank: Config, tokens: int, fp8_kv: bool) -> int:
         hidden, attention = rank["hidden_size"], self.attention_weights(rank)
         experts = rank["n_routed_experts"] + (rank.get("n_shared_experts") or 0)
         layers = rank["num_hidden_layers"] + 1
@@ -150,4 +156,10 @@ class Dsa(Family):
         mlp_width = dense * rank["intermediate_size"]
         mlp_width += (layers - dense) * experts * rank["moe_intermediate_size"]
         weights = (layers * attention + 3 * hidden * mlp_width) * weight_bytes(rank)
-        return weights + layers * tokens * self.token_bytes(rank)
+        without_keys = (rank.get("indexer_types") or []).count("shared")
+        cache = layers * self.token_bytes(rank, fp8_kv) - without_keys * _index_key_bytes(rank)
+        return weights + tokens * cache
+
+
+def _index_key_bytes(rank: Config) -> int:
+    return rank["index_head_dim"] + 4

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from nsa_plugin.bench import fields
+from nsa_plugin.bench.loads import Load
+from nsa_plugin.local_server.published_features import V32_QUANTISATION
 
 Config = dict[str, Any]
 
 COLUMNS = ("stock", "plugin", "fast", "deterministic")
-FP8_WEIGHTS: Config = {
-    "quant_method": "fp8",
-    "fmt": "e4m3",
-    "scale_fmt": "ue8m0",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [128, 128],
-}
+FP8_WEIGHTS: Config = V32_QUANTISATION["quantization_config"]
 
 
 class Family(ABC):
@@ -34,6 +30,8 @@ class Family(ABC):
     """Whether a key has rotary channels."""
     pads_heads: ClassVar[bool] = False
     """Whether stock pads a rank's heads only where it knows of other ranks."""
+    has_fp4_experts: ClassVar[bool] = False
+    """Whether bench can make the routed experts in FP4, where the config has them so."""
     is_host_bound: ClassVar[bool] = False
     """Whether the GPU waits so long for launches that its time is reported by default."""
     models_links: ClassVar[bool] = True
@@ -52,7 +50,7 @@ class Family(ABC):
         """Return the sizes that tensor parallelism divides, but for the vocabulary."""
 
     @abstractmethod
-    def layer_bytes(self, rank: Config, tokens: int) -> int:
+    def layer_bytes(self, rank: Config, tokens: int, fp8_kv: bool) -> int:
         """Estimate the weights and the KV cache of all layers, the draft's included."""
 
     def cut(self, config: Config, layers: int) -> Config:
@@ -60,7 +58,11 @@ class Family(ABC):
         return {}
 
     def without_extras(self, config: Config) -> Config:
-        """Drop the parts that cannot be served with random weights and no tokenizer."""
+        """Adapt the parts that need the model's own tokenizer or image processor."""
+        return config
+
+    def as_published(self, config: Config) -> Config:
+        """Return a flat config in the form that the family's checkpoints have."""
         return config
 
     def draft(self, config: Config) -> str | None:
@@ -70,6 +72,10 @@ class Family(ABC):
     def pool_tokens(self, kv_tokens: int) -> int | None:
         """Return the KV cache's size for these loads, unless it should take what is free."""
         return None
+
+    def prefix_flags(self, cached: Sequence[Load]) -> list[str]:
+        """Return the flags with which the prefix cache can hold each of these loads."""
+        return []
 
     def differences(self, whole: Config, served: Config, tp: int) -> list[str]:
         """Say how the config that is served differs from that of a true rank of `tp`."""

@@ -97,12 +97,14 @@ class GlmFlash(Dsa):
         vision = _SMALL_VISION | {"out_hidden_size": config["hidden_size"]}
         return config | {"vision_config": vision, "language_model_only": True}
 
-    def layer_bytes(self, rank: Config, tokens: int) -> int:
+    def layer_bytes(self, rank: Config, tokens: int, fp8_kv: bool) -> int:
         """A linear layer has bf16 projections in the place of sparse attention, and no KV."""
         linear = rank["linear_attn_config"]
         own = 4 * rank["hidden_size"] * linear["num_heads"] * linear["head_dim"] * 2
-        sparse = self.attention_weights(rank) * weight_bytes(rank) + tokens * self.token_bytes(rank)
-        return super().layer_bytes(rank, tokens) + len(linear["kda_layers"]) * (own - sparse)
+        sparse = self.attention_weights(rank) * weight_bytes(rank)
+        sparse += tokens * self.token_bytes(rank, fp8_kv)
+        if_all_sparse = super().layer_bytes(rank, tokens, fp8_kv)
+        return if_all_sparse + len(linear["kda_layers"]) * (own - sparse)
 
     def differences(self, whole: Config, served: Config, tp: int) -> list[str]:
         return ["The vision encoder is cut to one small block, and never runs."]

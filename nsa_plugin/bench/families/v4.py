@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from nsa_plugin.bench import fields
 from nsa_plugin.bench.families.family import (
-    FP8_WEIGHTS,
     Config,
     Family,
     block_width,
     divided,
     weight_bytes,
 )
+from nsa_plugin.bench.loads import Load
 from nsa_plugin.kernels.layouts import INDEX_FP8, V4_FP8
+from nsa_plugin.local_server import published_features as features
 
 SHARED: Config = {
+    **features.MILLION_TOKEN_CONTEXT,
     "torch_dtype": "bfloat16",
     "tie_word_embeddings": False,
     "vocab_size": 129280,
     "hidden_act": "silu",
     "swiglu_limit": 10.0,
-    "max_position_embeddings": 1048576,
     "rope_theta": 10000,
     "compress_rope_theta": 160000,
-    "rope_scaling": {
-        "type": "yarn",
-        "factor": 16,
-        "original_max_position_embeddings": 65536,
-        "beta_fast": 32,
-        "beta_slow": 1,
-    },
     "num_key_value_heads": 1,
     "head_dim": 512,
     "qk_rope_head_dim": 64,
@@ -53,10 +47,9 @@ _BOTH: Config = SHARED | {
     "model_type": "deepseek_v4",
     "rms_norm_eps": 1e-6,
     "index_n_heads": 64,
-    "num_hash_layers": 3,
     "num_nextn_predict_layers": 1,
-    "expert_dtype": "fp4",
-    "quantization_config": FP8_WEIGHTS,
+    **features.hash_layers(),
+    **features.V4_QUANTISATION,
 }
 _FLASH: Config = {
     "num_hidden_layers": 43,
@@ -84,6 +77,11 @@ _PRO: Config = {
 }
 _WINDOW_SHARE = 0.1
 """Stock gives this share of the cache's tokens a slot in each layer's sliding window."""
+_STATE_BYTES = 640
+"""At ratio 4, the compressors' state takes this much for each slot of a layer's window."""
+_FEW_CHUNKS_TOKENS = 16384
+_FP4_BYTES = 1 / 2 + 1 / 32
+"""A weight takes half a byte, and 32 of them share a scale."""
 
 
 class V4(Family):
@@ -92,6 +90,7 @@ class V4(Family):
     backend = "dsv4"
     least_layers = 4  # DSPARK needs that many, and they have every ratio
     pads_heads = True
+    has_fp4_experts = True
     is_host_bound = True
     ratios: ClassVar[tuple[int, ...]] = (0, 4, 128)
 
@@ -134,8 +133,21 @@ class V4(Family):
         return "DSPARK" if config.get("dspark_block_size") else super().draft(config)
 
     def pool_tokens(self, kv_tokens: int) -> int:
-        """A prompt is found in the prefix cache only while its window's slots are not reused."""
-        return max(16 * kv_tokens, 2**19)
+        """A prompt is found in the prefix cache only while its window's slots are not reused.
+
+        Older releases size those as a share of the cache, so short prompts need a larger cache.
+        """
+        return max(min(16 * kv_tokens, kv_tokens + 2**22), 2**19)
+
+    def prefix_flags(self, cached: Sequence[Load]) -> list[str]:
+        """Each chunk of a prefill leaves a window in the cache, and the oldest are evicted first.
+
+        By default, later releases have room for only a few for each request. The chunks of one
+        long prefix would then evict the last window of another, without which that is not found.
+        """
+        if any(load.requests > 1 and load.tokens > _FEW_CHUNKS_TOKENS for load in cached):
+            return [f"--swa-full-tokens-ratio {_WINDOW_SHARE}"]
+        return []
 
     def differences(self, whole: Config, served: Config, tp: int) -> list[str]:
         notes = []
@@ -146,7 +158,8 @@ class V4(Family):
             notes.append(f"The experts are {width} wide, not {true}, to fill whole FP8 blocks.")
         return notes
 
-    def layer_bytes(self, rank: Config, tokens: int) -> int:
+    def layer_bytes(self, rank: Config, tokens: int, fp8_kv: bool) -> int:
+        """This family's KV is always in FP8."""
         hidden, q_rank, row = rank["hidden_size"], rank["q_lora_rank"], rank["head_dim"]
         heads, o_rank = rank["num_attention_heads"], rank["o_lora_rank"]
         depth, routed = rank["num_hidden_layers"], rank["n_routed_experts"]
@@ -154,14 +167,17 @@ class V4(Family):
         layers = depth + drafts
         attention = hidden * (q_rank + row + rank["o_groups"] * o_rank) + q_rank * heads * row
         experts = depth * routed + drafts * (rank.get("dspark_n_routed_experts") or routed)
-        experts += layers * (rank.get("n_shared_experts") or 0)
-        quantised = layers * attention + 3 * hidden * experts * rank["moe_intermediate_size"]
+        shared = layers * (rank.get("n_shared_experts") or 0)
+        expert = 3 * hidden * rank["moe_intermediate_size"]
+        expert_bytes = _FP4_BYTES if features.has_fp4_experts(rank) else weight_bytes(rank)
+        quantised = (layers * attention + shared * expert) * weight_bytes(rank)
+        quantised += round(experts * expert * expert_bytes)
         owned = self.owned_ratios(rank)
         # The grouped output projection and the compressors stay bf16.
         plain = layers * heads * row * o_rank + len(owned) * 4 * hidden * row
-        token_bytes = _WINDOW_SHARE * layers * V4_FP8.token_bytes
+        token_bytes = _WINDOW_SHARE * (layers * V4_FP8.token_bytes + owned.count(4) * _STATE_BYTES)
         token_bytes += sum((V4_FP8.token_bytes + INDEX_FP8.token_bytes) / ratio for ratio in owned)
-        return quantised * weight_bytes(rank) + 2 * plain + round(tokens * token_bytes)
+        return quantised + 2 * plain + round(tokens * token_bytes)
 
     def owned_ratios(self, config: Config) -> list[int]:
         """Return the ratio of each layer that has a compressed cache of its own."""
