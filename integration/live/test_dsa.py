@@ -59,7 +59,7 @@ def test_parity_with_stock(arch, flags, env, serve):
     assert status["token_table_bytes"] == 0
     assert_served_by_plugin(ours)
     assert ({"draft", "draft_extend"} <= set(status["backends"])) == speculates
-    assert ours.output().count(f"nsa_plugin {version('nsa-plugin')} active on SGLang") == 1
+    assert ours.output().count(f"verifier on, plugin version {version('nsa-plugin')}") == 1
     assert "nsa_plugin: left to stock" not in ours.output(), "as when our schedules differ"
     assert "nsa_plugin" not in stock.state()
 
@@ -175,6 +175,6 @@ def test_the_demo_serves():
     print(result.stdout)
     assert result.returncode == 0, result.stderr[-4000:]
     assert re.search(
-        r"nsa_plugin \S+ active.*active: decode attention.*left to stock", result.stdout, re.S
+        r"nsa_plugin active.*active: decode attention.*left to stock", result.stdout, re.S
     )
     assert re.search(r"Verified (\d+) of \1 replays: \d+ draft, \d+ target_verify", result.stdout)

@@ -10,10 +10,13 @@ PROBE_SWITCHES names a file of words that a test rewrites between requests: see 
 """
 
 import functools
+import itertools
 import os
 import pkgutil
 from pathlib import Path
 
+import attention_faults
+import batch_log
 import metadata_fault
 import torch
 import triton
@@ -26,6 +29,8 @@ FAULT = os.environ.get("PROBE_FAULT")
 COUNTS = {"replays": 0, "compiles": [], "forked": 0, "in line": 0}
 CACHE_BYTES = {}
 SELECTING_STREAMS = []
+EXCHANGES = itertools.count()
+"""Split attention exchanges its queries, and then its results."""
 
 
 def install():
@@ -55,6 +60,7 @@ def create(factory, runner):
     if not runner.is_draft_worker:
         around("torch.cuda.CUDAGraph.replay", functools.partial(replay, backend))
         around("sglang.srt.managers.scheduler.Scheduler.get_internal_state", report)
+        batch_log.plant(around)
         around(f"{ATTENTION}.dsa.dsa_topk_backend.DSATopKBackend.topk_transform", stable_topk)
         around(f"{ATTENTION}.dsv4.indexer.C4IndexerBackendMixin.forward_c4_indexer", sorted_v4_topk)
         triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: COUNTS["compiles"].append(
@@ -80,6 +86,7 @@ def create(factory, runner):
             around("nsa_plugin.serving.v4.costs.splitting_scores_wins", scores_are_split)
             for op in ("window_sparse_attention", "window_prefill_attention"):
                 around(f"nsa_plugin.serving.v4.attention.{op}", with_a_wrong_slot_or_sink)
+            attention_faults.plant(around, switches)
             around(f"{GROUP}.all_gather", with_rows_swapped)
             around(f"{GROUP}.all_to_all", with_rows_swapped)
     return backend
@@ -121,7 +128,8 @@ def with_rows_swapped(original, group, received, sent):
     original(group, received, sent)
     if "swap" in switches():
         rows = received[-1] if original.__name__ == "all_to_all" else received
-        if received.shape[-1] != 576:  # not the queries, which have heads before rows
+        is_result = original.__name__ == "all_gather" or next(EXCHANGES) % 2
+        if is_result:  # not the queries, which have heads before rows
             rows[-2] = rows[-1]
 
 
