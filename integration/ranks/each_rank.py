@@ -266,15 +266,20 @@ def test_ranks_with_unlike_gpus_take_the_routes_of_the_slowest(
     ids=["a last page", "two of its own pages", "past the length", "past a shorter request"],
 )
 def test_ranks_must_hold_a_batch_in_the_same_pages(
-    owner, pages, is_live, start_rank, scoring, route
+    owner, pages, is_live, start_fast, as_ranks, scoring, route
 ):
     """Rank 1 has two entries of a request's page table the other way round."""
     route("gathered", split_scores=True)
-    served = start_rank(verify=False)
-    if RANK == 1:
-        first, second = (served.pool[owner, 64 * page :][:64] for page in pages)
-        kept = first.clone()
-        first[:], second[:] = second, kept
+
+    def with_other_pages(runner):
+        table = runner.req_to_token_pool.req_to_token.clone()
+        runner.req_to_token_pool.req_to_token = table
+        if RANK == 1:
+            first, second = (table[owner, 64 * page :][:64] for page in pages)
+            first[:], second[:] = second.clone(), first.clone()
+        as_ranks(runner)
+
+    served = start_fast(edit=with_other_pages, sizes=(), heads=HEADS, verify=False)
     indexer = scoring(served)
     inputs = indexer.inputs(75)
     stop = pytest.raises(RuntimeError, match="ranks 0 and 1 keep this batch in different KV pages")

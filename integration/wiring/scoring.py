@@ -52,9 +52,9 @@ class Scoring:
         metadata = backend.get_indexer_metadata(0, batch)
         if result is not None:
             return call_selection(self.indexer, batch, 0, queries, weights, metadata, result)
-        select = self.indexer._get_topk_ragged
-        flag = [False] if "enable_dual_stream" in inspect.signature(select).parameters else []
-        return select(*flag, batch, 0, queries, weights, metadata)
+        parameters = inspect.signature(stock.Indexer._get_topk_ragged).parameters
+        flag = [False] if "enable_dual_stream" in parameters else []
+        return self.indexer._get_topk_ragged(*flag, batch, 0, queries, weights, metadata)
 
     def expected(self, batch, queries, weights, as_slots=True):
         """Select for each request by itself: its slots, or else rows of the batch's keys."""
