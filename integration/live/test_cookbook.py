@@ -51,7 +51,7 @@ def converse_with_both(ours, stock):
         return list(pool.map(hold_conversations, (ours, stock)))
 
 
-def assert_turns_ran_in_graphs(server, conversations):
+def assert_turns_ran_in_graphs(server, conversations, largest=None):
     status, batches = server.state()["nsa_plugin"], prefill_batches(server)
     recomputed = sorted(count for own in conversations for count in own.recomputed)
     print(status, *batches, f"of their histories, turns recomputed {recomputed}", sep="\n")
@@ -59,7 +59,7 @@ def assert_turns_ran_in_graphs(server, conversations):
     assert_nothing_found(server)
     assert status["batches"]["attention gathered"] and "attention stock" not in status["batches"]
     assert recomputed[len(recomputed) * 3 // 4] <= 512, "the cache keeps pages of up to 256 tokens"
-    largest = max(status["prefill_graphs"]["sizes"])
+    largest = largest or max(status["prefill_graphs"]["sizes"])
     assert all(batch.in_graph for batch in batches if sum(batch.new) <= largest)
     assert any(batch.in_graph and min(batch.cached) and batch.others_decoding for batch in batches)
 
@@ -105,7 +105,8 @@ def test_v41s_conversations_and_pictures_are_near_to_stocks(serve):
 
     actual, rounding = (distances(conversations, by_stock) for conversations in held)
     print(f"the median distances from stock's prefill are {actual}, and stock's own {rounding}")
-    assert_turns_ran_in_graphs(ours, held[0])
+    # Under bounded replay, stock's graphs hold the scores of 128 prompt tokens for each place.
+    assert_turns_ran_in_graphs(ours, held[0], largest=8 * 128)
     limit = max(0.1, 1.5 * rounding["replies"])
     assert max(actual.values()) < min(limit, CLOSE)
 

@@ -63,6 +63,7 @@ class Runtime:
         """By role, every backend that stock built, taken over or not."""
         self.models: dict[int, Model] = {}
         """By the identity of its runner, the target and then each draft."""
+        self._runners: list[int] = []
         self._declined: dict[str, str] = {}
         self._audits: list[MetadataWatcher] = []
 
@@ -76,7 +77,7 @@ class Runtime:
         if reason := misfit or self.family.foreign(backend):
             self._decline(launch, f"the {role} backend", Obstacle(reason, is_misfit=bool(misfit)))
             if id(runner) not in self.models:
-                agreement.abstain(self._topic(launch))
+                agreement.abstain(self._topic(runner))
         else:
             self._take(backend, launch, runner)
         if role == "target":
@@ -148,7 +149,7 @@ class Runtime:
     def _take(self, backend: object, launch: Launch, runner: ModelRunner) -> None:
         if self.is_selected:
             if id(runner) not in self.models:
-                first, topic = steps_of(backend)[0], self._topic(launch)
+                first, topic = steps_of(backend)[0], self._topic(runner)
                 model = self.family.start(launch, runner, first, self.watcher, topic)
                 self.models[id(runner)] = model
             self.family.take_over(backend, self.models[id(runner)])
@@ -161,8 +162,11 @@ class Runtime:
         self._declined[what] = obstacle.reason
         warn_once(f"left to stock, and not verified: {what} ({obstacle.reason})")
 
-    def _topic(self, launch: Launch) -> str:
-        return f"draft {len(self.models)}" if launch.is_draft else "target"
+    def _topic(self, runner: ModelRunner) -> str:
+        """Ranks give a model the same name, whichever earlier ones they took over."""
+        if id(runner) not in self._runners:
+            self._runners.append(id(runner))
+        return f"model {self._runners.index(id(runner))}"
 
     def _is_fast(self) -> bool:
         return any(kind.switch for model in self.models.values() for kind in model.features)

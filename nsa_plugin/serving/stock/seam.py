@@ -97,6 +97,7 @@ class Seam:
             return f"{sglang}'s {self.path} takes ({actual}), where we know ({self.parameters})"
         if self.mirrored and digests.digest(owner, name) not in digests.known().get(self.path, ()):
             return f"{sglang} has changed the body of {self.path}"
+        vars(self)["_place"] = owner, name  # a first call under torch.compile could not look it up
         return None
 
     @functools.cached_property
