@@ -1,7 +1,12 @@
 """For every family: take each feature's seams away in turn, and require a true start-up log."""
 
-import pytest
+import inspect
 
+import pytest
+from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
+from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+
+from integration.wiring.served_fast import features
 from nsa_plugin.serving import log, runtime
 from nsa_plugin.serving.stock import seam
 from nsa_plugin.settings import FAST_SWITCHES
@@ -59,3 +64,35 @@ def test_a_moved_seam_costs_its_feature_and_those_that_need_it(
         for other in lost - {kind}:
             assert kind.name in reasons[other.name] or "not fused" in reasons[other.name]
         assert not any("NSA_PLUGIN_FAST" in reason for reason in reasons.values())
+
+
+def rename(monkeypatch, cls, field):
+    """Give a field another name in the methods of a class, as a later release might."""
+    for base in cls.__mro__:
+        if field in vars(base).get("__annotations__", ()):
+            monkeypatch.delitem(base.__annotations__, field)
+        for method in filter(inspect.isfunction, vars(base).values()):
+            method = inspect.unwrap(method)
+            if field in (names := method.__code__.co_names):
+                names = tuple(f"moved_{name}" if name == field else name for name in names)
+                monkeypatch.setattr(method, "__code__", method.__code__.replace(co_names=names))
+
+
+@pytest.mark.parametrize(
+    ("cls", "field", "lost"),
+    [
+        (DeepseekV2AttentionMLA, "q_a_layernorm", "the indexer beside attention's queries"),
+        (DeepseekV2AttentionMLA, "indexer", "the indexer beside attention's queries"),
+        (DeepseekV2AttentionMLA, "skip_topk", "draft rows scored in pairs"),
+        (DeepseekV2AttentionMLA, "o_proj", "masked prefill attention"),
+        (DeepseekSparseAttnBackend, "decode_cuda_graph_metadata", "fused replay metadata"),
+        (DeepseekSparseAttnBackend, "dsa_topk_backend", "exact top-k in prefill"),
+        (DeepseekSparseAttnBackend, "num_q_heads", "decode attention"),
+        (DeepseekSparseAttnBackend, "dsa_index_topk", "the target backend"),
+        (DeepseekSparseAttnBackend, "use_mha", "the target backend"),
+    ],
+)
+def test_a_renamed_field_leaves_its_reader_to_stock(cls, field, lost, start_fast, monkeypatch):
+    rename(monkeypatch, cls, field)
+    start_fast(steps=1, sizes=(), all_taken=lost != "the target backend")
+    assert field in features()[lost]

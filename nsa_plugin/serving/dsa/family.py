@@ -31,7 +31,7 @@ from nsa_plugin.serving.launch import HISPARSE, Conflict, Launch, not_bfloat16, 
 from nsa_plugin.serving.stock import changes, context
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.serving.stock.protocols import ModelConfig
-from nsa_plugin.serving.stock.seam import first_misfit, overrides
+from nsa_plugin.serving.stock.seam import fields, first_misfit, overrides
 
 if TYPE_CHECKING:
     from nsa_plugin.verify.replays import ReplayVerifier
@@ -64,6 +64,13 @@ class DsaFamily(Family):
         stock.PREFILL_CP,
         context.ATTENTION_BACKEND,
         REFRESH,
+        *fields(
+            stock.BACKEND,
+            "req_to_token, forward_metadata, dsa_index_topk, use_fused_topk, use_mha, "
+            "speculative_num_steps, speculative_step_id",
+            "Every batch and its route are made from them.",
+        ),
+        *fields(stock.DRAFT_BACKEND, "attn_backends", "It has the steps' backends."),
         overrides(f"{stock.BACKEND}.init_forward_metadata", "forward_batch", "A batch begins."),
         *(
             overrides(

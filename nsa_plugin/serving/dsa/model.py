@@ -65,7 +65,7 @@ class DsaModel(Model):
             return obstacle
         if stock.PREFILL_CP():
             return "context parallelism"
-        return None if self.layers else "the model's attention is not DeepSeek's"
+        return None if self.selecting_layers else "the model's attention is not DeepSeek's"
 
     def route_variables(self) -> dict[str, str]:
         fused = str(self.backend.use_fused_topk)

@@ -97,7 +97,7 @@ class Seam:
             return f"{sglang}'s {self.path} takes ({actual}), where we know ({self.parameters})"
         if self.mirrored and digests.digest(owner, name) not in digests.known().get(self.path, ()):
             return f"{sglang} has changed the body of {self.path}"
-        vars(self)["_place"] = owner, name  # a first call under torch.compile could not look it up
+        _ = self._place  # cached now, since a first call under torch.compile could not look it up
         return None
 
     @functools.cached_property
@@ -165,6 +165,11 @@ def writes(path: str, reason: str, **options: Any) -> Seam:
 
 def reads(path: str, reason: str, **options: Any) -> Seam:
     return Seam(Use.READ, path, reason, **options)
+
+
+def fields(owner: str, names: str, reason: str, **options: Any) -> tuple[Seam, ...]:
+    """Declare fields that we read on a class's instances. `names` is like "first, second"."""
+    return tuple(reads(f"{owner}.{name}", reason, **options) for name in names.split(", "))
 
 
 def _resolve(path: str) -> Any:

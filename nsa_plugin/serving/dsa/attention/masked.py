@@ -33,7 +33,7 @@ from nsa_plugin.serving.launch import (
 )
 from nsa_plugin.serving.stock import changes, context
 from nsa_plugin.serving.stock.protocols import ForwardBatch
-from nsa_plugin.serving.stock.seam import calls, overrides, reads, wraps
+from nsa_plugin.serving.stock.seam import calls, fields, overrides, reads, wraps
 from nsa_plugin.serving.verifier.checks import Op, sampled_rows
 from nsa_plugin.verify.attention import compare_masked
 
@@ -75,6 +75,12 @@ class MaskedPrefill(Feature[DsaModel]):
         context.IN_PIECEWISE_GRAPH,
         stock.TOPK_FORMS,
         stock.SKIPS_TOPK,
+        *fields(
+            LAYER,
+            "qk_head_dim, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, w_vc, o_proj, "
+            "next_skip_topk",
+            "We take the layer from its queries to its output.",
+        ),
         overrides(
             f"{BACKEND}.get_topk_transform_method",
             "forward_mode",

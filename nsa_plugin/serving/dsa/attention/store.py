@@ -29,7 +29,10 @@ class Fp8Store(Feature[DsaModel]):
         return self.model.shape.kv == "FP8"
 
     def obstacle(self) -> str | None:
-        if getattr(self.model.backend.token_to_kv_pool, "kv_scale_ue8m0", False):
+        pool = self.model.backend.token_to_kv_pool
+        if not hasattr(pool, _WRITE.name):
+            return f"the cache is a {type(pool).__name__}"
+        if getattr(pool, "kv_scale_ue8m0", False):
             return "the cache's scales are powers of two"
         return self.model.attention_obstacle()
 

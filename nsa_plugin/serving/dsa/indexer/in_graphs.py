@@ -18,7 +18,7 @@ from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.feature import Feature, Report
 from nsa_plugin.serving.launch import DATA_PARALLEL_ATTENTION, LORA
 from nsa_plugin.serving.stock import changes, context
-from nsa_plugin.serving.stock.seam import calls, reads, wraps
+from nsa_plugin.serving.stock.seam import calls, fields, reads, wraps
 
 _BREAK = wraps(
     f"{stock.INDEXER_MODULE}.bcg_dsa_indexer_prefill_split",
@@ -37,6 +37,7 @@ class ProjectionsInGraphs(Feature[DsaModel]):
         projections.FUSED_QUERIES,
         stock.INDEXER_CLASS,
         *context.BREAK_SEAMS,
+        *fields(stock.INDEXER, "index_topk", "It is the width of a selection."),
         calls(
             f"{stock.INDEXER}._should_skip_logits_computation",
             "forward_batch",

@@ -21,7 +21,7 @@ from nsa_plugin.serving.launch import LORA, TWO_BATCH_OVERLAP, conflict, variabl
 from nsa_plugin.serving.stock import changes, context
 from nsa_plugin.serving.stock.batches import is_prefill
 from nsa_plugin.serving.stock.protocols import ForwardBatch
-from nsa_plugin.serving.stock.seam import wraps
+from nsa_plugin.serving.stock.seam import fields, wraps
 from nsa_plugin.serving.streams import Branch, now
 
 _PREPARE = wraps(
@@ -53,7 +53,14 @@ class Overlap(Feature[DsaModel]):
     """The model's backends must call `join` before they read a selection."""
 
     name, switch = "the indexer beside attention's queries", "indexer"
-    seams = (_PREPARE, _NORM, _SELECT, context.IN_BREAKABLE_GRAPH, context.IN_PIECEWISE_GRAPH)
+    seams = (
+        _PREPARE,
+        _NORM,
+        _SELECT,
+        context.IN_BREAKABLE_GRAPH,
+        context.IN_PIECEWISE_GRAPH,
+        *fields(LAYER, "q_a_layernorm, indexer", "They are the modules that we wrap."),
+    )
     needs = (GatheredDecode,)
     conflicts = (
         TWO_BATCH_OVERLAP,

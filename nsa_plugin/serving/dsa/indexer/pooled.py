@@ -21,7 +21,7 @@ from nsa_plugin.serving.ranks.shares import Rows
 from nsa_plugin.serving.selection.split import SplitSelection
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.protocols import ForwardBatch
-from nsa_plugin.serving.stock.seam import reads, wraps
+from nsa_plugin.serving.stock.seam import fields, reads, wraps
 from nsa_plugin.verify.attention import compare_pooled_selections
 from nsa_plugin.verify.comparison import Comparison
 
@@ -56,12 +56,15 @@ class SplitPooledIndexer(SplitSelection[DsaModel]):
         *ROUTING,
         _SELECTION,
         _TOPK,
+        *fields(_INDEXER, "n_heads, index_kpool", "The scores' cost follows them.", since=SINCE),
         *(reads(f"{_PLAN}.{f}", "It is cut to a rank's rows.", since=SINCE) for f in _ROW_FIELDS),
     )
     _scores: list[torch.Tensor] | None = None
     """While the verifier selects for its sample, the scores that top-k is given."""
 
     def obstacle(self) -> str | None:
+        if not all(hasattr(layer.indexer, _SELECTION.name) for layer in self.model.selecting):
+            return "the indexer is not GLM-5.3-Flash's"
         return self.model.unfused_topk()
 
     def install(self) -> None:

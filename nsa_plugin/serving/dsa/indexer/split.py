@@ -11,10 +11,10 @@ from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.batch import DsaBatch
 from nsa_plugin.serving.dsa.indexer.topk import Select, TopkPrefill
 from nsa_plugin.serving.dsa.model import DsaModel
-from nsa_plugin.serving.dsa.stock import METADATA
+from nsa_plugin.serving.dsa.stock import INDEXER, METADATA
 from nsa_plugin.serving.ranks.shares import Rows
 from nsa_plugin.serving.selection.split import SplitSelection
-from nsa_plugin.serving.stock.seam import reads
+from nsa_plugin.serving.stock.seam import fields, reads
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.dsa.indexer.routed import RoutedMetadata
@@ -25,9 +25,12 @@ _ROW_FIELDS = ("dsa_seqlens_expanded", "token_to_batch_idx", "topk_indices_offse
 
 class SplitIndexer(SplitSelection[DsaModel]):
     needs = (TopkPrefill,)
-    seams = tuple(
-        reads(f"{METADATA}.{field}", "It is cut to a rank's rows.")
-        for field in ("indexer_k_start_end", *_ROW_FIELDS)
+    seams = (
+        *(
+            reads(f"{METADATA}.{field}", "It is cut to a rank's rows.")
+            for field in ("indexer_k_start_end", *_ROW_FIELDS)
+        ),
+        *fields(INDEXER, "n_heads", "The scores' cost follows it."),
     )
 
     def obstacle(self) -> str | None:
@@ -51,10 +54,10 @@ class SplitIndexer(SplitSelection[DsaModel]):
         They are never chosen for a share, and without their inputs they could only fail.
         """
         whole: Any = batch.metadata
-        fields = {field: getattr(whole, field) for field in _ROW_FIELDS}
+        by_row = {field: getattr(whole, field) for field in _ROW_FIELDS}
         return replace(
             whole,
-            **{name: rows.of_tensor(each) for name, each in fields.items() if each is not None},
+            **{name: rows.of_tensor(each) for name, each in by_row.items() if each is not None},
             indexer_k_start_end=tuple(map(rows.of_tensor, whole.indexer_k_start_end)),
             cu_seqlens_q=None,
             page_table_1=None,

@@ -18,7 +18,7 @@ from nsa_plugin.serving.feature import Report
 from nsa_plugin.serving.launch import variable_on
 from nsa_plugin.serving.selection.topk import STOCK_IS_FASTER, ExactTopk, PrefillTopk
 from nsa_plugin.serving.stock import changes
-from nsa_plugin.serving.stock.seam import overrides, wraps
+from nsa_plugin.serving.stock.seam import fields, overrides, wraps
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.dsa.indexer.routed import RoutedMetadata
@@ -86,7 +86,13 @@ class TopkDecode(ExactTopk[DsaModel]):
 
 
 class TopkPrefill(PrefillTopk[DsaModel]):
-    seams, conflicts = (*SELECTING, PREFILL_SELECTION, *ROUTING), (_BF16_SCORES,)
+    seams = (
+        *SELECTING,
+        PREFILL_SELECTION,
+        *ROUTING,
+        *fields(stock.BACKEND, "dsa_topk_backend", "It says which top-k stock has for long rows."),
+    )
+    conflicts = (_BF16_SCORES,)
     max_tokens = costs.MAX_TOPK_ROW
     select_on_share: Callable[..., None] | None = None
     """The feature that splits rows puts itself here."""

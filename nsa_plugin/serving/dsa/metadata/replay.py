@@ -22,7 +22,7 @@ from nsa_plugin.serving.feature import NO_DECODE_GRAPHS, Feature, Report
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.batches import graph_batch
 from nsa_plugin.serving.stock.protocols import ForwardBatch
-from nsa_plugin.serving.stock.seam import calls, overrides, reads, writes
+from nsa_plugin.serving.stock.seam import calls, fields, overrides, reads, writes
 
 _ALLOCATE = overrides(
     f"{BACKEND}.init_cuda_graph_state",
@@ -67,6 +67,12 @@ class ReplayMetadata(Feature[DsaModel]):
             _SCHEDULES,
         ),
         INDEXER_SCHEDULE,
+        *fields(
+            BACKEND,
+            "decode_cuda_graph_metadata, dsa_topk_backend, hisparse_coordinator, "
+            "physical_page_size|real_page_size",
+            "They say which buffers the graphs have, and how large those are.",
+        ),
         calls(f"{BACKEND}._build_topk_v2_plan", "seqlens_expanded", _SCHEDULES),
         calls(f"{BACKEND}._compute_flashmla_metadata", "cache_seqlens, seq_len_q", _SCHEDULES),
         *(
