@@ -76,6 +76,14 @@ def test_v4_has_none_where_stock_or_a_feature_has_a_reason(line, graphs):
     assert found == graphs(f"{V4} {line}", "v4") and found[0] == "disabled"
 
 
+def test_v4s_graphs_stop_at_8192_tokens_under_a_larger_chunk(graphs):
+    line = f"{V4} --chunked-prefill-size 16384"
+    asked = "--cuda-graph-backend-prefill breakable --cuda-graph-max-bs-prefill 8192"
+    found = graphs(f"{OURS} {line}", "v4")
+    assert found == graphs(f"{line} {asked}", "v4")
+    assert (found[0], max(found[2])) == ("breakable", 8192)
+
+
 def test_v4_keeps_the_operators_sizes(resolve_on_h200):
     plan = PLAN.of(resolve_on_h200(f"{OURS} {V4} --cuda-graph-bs-prefill 64 9000", CONFIGS["v4"]))
     assert plan.sizes_within(0) == [64, 9000]
