@@ -9,6 +9,7 @@ import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import add
 
 import pytest
 import torch
@@ -57,7 +58,11 @@ def assert_turns_ran_in_graphs(server, conversations, largest=None):
     print(status, *batches, f"of their histories, turns recomputed {recomputed}", sep="\n")
     assert_served_by_plugin(server)
     assert_nothing_found(server)
-    assert status["batches"]["attention gathered"] and "attention stock" not in status["batches"]
+    # Outside a graph, as in a draft's prefill, stock attends densely to GLM's short requests.
+    short = sum(max(map(add, batch.cached, batch.new)) <= 2048 for batch in batches)
+    may_be_stocks = short if status["backends"]["target"] == "PluginDsaBackend" else 0
+    assert status["batches"]["attention gathered"]
+    assert status["batches"].get("attention stock", 0) <= may_be_stocks
     assert recomputed[len(recomputed) * 3 // 4] <= 512, "the cache keeps pages of up to 256 tokens"
     largest = largest or max(status["prefill_graphs"]["sizes"])
     assert all(batch.in_graph for batch in batches if sum(batch.new) <= largest)
