@@ -86,7 +86,12 @@ def rename(monkeypatch, cls, field):
         (DeepseekV2AttentionMLA, "skip_topk", "draft rows scored in pairs"),
         (DeepseekV2AttentionMLA, "o_proj", "masked prefill attention"),
         (DeepseekSparseAttnBackend, "decode_cuda_graph_metadata", "fused replay metadata"),
-        (DeepseekSparseAttnBackend, "dsa_topk_backend", "exact top-k in prefill"),
+        pytest.param(
+            DeepseekSparseAttnBackend,
+            "dsa_topk_backend",
+            "exact top-k in prefill",
+            marks=pytest.mark.sglang("1.0.1"),  # older constructors read a flag of that name
+        ),
         (DeepseekSparseAttnBackend, "num_q_heads", "decode attention"),
         (DeepseekSparseAttnBackend, "dsa_index_topk", "the target backend"),
         (DeepseekSparseAttnBackend, "use_mha", "the target backend"),
