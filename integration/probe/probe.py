@@ -106,7 +106,7 @@ def scores_are_split(*_):
 
 
 def switched_attention(original, batch, shape, ranks, others):
-    from nsa_plugin.serving.dsa.batch import Attention
+    from nsa_plugin.serving.dsa.costs import Attention
 
     others = [form for form in others if form is Attention.SPLIT or batch.needs_scores]
     chosen = [form for form in (Attention.GATHERED, *others) if form.value in switches()]

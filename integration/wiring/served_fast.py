@@ -20,7 +20,7 @@ from nsa_plugin import Mode, counters
 from nsa_plugin.reference import attention, select
 from nsa_plugin.serving import model, runtime
 from nsa_plugin.serving.dsa import costs
-from nsa_plugin.serving.dsa.batch import Attention
+from nsa_plugin.serving.dsa.costs import Attention
 from nsa_plugin.settings import FAST_SWITCHES
 
 TOP_K, SCALE, HIDDEN, INDEX_HEADS = 64, 192**-0.5, 128, 32

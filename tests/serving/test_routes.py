@@ -1,7 +1,7 @@
 import pytest
 
-from nsa_plugin.serving.dsa.batch import Attention
 from nsa_plugin.serving.dsa.costs import (
+    Attention,
     Heads,
     Prefill,
     fastest_attention,

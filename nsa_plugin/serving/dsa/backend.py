@@ -18,7 +18,8 @@ from nsa_plugin.serving.dsa.attention import gathered
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
 from nsa_plugin.serving.dsa.attention.parts import AttentionInParts
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
-from nsa_plugin.serving.dsa.batch import Attention, DsaBatch
+from nsa_plugin.serving.dsa.batch import DsaBatch
+from nsa_plugin.serving.dsa.costs import Attention
 from nsa_plugin.serving.dsa.indexer.overlap import Overlap
 from nsa_plugin.serving.dsa.indexer.pairs import PairedScores
 from nsa_plugin.serving.dsa.indexer.topk import TopkDecode, TopkPrefill, routed

@@ -2,26 +2,14 @@
 
 from __future__ import annotations
 
-import enum
 from typing import TYPE_CHECKING, NamedTuple
 
 from nsa_plugin.serving.batch import Batch
+from nsa_plugin.serving.dsa.costs import Attention
 from nsa_plugin.serving.dsa.protocols import StockMetadata
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.dsa.attention.split import Pages
-
-
-class Attention(enum.Enum):
-    STOCK = "stock"
-    GATHERED = "gathered"
-    """Each row reads the cache rows that it selected."""
-    MASKED = "masked"
-    """Keys and values are expanded by head, and the selection masks a dense product."""
-    SPLIT = "split"
-    """Gathered, but each rank attends with all ranks' heads on its share of the rows."""
-    PARTS = "parts"
-    """Gathered by FlashMLA, in fixed parts of each row's selection that we then merge."""
 
 
 class Route(NamedTuple):

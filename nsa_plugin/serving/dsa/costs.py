@@ -6,6 +6,7 @@ On another gpu, what is bound by matrix products is scaled.
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,6 @@ from typing import NamedTuple
 
 from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention.parts import FLASHMLA_HEADS
-from nsa_plugin.serving.dsa.batch import Attention
 from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.ranks.costs import (
     COPIED_BYTE_NS,
@@ -47,6 +47,18 @@ _QUERY_TILE = 128
 _ABSORBED_MULTIPLY_ADDS = 1088
 """For one head, and one pair of a query and a key."""
 _QUERY_BYTES, _OUTPUT_BYTES, _FULL_ROW = 1152, 1024, 2048
+
+
+class Attention(enum.Enum):
+    STOCK = "stock"
+    GATHERED = "gathered"
+    """Each row reads the cache rows that it selected."""
+    MASKED = "masked"
+    """Keys and values are expanded by head, and the selection masks a dense product."""
+    SPLIT = "split"
+    """Gathered, but each rank attends with all ranks' heads on its share of the rows."""
+    PARTS = "parts"
+    """Gathered by FlashMLA, in fixed parts of each row's selection that we then merge."""
 
 
 class Heads(NamedTuple):

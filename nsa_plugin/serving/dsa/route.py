@@ -9,7 +9,8 @@ from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPr
 from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
 from nsa_plugin.serving.dsa.attention.parts import AttentionInParts
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
-from nsa_plugin.serving.dsa.batch import Attention, DsaBatch, Route
+from nsa_plugin.serving.dsa.batch import DsaBatch, Route
+from nsa_plugin.serving.dsa.costs import Attention
 from nsa_plugin.serving.dsa.indexer.pooled import SplitPooledIndexer
 from nsa_plugin.serving.dsa.indexer.split import SplitIndexer
 from nsa_plugin.serving.dsa.indexer.topk import TopkDecode, TopkPrefill

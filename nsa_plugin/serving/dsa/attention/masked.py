@@ -19,7 +19,8 @@ from nsa_plugin.kernels.attention.masked import KEYS_PER_TILE, masked_attention
 from nsa_plugin.kernels.attention.read import read_kv
 from nsa_plugin.serving.dsa import costs, stock
 from nsa_plugin.serving.dsa.attention.gathered import ROUTING
-from nsa_plugin.serving.dsa.batch import Attention, DsaBatch
+from nsa_plugin.serving.dsa.batch import DsaBatch
+from nsa_plugin.serving.dsa.costs import Attention
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.dsa.stock import BACKEND, LAYER, METADATA
 from nsa_plugin.serving.feature import Feature, Report
