@@ -107,7 +107,7 @@ def others(results):
             (f"V4's top-k, {rows:,} rows of {_length(n)} keys", _one(topk["v4"], rows=rows, keys=n))
             for rows, n in ((4, 2048), (2048, 8192), (2048, 32768))
         ),
-        ("V3.2's indexer front, 4 rows", _one(indexer["front"], rows=4)),
+        ("V3.2's indexer before its scores, 4 rows", _one(indexer["front"], rows=4)),
         *(
             (
                 f"Scores in pairs, {n}{TIMES}{_length(t)}",

@@ -53,8 +53,9 @@ def blocks():
         deployment(f"deterministic-{heads}", f"{model}, {heads} heads", "deterministic")
         for model, heads in (("V3.2", 16), ("GLM-5.3", 64))
     ]
-    turns = with_turns()
+    turns, in_graphs = with_turns(), [deployment(f"{name}-turns") for name in WITH_TURNS]
     return {
+        "turn_gains": tables.gains(in_graphs, "fast", measures=(tables.TURN, tables.GPU_TURN)),
         "gains": tables.gains(over_best_stock(), "fast", HEADLINE),
         "first_token": tables.times(dsa, "fast", tables.FIRST_TOKENS),
         "v4_first_token": served_tables.v4_first_tokens([*v4_pairs(), *others]),

@@ -216,18 +216,24 @@ def turn_pace(deployments: Sequence[Deployment], column: str) -> str:
 
 
 def _both(cells: Iterable[str | None]) -> str:
-    return " → ".join(cell or "none" for cell in cells)
+    pair = list(cells)
+    return " → ".join(cell or "none" for cell in pair) if any(pair) else ""
 
 
-def gains(deployments: Sequence[Deployment], column: str, loads: Sequence[Load] = ()) -> str:
-    """Give each deployment one row, with its measured gain and then the modelled one."""
-    loads = loads or sorted({load for each in deployments for load in each.loads(WALL)})
+def gains(
+    deployments: Sequence[Deployment],
+    column: str,
+    loads: Sequence[Load] = (),
+    measures: tuple[Measure, Measure] = (WALL, MODELLED),
+) -> str:
+    """Give each deployment one row, with its gain by one measure and in brackets by the other."""
+    loads = loads or sorted({load for each in deployments for load in each.loads(measures[0])})
     rows = []
-    for deployment in (each for each in deployments if each.loads(WALL)):
+    for deployment in (each for each in deployments if each.loads(measures[0])):
         row = [deployment.label]
         for load in loads:
-            measured, modelled = (gain(*deployment.pair(m, column, load)) for m in (WALL, MODELLED))
-            row.append(f"{measured} ({modelled})" if modelled else measured)
+            first, second = (gain(*deployment.pair(each, column, load)) for each in measures)
+            row.append(f"{first} ({second})" if second else first)
         rows.append(row)
     return markdown(rows, ["Model", *(spaced(load.name()) for load in loads)])
 
