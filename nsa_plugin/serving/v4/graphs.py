@@ -71,8 +71,12 @@ class V4Graphs(DefaultGraphs[V4Model]):
 
     @classmethod
     def cost(cls, launch: Launch) -> GraphCost:
+        """On one rank of V4-Flash, four graphs of up to 8,192 tokens took 3.05 GiB.
+
+        Each but the largest took 22 MiB. Other models are scaled from that by width and depth.
+        """
         config = launch.model_config.hf_text_config
-        return GraphCost(80 * config.hidden_size, 2**19 * config.num_hidden_layers, 0)
+        return GraphCost(100 * config.hidden_size, 2**19 * config.num_hidden_layers, 0)
 
     def reports(self) -> list[Report]:
         attention = self.model.get(AttentionInGraphs)
@@ -92,5 +96,9 @@ class V41Graphs(V4Graphs):
 
     @classmethod
     def cost(cls, launch: Launch) -> GraphCost:
+        """With FP8 experts, 12 graphs of up to 8,192 tokens took one rank 5.5 GiB.
+
+        This adds what FP4 experts added for V4-Flash.
+        """
         config = launch.model_config.hf_text_config
-        return GraphCost(96 * config.hidden_size, 2**19 * config.num_hidden_layers, 2**16)
+        return GraphCost(116 * config.hidden_size, 2**19 * config.num_hidden_layers, 2**16)
