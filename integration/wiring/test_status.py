@@ -187,6 +187,15 @@ def test_only_architectures_with_a_test_get_the_fast_path(outer, inner, is_fast,
     assert (f"the fast path has not been tested with {inner or outer}" in reasons) != is_fast
 
 
+@pytest.mark.parametrize("has_glue", [False, True])
+def test_eager_replays_under_the_glue_graph_are_left_to_stock(has_glue, start_fast, monkeypatch):
+    glue = SimpleNamespace(get=lambda: has_glue)
+    monkeypatch.setattr(envs, "SGLANG_ENABLE_METADATA_GLUE_GRAPH", glue, False)
+    start_fast(sizes=(), debug_cuda_graph=True)
+    assert status()["fast"] != has_glue
+    assert any("glue graph" in report["reason"] for report in status()["features"]) == has_glue
+
+
 def test_check_runs_its_kernels_after_sglang_has_imported_triton():
     command = [sys.executable, "-m", "nsa_plugin", "check", "--op", "gather_kv_slots"]
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -93,6 +93,13 @@ TWO_BATCH_OVERLAP = conflict(
 )
 CONTEXT_PARALLELISM = conflict("context parallelism", lambda launch: launch.flags.attn_cp_size > 1)
 HISPARSE = conflict("HiSparse", lambda launch: launch.flags.enable_hisparse)
+UNSEEN_BATCHES = conflict(
+    "with --debug-cuda-graph, the metadata glue graph hides which batch is running",
+    lambda launch: (
+        launch.flags.debug_cuda_graph and flags.is_on("SGLANG_ENABLE_METADATA_GLUE_GRAPH")
+    ),
+)
+"""That graph replays our refresh without its Python, so the eager pass would take an old route."""
 LORA = conflict("LoRA", lambda launch: launch.flags.enable_lora or launch.flags.lora_paths)
 RETURNED_SELECTIONS = conflict(
     "--enable-return-indexer-topk needs the selection in stock's form",

@@ -27,7 +27,14 @@ from nsa_plugin.serving.dsa.metadata.watch import DsaMetadataWatcher
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.family import Family
 from nsa_plugin.serving.feature import Feature, Report, refuse_determinism
-from nsa_plugin.serving.launch import HISPARSE, Conflict, Launch, not_bfloat16, sglang_before
+from nsa_plugin.serving.launch import (
+    HISPARSE,
+    UNSEEN_BATCHES,
+    Conflict,
+    Launch,
+    not_bfloat16,
+    sglang_before,
+)
 from nsa_plugin.serving.stock import changes, context
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.serving.stock.protocols import ModelConfig
@@ -81,7 +88,7 @@ class DsaFamily(Family):
             for name in ("forward_decode", "forward_extend")
         ),
     )
-    conflicts: ClassVar[tuple[Conflict, ...]] = (_untested, not_bfloat16, HISPARSE)
+    conflicts: ClassVar[tuple[Conflict, ...]] = (_untested, not_bfloat16, HISPARSE, UNSEEN_BATCHES)
     features: ClassVar[tuple[type[Feature], ...]] = (
         ReplayMetadata,
         DraftMetadata,

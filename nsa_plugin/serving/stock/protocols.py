@@ -37,6 +37,7 @@ class ResolvedFlags(Protocol):
     enable_metrics: bool
     device: str
     cuda_graph_config: GraphConfig
+    debug_cuda_graph: bool
     chunked_prefill_size: int
     max_total_tokens: int | None
     enable_return_indexer_topk: bool

@@ -6,7 +6,13 @@ from typing import Any, ClassVar
 
 from nsa_plugin.serving.family import Family
 from nsa_plugin.serving.feature import Feature, Report, refuse_determinism
-from nsa_plugin.serving.launch import CONTEXT_PARALLELISM, HISPARSE, Launch, not_bfloat16
+from nsa_plugin.serving.launch import (
+    CONTEXT_PARALLELISM,
+    HISPARSE,
+    UNSEEN_BATCHES,
+    Launch,
+    not_bfloat16,
+)
 from nsa_plugin.serving.stock import changes, drafts, release
 from nsa_plugin.serving.stock.protocols import ModelConfig
 from nsa_plugin.serving.stock.seam import overrides
@@ -48,7 +54,7 @@ class _WindowFamily(Family):
             for owner in (stock.BACKEND, stock.DRAFT_BACKEND)
         ),
     )
-    conflicts = (not_bfloat16, CONTEXT_PARALLELISM, HISPARSE)
+    conflicts = (not_bfloat16, CONTEXT_PARALLELISM, HISPARSE, UNSEEN_BATCHES)
 
     def foreign(self, backend: Any) -> str | None:
         known = (stock.BACKEND_CLASS.get(), stock.DRAFT_BACKEND_CLASS.get())
