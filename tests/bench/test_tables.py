@@ -131,6 +131,9 @@ def test_the_manual_takes_turns_and_long_rounds_from_their_own_files(save, tmp_p
     )
     monkeypatch.setattr(manual, "RESULTS", results)
     page = "".join(f"<!-- {m} -->\n<!-- end -->\n" for m in ("turns", "turn_pace", "long_rounds"))
+    without_turns = {"stock": result({"8K": 300}), "fast": result({"8K": 200})}
+    for name in manual.WITH_TURNS:
+        shutil.copy(save(name, without_turns), results / f"{name}-turns.json")
     with pytest.raises(ValueError, match="no figures for the table of turns"):
         manual.filled(page)
     stock = turn(300, 40, 240, 250, False)
