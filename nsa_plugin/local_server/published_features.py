@@ -28,6 +28,18 @@ V41_QUANTISATION: Config = {
 }
 """As V4's, but the FP8 blocks are 32 by 32."""
 
+V32_CONTEXT: Config = {
+    "max_position_embeddings": 163840,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
 MILLION_TOKEN_CONTEXT: Config = {
     "max_position_embeddings": 1048576,
     "rope_scaling": {
@@ -39,6 +51,13 @@ MILLION_TOKEN_CONTEXT: Config = {
     },
 }
 """The context of V4 and V4.1. SGLang sizes its graphs' buffers by it."""
+
+POOLED_INDEX_KEYS: Config = {
+    "index_kpool": 4,
+    "index_kpool_compress": True,
+    "index_kpool_always_select_tail": True,
+}
+"""GLM-5.3-Flash has one index key for every four tokens."""
 
 _ENGRAM_HEADS, _LONGEST_NGRAM = 8, 4
 _OUTER_FIELDS = (

@@ -14,7 +14,7 @@ from nsa_plugin.bench.families.family import (
     divided,
     weight_bytes,
 )
-from nsa_plugin.local_server.published_features import GLM_QUANTISATION
+from nsa_plugin.local_server.published_features import GLM_QUANTISATION, V32_CONTEXT
 
 _BOTH: Config = {
     "torch_dtype": "bfloat16",
@@ -54,16 +54,7 @@ _V32: Config = {
     "index_n_heads": 64,
     "n_group": 8,
     "topk_group": 4,
-    "max_position_embeddings": 163840,
-    "rope_scaling": {
-        "type": "yarn",
-        "factor": 40,
-        "original_max_position_embeddings": 4096,
-        "beta_fast": 32,
-        "beta_slow": 1,
-        "mscale": 1.0,
-        "mscale_all_dim": 1.0,
-    },
+    **V32_CONTEXT,
 }
 _GLM: Config = {
     "architectures": ["GlmMoeDsaForCausalLM"],

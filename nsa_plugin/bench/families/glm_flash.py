@@ -8,6 +8,7 @@ from typing import ClassVar
 from nsa_plugin.bench import fields
 from nsa_plugin.bench.families.dsa import Dsa
 from nsa_plugin.bench.families.family import FP8_WEIGHTS, Config, divided, weight_bytes
+from nsa_plugin.local_server.published_features import POOLED_INDEX_KEYS
 
 _DEPTH = 45
 _LINEAR_LAYERS = [layer for layer in range(_DEPTH) if layer % 4 != 3]
@@ -34,9 +35,7 @@ _FLASH: Config = Dsa.published["glm"] | {
     "q_lora_rank": 1536,
     "qk_nope_head_dim": 256,
     "qk_rope_head_dim": 0,
-    "index_kpool": 4,
-    "index_kpool_compress": True,
-    "index_kpool_always_select_tail": True,
+    **POOLED_INDEX_KEYS,
     "index_share_for_mtp_iteration": True,
     "linear_attn_config": {
         "num_heads": 64,
