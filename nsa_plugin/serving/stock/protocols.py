@@ -84,15 +84,11 @@ class ModelRunner(Protocol):
 class DraftFactory(Protocol):
     draft_model_runner: ModelRunner
 
-    def create_decode_backend(self) -> object: ...
-    def create_draft_extend_backend(self) -> object: ...
-
 
 class ForwardMode(Protocol):
     name: str
 
     def is_idle(self) -> bool: ...
-    def is_target_verify(self) -> bool: ...
     def is_extend_without_speculative(self) -> bool: ...
 
 
@@ -106,7 +102,6 @@ class ForwardBatch(Protocol):
     extend_seq_lens_cpu: list[int]
     extend_prefix_lens_cpu: list[int]
     global_num_tokens_cpu: list[int] | None
-    extend_num_tokens: int | None
 
     def contains_mm_inputs(self) -> bool: ...
 
