@@ -3,6 +3,7 @@
 import copy
 import importlib
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -105,3 +106,24 @@ def test_stock_reads_our_keys_and_we_read_stocks(pair, captured):
     same = (pair.cache == their_bytes)[1:].double().mean()
     print(f"{same:.2%} of the cache's bytes equal stock's")
     assert same > 0.98
+
+
+@pytest.mark.parametrize(
+    ("mode", "changes_stream"), [(ForwardMode.EXTEND, False), (ForwardMode.DECODE, True)]
+)
+def test_glms_fused_route_keeps_to_one_stream_only_in_prefill(
+    mode, changes_stream, start_fast, monkeypatch
+):
+    def as_glms(runner):
+        indexer = runner.model.attention.indexer
+        indexer.use_dsa_indexer_fusion, indexer.alt_stream = True, mock.Mock()
+        indexer._fused_k_weights = lambda x: (x, x)
+        indexer._fused_k_prepare_and_store = indexer._fused_q_quant = lambda *_, **__: (None, None)
+
+    layer = start_fast(fast=["indexer"], edit=as_glms).layer
+    for name in ("current_stream", "stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    x = layer.w_kc.new_zeros(3, 128)
+    batch = SimpleNamespace(forward_mode=mode, out_cache_loc=None)
+    layer.indexer._fused_q_prepare_and_store(x, x, torch.arange(3), batch, 0, None)
+    assert layer.indexer.alt_stream.wait_stream.called == changes_stream

@@ -15,9 +15,9 @@ GATHERED, MASKED, SPLIT = Attention.GATHERED, Attention.MASKED, Attention.SPLIT
 ONE_NODE, TWO_NODES = Ranks(8), Ranks(16, slowdown=8)
 
 
-def route(shape, new, total, ranks=None):
+def route(shape, new, total, ranks=None, is_eager=False):
     others = [MASKED, SPLIT] if ranks else [MASKED]
-    return fastest_attention(Prefill(new, total, 2048), shape, ranks or Ranks(), others)
+    return fastest_attention(Prefill(new, total, 2048, is_eager), shape, ranks or Ranks(), others)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,13 @@ def test_attention_is_split_only_for_many_rows_of_a_long_context_on_a_fast_link(
     assert route(shape, [8192], [8192], ONE_NODE) is MASKED
     assert route(shape, [64], [131_072], ONE_NODE) is GATHERED
     assert route(shape, [8192], [131_072], TWO_NODES) is GATHERED
+
+
+def test_without_a_graph_attention_is_split_only_for_more_rows():
+    glm = GLM._replace(kv="bf16")
+    assert route(glm, [2048], [133_120], ONE_NODE) is SPLIT
+    assert route(glm, [2048], [133_120], ONE_NODE, is_eager=True) is GATHERED
+    assert route(glm, [8192], [131_072], ONE_NODE, is_eager=True) is SPLIT
 
 
 def test_fp8_keys_that_would_overflow_the_workspace_in_bf16_are_not_split():

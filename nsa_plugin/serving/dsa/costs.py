@@ -43,6 +43,8 @@ _FLASHMLA_ROW_NS = 480
 _ABSORBED_HEAD_NS = 1.0
 _MULTIPLY_ADD_NS = 2.75e-6
 _EXPANDED_BYTE_NS = 8e-4
+_EAGER_SPLIT_LAUNCHES_NS = 400_000
+"""What split attention adds on the host. With no graph, the GPU waits for all of that."""
 _QUERY_TILE = 128
 _ABSORBED_MULTIPLY_ADDS = 1088
 """For one head, and one pair of a query and a key."""
@@ -82,6 +84,8 @@ class Prefill:
     total: Sequence[int]
     """Each request's tokens, with its prefix."""
     top_k: int
+    is_eager: bool = False
+    """Whether it runs outside any prefill graph."""
 
     @property
     def needs_scores(self) -> bool:
@@ -147,4 +151,5 @@ def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
     kernel = in_whole_waves * fullness * _FLASHMLA_ROW_NS * ranks.gpu.matrix_slowdown
     exchanged = [rows * shape.heads * width for width in (_QUERY_BYTES, _OUTPUT_BYTES)]
     link = sum(map(NVLINK.all_to_all_seconds, exchanged)) * 1e9 * ranks.slowdown
-    return kernel + link + (sum(exchanged) + dequantised) * COPIED_BYTE_NS + SPLIT_LAUNCHES_NS
+    launches = _EAGER_SPLIT_LAUNCHES_NS if batch.is_eager else SPLIT_LAUNCHES_NS
+    return kernel + link + (sum(exchanged) + dequantised) * COPIED_BYTE_NS + launches

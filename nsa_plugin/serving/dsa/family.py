@@ -13,6 +13,7 @@ from nsa_plugin.serving.dsa.attention.store import Fp8Store
 from nsa_plugin.serving.dsa.deterministic import Deterministic
 from nsa_plugin.serving.dsa.graphs import LargeGraphs, ScoreBudget
 from nsa_plugin.serving.dsa.indexer.in_graphs import ProjectionsInGraphs
+from nsa_plugin.serving.dsa.indexer.one_stream import OneStreamInPrefill
 from nsa_plugin.serving.dsa.indexer.overlap import Overlap
 from nsa_plugin.serving.dsa.indexer.pairs import PairedScores
 from nsa_plugin.serving.dsa.indexer.pooled import SINCE, SplitPooledIndexer
@@ -99,6 +100,7 @@ class DsaFamily(Family):
         AttentionInParts,
         Fp8Store,
         FusedProjections,
+        OneStreamInPrefill,
         TopkPrefill,
         TopkDecode,
         ProjectionsInGraphs,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from nsa_plugin.serving.dsa import costs
@@ -15,6 +16,7 @@ from nsa_plugin.serving.dsa.indexer.pooled import SplitPooledIndexer
 from nsa_plugin.serving.dsa.indexer.split import SplitIndexer
 from nsa_plugin.serving.dsa.indexer.topk import TopkDecode, TopkPrefill
 from nsa_plugin.serving.dsa.model import DsaModel
+from nsa_plugin.serving.stock import context
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 
 
@@ -30,17 +32,18 @@ def route_prefill(
 ) -> None:
     is_plain = forward_batch.forward_mode.is_extend_without_speculative() and batch.rows > 0
     masked, topk = model.get(MaskedPrefill), model.get(TopkPrefill)
-    others = []
+    others, lengths = [], model.lengths(batch)
     if is_plain and masked and masked.can_serve(batch, backend):
         others.append(Attention.MASKED)
     if is_plain and model.get(SplitAttention):
         others.append(Attention.SPLIT)
+        lengths = replace(lengths, is_eager=not context.in_prefill_graph())
 
     attention = _gathering(model)
     if backend.use_mha:  # stock's dense form, for requests within top-k
         attention = Attention.STOCK
     elif others:
-        attention = costs.fastest_attention(model.lengths(batch), model.shape, model.ranks, others)
+        attention = costs.fastest_attention(lengths, model.shape, model.ranks, others)
     if attention is Attention.GATHERED and not model.get(GatheredPrefill):
         attention = Attention.STOCK
     batch.route = Route(attention, exact_topk=topk is not None and topk.serves(batch, backend))

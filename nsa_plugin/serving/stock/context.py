@@ -43,5 +43,9 @@ def graph_break(function: Callable[..., None]) -> Callable[..., None]:
     return _EAGER_ON_GRAPH(True)(function)
 
 
+def in_prefill_graph() -> bool:
+    return IN_BREAKABLE_GRAPH() or IN_PIECEWISE_GRAPH()
+
+
 def replayed_batch() -> ForwardBatch:
     return GRAPH_CONTEXT().forward_batch

@@ -22,6 +22,7 @@ from nsa_plugin.serving.dsa.batch import DsaBatch
 from nsa_plugin.serving.dsa.stock import BACKEND, METADATA
 from nsa_plugin.serving.launch import DETERMINISTIC_INFERENCE, TWO_BATCH_OVERLAP
 from nsa_plugin.serving.ranks.shares import attend_on_share
+from nsa_plugin.serving.stock import context
 from nsa_plugin.serving.stock.seam import calls, reads
 from nsa_plugin.serving.verifier.checks import Op
 from nsa_plugin.verify.attention import compare_gathered
@@ -46,6 +47,8 @@ class SplitAttention(SlotAttention):
     name, switch, kernel = "attention rows split across ranks", "split", "split"
     seams = (
         _FLASHMLA,
+        context.IN_BREAKABLE_GRAPH,
+        context.IN_PIECEWISE_GRAPH,
         reads(f"{METADATA}.indexer_seq_lens_cpu", "It says which pages a batch has."),
     )
     needs, conflicts = (GatheredPrefill,), (DETERMINISTIC_INFERENCE, TWO_BATCH_OVERLAP)

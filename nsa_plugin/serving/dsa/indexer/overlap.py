@@ -111,7 +111,7 @@ class Overlap(Feature[DsaModel]):
             not is_prefill(batch.forward_mode)
             and len(positions) <= MAX_ROWS
             and is_capturing(positions)
-            and not (context.IN_BREAKABLE_GRAPH() or context.IN_PIECEWISE_GRAPH())
+            and not context.in_prefill_graph()
             and self.model.serving_backend()
         ):
             self._step, self._was_captured = _Step(now()), True
