@@ -52,7 +52,7 @@ def converse_with_both(ours, stock):
         return list(pool.map(hold_conversations, (ours, stock)))
 
 
-def assert_turns_ran_in_graphs(server, conversations, largest=None):
+def assert_turns_ran_in_graphs(server, conversations, largest=8192):
     status, batches = server.state()["nsa_plugin"], prefill_batches(server)
     recomputed = sorted(count for own in conversations for count in own.recomputed)
     print(status, *batches, f"of their histories, turns recomputed {recomputed}", sep="\n")
@@ -64,7 +64,6 @@ def assert_turns_ran_in_graphs(server, conversations, largest=None):
     assert status["batches"]["attention gathered"]
     assert status["batches"].get("attention stock", 0) <= may_be_stocks
     assert recomputed[len(recomputed) * 3 // 4] <= 512, "the cache keeps pages of up to 256 tokens"
-    largest = largest or max(status["prefill_graphs"]["sizes"])
     assert all(batch.in_graph for batch in batches if sum(batch.new) <= largest)
     assert any(batch.in_graph and min(batch.cached) and batch.others_decoding for batch in batches)
 

@@ -155,7 +155,10 @@ def test_v41_tracks_stock_with_dspark(graphs, serve, switches):
     assert_ours_and_verified(ours, {"target_verify"})
     assert ours.request("/server_info")["enable_decoder_swa_bounded_replay"]
     was_replayed = bool(re.search(r"Prefill batch.*graph: True", ours.output()))
-    assert was_replayed == ("attention in prefill graphs" in active(ours)) == bool(graphs)
+    assert was_replayed == bool(graphs)
+    # Without prefill graphs too, SGLang 1.0.1 captures the later layers for bounded replay.
+    was_captured = bool(graphs) or "Decoder tail graph: captured" in ours.output()
+    assert ("attention in prefill graphs" in active(ours)) == was_captured
     assert_tracks_stock_among_candidates(ours, stock, switches)
 
 
