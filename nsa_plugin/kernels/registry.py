@@ -71,6 +71,8 @@ _OPS = (
         ("_compress_kernel",),
         stock="stock_compress_into_cache",
     ),
+    Op("block_maxima", "select.blocks", "blocks", ("_block_maxima_kernel",)),
+    Op("gather_blocks", "select.blocks", "blocks", ("_gather_blocks_kernel",)),
     Op("gather_kv_pages", "select.pages", "select", ("_gather_kernel",)),
     Op("gather_kv_slots", "select.slots", "select", ("_slots_kernel",)),
     Op("select_topk", "select.topk", "topk", ("topk_kernel", "_portable_topk_kernel")),

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's replay metadata in plain torch, one field at a time."""
+"""The replay metadata of DeepSeek-V4 and V4.1 in plain torch, one field at a time."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from nsa_plugin.kernels.metadata.v4_buffers import (
+    LOW_RATIOS,
     PAGE_SIZE,
     SLOT_BLOCK,
     WINDOW,
@@ -79,8 +80,29 @@ def build_window_metadata(out: WindowMetadata, batch: WindowBatch) -> None:
             "c128_slots": slots.masked_fill(group >= counts, -1).where(is_read, out.c128_slots),
             **_plan(128, layout, rows, lengths),
         }
+    if layout.index_page_size:
+        values |= {"requests": request, "pool_rows": pool_rows(rows), "long_positions": lengths - 1}
+        for ratio in LOW_RATIOS:
+            counts, closed = lengths // ratio, rows.out_cache_loc.clamp(min=0) // ratio
+            values |= {
+                f"c{ratio}_counts": counts,
+                f"c{ratio}_lengths": counts.clamp(min=1),
+                f"c{ratio}_selected": counts.clamp(1, layout.index_topk),
+                f"c{ratio}_slots": torch.full_like(counts, -1)[:, None],
+                f"c{ratio}_out": closed.where(lengths % ratio == 0, -1),
+                f"c{ratio}_pages": _index_pages(ratio, out, batch),
+            }
     for name, buffer in out.buffers().items():
         buffer.copy_(values[name])
+
+
+def _index_pages(ratio: int, out: WindowMetadata, batch: WindowBatch) -> torch.Tensor:
+    before, tokens = getattr(out, f"c{ratio}_pages"), ratio * out.layout.index_page_size
+    first_token = torch.arange(before.shape[1], device=before.device)[None] * tokens
+    in_page = first_token % PAGE_SIZE
+    first_slot = slots_at(batch, first_token - in_page) // PAGE_SIZE * PAGE_SIZE + in_page
+    is_live = first_token - in_page < cache_lengths(out.layout, batch.seq_lens)[:, None]
+    return torch.where(is_live, first_slot // tokens, before)
 
 
 def _plan(

@@ -11,6 +11,7 @@ import torch
 from nsa_plugin.kernels.common.checks import check_int
 from nsa_plugin.kernels.metadata.v4_buffers import (
     PAGE_SIZE,
+    SELECTIONS,
     WINDOW,
     WindowBatch,
     WindowLayout,
@@ -73,7 +74,7 @@ class ExpectedWindowMetadata:
         reference.build_window_metadata(self._expected, self._batch)
 
     def comparisons(self) -> list[Comparison]:
-        """Compare the buffers as they are now, but for the one that top-k has overwritten.
+        """Compare the buffers as they are now, but for those that top-k has overwritten.
 
         The scheduler may free a finished request's slots while its last replay runs. Nobody can
         then say which slots the graph saw, so that replay passes.
@@ -82,7 +83,7 @@ class ExpectedWindowMetadata:
         same = [(one == other).all() for one, other in zip(self._slots, now, strict=True)]
         is_settled, found = torch.stack(same).all(), []
         for name, expected in self._expected.buffers().items():
-            if name != "c4_slots":
+            if name not in SELECTIONS:
                 actual = getattr(self._actual, name).clone()
                 explain = partial(self._explain, name, expected, actual)
                 found.append(Comparison((expected != actual).any() & is_settled, explain))
@@ -100,7 +101,7 @@ class ExpectedWindowMetadata:
             source = int(expected[error.row, 1]) % MAX_ROWS
         if name == "window_out" and layout.steps > 1:
             error.draft_step = error.column
-        request = source // layout.width
+        request = source if name.endswith("_pages") else source // layout.width
         settings = {key: value for key, value in layout._asdict().items() if key != "mode"}
         tensors = {
             "seq_lens": self._batch.seq_lens,
@@ -120,6 +121,7 @@ def rebuild_row(
 ) -> torch.Tensor:
     """Return the row that a dump names, as `build` makes it from the dump's inputs."""
     tensors, settings = recorded.evidence.tensors, recorded.evidence.settings
+    settings = {"index_page_size": 0, **settings}  # which V4's older dumps lack
     layout = WindowLayout(Mode(recorded.mode), *(settings[key] for key in WindowLayout._fields[1:]))
     check_layout(layout)
     size = len(tensors["seq_lens"])
@@ -131,7 +133,7 @@ def rebuild_row(
     )
     out = WindowMetadata.allocate(layout, size, "cpu")
     row = out.buffers()[recorded.field][recorded.row : recorded.row + 1]
-    if recorded.field in ("page_table", "c128_slots"):
+    if recorded.field in ("page_table", "c128_slots", "c1_pages", "c2_pages"):
         row.copy_(tensors["expected"])  # for the entries that a build does not touch
     build(out, _recorded_batch(layout, tensors, settings["request"]))
     return row.flatten()

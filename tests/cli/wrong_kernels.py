@@ -8,7 +8,7 @@ import torch
 from nsa_plugin import Metadata, SparsePagedDecode, compress_attention
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
-from nsa_plugin.reference import attention, metadata, select, v4_metadata, window
+from nsa_plugin.reference import attention, blocks, metadata, select, v4_metadata, window
 
 WRONG = []
 """(op, kernel, a part of the complaint)"""
@@ -333,6 +333,17 @@ def deals_rows_to_the_ranks_in_turn(q_nope, q_rope, ranks):
     return whole.reshape(whole.shape[1], ranks, *whole.shape[2:]).permute(1, 2, 0, 3)
 
 
+@wrong("block_maxima", "maxima")
+def ranks_the_newest_block_by_its_scores(scores, lengths):
+    maxima, counts = blocks.block_maxima(scores, lengths)
+    return maxima.where(maxima < torch.inf, scores.unflatten(1, (-1, 8)).amax(2)), counts
+
+
+@wrong("gather_blocks", "the scores")
+def reads_the_whole_of_the_newest_block(scores, lengths, *rest):
+    return blocks.gather_blocks(scores, (lengths + 7) // 8 * 8, *rest)
+
+
 @wrong("cut_rows", "lengths")
 def counts_slots_though_some_are_skipped(*args):
     queries, slots, _ = attention.cut_rows(*args)
@@ -354,6 +365,13 @@ def lists_the_window_oldest_first(out, batch):
 def writes_up_to_the_context_limit(out, batch):
     out.page_table.zero_()
     v4_metadata.build_window_metadata(out, batch)
+
+
+@wrong("build_window_metadata", "c2_counts")
+def counts_a_key_that_is_not_yet_stored(out, batch):
+    v4_metadata.build_window_metadata(out, batch)
+    if out.c2_counts is not None:
+        out.c2_counts.clamp_(min=1)
 
 
 @wrong("clear_rejected_drafts", "states")

@@ -22,7 +22,9 @@ _COMPRESS = (
 VARIANTS = {
     "build_metadata": ("ragged draft-extend", "three backends"),
     "copy_metadata": ("three backends", "no requests"),
-    "build_window_metadata": ("decode", "verify", "the draft's steps"),
+    "build_window_metadata": ("decode", "verify", "the draft's steps", "V4.1's verify"),
+    "block_maxima": ("long rows",),
+    "gather_blocks": ("long rows",),
     "clear_rejected_drafts": ("around the ring's end",),
     "compress_attention": _COMPRESS,
     "compress_into_cache": (*_COMPRESS, *(f"{name}, invariant" for name in _COMPRESS[1:3])),
@@ -77,6 +79,7 @@ def main():
     launching.pdl_options = lambda device: {"PDL": True, "launch_pdl": True}
 
     from nsa_plugin.check.cases import (
+        blocks,
         compress,
         exchange,
         indexer,
@@ -94,7 +97,7 @@ def main():
     from nsa_plugin.kernels.registry import OPS
 
     modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
-    for module in (*modules, parts, window, v4_metadata):
+    for module in (*modules, blocks, parts, window, v4_metadata):
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right

@@ -7,7 +7,7 @@ import torch
 
 from nsa_plugin import Mode
 from nsa_plugin.check.arena import expect_equal
-from nsa_plugin.check.cases.v4_metadata import DECODE, VERIFY, Batch
+from nsa_plugin.check.cases.v4_metadata import DECODE, V41_DECODE, V41_VERIFY, VERIFY, Batch
 from nsa_plugin.kernels.metadata.rejected import PreparedClear, clear_rejected_drafts
 from nsa_plugin.kernels.metadata.v4_buffers import WindowBatch, WindowMetadata
 from nsa_plugin.kernels.metadata.v4_metadata import build_window_metadata
@@ -38,7 +38,7 @@ def test_a_verify_step_worked_out_by_hand(build, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", [DECODE, VERIFY])
+@pytest.mark.parametrize("layout", [DECODE, VERIFY, V41_DECODE, V41_VERIFY])
 def test_many_rows_at_a_context_of_a_million(layout, arena):
     lengths = [2**20 - 200, *torch.randint(1, 200_000, (299,), generator=arena.random).tolist()]
     Batch(layout._replace(pages=4097), lengths).build(build_window_metadata, arena)
@@ -52,6 +52,7 @@ def test_many_rows_at_a_context_of_a_million(layout, arena):
         ("out.c4_writes must be a tensor", None, lambda out: {"c4_writes": None}),
         ("out.lengths must have shape", None, lambda out: {"lengths": out.lengths[:1]}),
         ("shares memory", None, lambda out: {"positions": out.lengths}),
+        ("index_page_size", None, lambda out: {"layout": VERIFY._replace(index_page_size=48)}),
         ("c4_ring", None, lambda out: {"layout": VERIFY._replace(mode=Mode.DRAFT_EXTEND)}),
     ],
 )

@@ -92,6 +92,8 @@ def _clear(
 
 DECODE = WindowLayout(Mode.DECODE, pages=10, c4_ring=8, c128_ring=128)
 VERIFY = WindowLayout(Mode.TARGET_VERIFY, 4, pages=10, c4_ring=16, c128_ring=256)
+V41_DECODE = WindowLayout(Mode.DECODE, pages=10, index_page_size=64)
+V41_VERIFY = V41_DECODE._replace(mode=Mode.TARGET_VERIFY, width=6)
 BATCHES = {
     "decode": Batch(DECODE, [1, 4, 127, 128, 129, 256, 257, 2052]),
     "verify": Batch(VERIFY, [1, 126, 254, 2049]),
@@ -107,6 +109,14 @@ BATCHES = {
         DECODE, [-5, 2560, 2**40, 300], [1, 2, -1, 2**32 + 1], [-1, 2**35, 8, 9], mapped_pages=20
     ),
     "no requests": Batch(VERIFY, []),
+    "V4.1's decode": Batch(V41_DECODE, [1, 2, 255, 256, 257, 513, 1026, 2400]),
+    "V4.1's verify": Batch(V41_VERIFY, [1, 252, 1021], dtype=torch.int32),
+    "V4.1's long requests, in large pages": Batch(
+        V41_DECODE._replace(pages=530, index_page_size=128), [70_001, 135_000]
+    ),
+    "V4.1's inputs out of range": Batch(
+        V41_DECODE, [-5, 2560, 2**40, 300], [1, 2, -1, 2**32 + 1], [-1, 2**35, 8, 9]
+    ),
 }
 _REJECTIONS = {
     "around the ring's end": partial(_clear, batch=[(2, 6, 1), (0, 15, 3), (1, 9, 4)]),

@@ -1,4 +1,4 @@
-"""The buffers that a CUDA graph of DeepSeek-V4 reads, rebuilt in each replay."""
+"""The buffers that a CUDA graph of DeepSeek-V4 or V4.1 reads, rebuilt in each replay."""
 
 from __future__ import annotations
 
@@ -14,6 +14,11 @@ WINDOW = 128
 PAGE_SIZE = 256
 SLOT_BLOCK = 64
 """FlashMLA reads slots in blocks of this many."""
+LOW_RATIOS = (1, 2)
+"""V4.1 keeps a compressed token and an index key for each token, or for each two."""
+SELECTIONS = ("c1_slots", "c2_slots", "c4_slots")
+"""The buffers that top-k overwrites."""
+_INT64 = ("c1_out", "c2_out", "c4_out", "c128_out", "pool_rows", "long_positions")
 
 
 class WindowLayout(NamedTuple):
@@ -32,6 +37,8 @@ class WindowLayout(NamedTuple):
     c128_ring: int = 0
     """The ratio-128 compressor's state rows for each request. 0 without it."""
     window_page_size: int = PAGE_SIZE
+    index_page_size: int = 0
+    """The keys in a page of V4.1's index caches. 0 without ratios 1 and 2."""
 
     def buffers(self, batch_size: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """Return the shape and type of each buffer that this layout has."""
@@ -55,8 +62,16 @@ class WindowLayout(NamedTuple):
                 shapes |= {f"{prefix}_out": (rows,), f"{prefix}_groups": (rows, 4)}
             if ring and self.mode is not Mode.DECODE:
                 shapes[f"{prefix}_writes"] = (rows, 2)
+        if self.index_page_size:
+            shapes |= dict.fromkeys(("requests", "pool_rows", "long_positions"), (rows,))
+            for ratio in LOW_RATIOS:
+                vectors = ("counts", "lengths", "selected", "out")
+                shapes |= {f"c{ratio}_{name}": (rows,) for name in vectors}
+                shapes[f"c{ratio}_slots"] = (rows, self.index_topk)
+                per_page = PAGE_SIZE // ratio // self.index_page_size
+                shapes[f"c{ratio}_pages"] = (batch_size, self.pages * per_page)
         return {
-            name: (shape, torch.int64 if name in ("c4_out", "c128_out") else torch.int32)
+            name: (shape, torch.int64 if name in _INT64 else torch.int32)
             for name, shape in shapes.items()
         }
 
@@ -121,6 +136,29 @@ class WindowMetadata:
     c128_groups: torch.Tensor | None = None
     c128_writes: torch.Tensor | None = None
 
+    requests: torch.Tensor | None = None
+    """The number of the row's request in the batch. This and all that follow are V4.1's."""
+    pool_rows: torch.Tensor | None = None
+    """That request's row of `req_to_token`."""
+    long_positions: torch.Tensor | None = None
+    """`positions` as int64."""
+    c1_counts: torch.Tensor | None = None
+    """This and the next three are as at ratio 4."""
+    c1_lengths: torch.Tensor | None = None
+    c1_selected: torch.Tensor | None = None
+    c1_slots: torch.Tensor | None = None
+    c1_out: torch.Tensor | None = None
+    """The compressed slot of the group that the row closes, or else -1."""
+    c1_pages: torch.Tensor | None = None
+    """With a row for each request: its pages of index keys, for as far as `page_table` is live.
+    Later entries are not touched."""
+    c2_counts: torch.Tensor | None = None
+    c2_lengths: torch.Tensor | None = None
+    c2_selected: torch.Tensor | None = None
+    c2_slots: torch.Tensor | None = None
+    c2_out: torch.Tensor | None = None
+    c2_pages: torch.Tensor | None = None
+
     @classmethod
     def allocate(
         cls, layout: WindowLayout, batch_size: int, device: torch.device | str
@@ -143,8 +181,10 @@ class WindowMetadata:
 
     def first(self, batch_size: int) -> WindowMetadata:
         """Return the rows of a smaller batch, in the same memory."""
-        rows = batch_size * self.layout.width
-        views: dict[str, Any] = {name: buffer[:rows] for name, buffer in self.buffers().items()}
+        views: dict[str, Any] = {
+            name: getattr(self, name)[: shape[0]]
+            for name, (shape, _) in self.layout.buffers(batch_size).items()
+        }
         return replace(self, **views)
 
     def clone(self) -> WindowMetadata:

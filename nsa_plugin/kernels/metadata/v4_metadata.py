@@ -1,4 +1,4 @@
-"""Build the replay metadata of DeepSeek-V4 from the raw batch, in one launch.
+"""Build the replay metadata of DeepSeek-V4 or V4.1 from the raw batch, in one launch.
 
 Each row has a program for its window, one for each compressor, and some for its tables. Each
 works from the inputs alone, so none waits for another.
@@ -25,6 +25,7 @@ FIRST_TABLE_PROGRAM = tl.constexpr(3)
 _MAX_LENGTH = tl.constexpr(MAX_LENGTH)
 MAX_ROWS = 2**16
 """A plan has 16 bits for a row's number."""
+INDEX_PAGE_SIZES = (0, 64, 128)
 
 
 class _Row(NamedTuple):
@@ -134,13 +135,49 @@ def _write_plan(
 
 
 @triton.jit
+def _start_selection(
+    counts: tl.tensor,
+    lengths: tl.tensor,
+    selected: tl.tensor,
+    slots: tl.tensor,
+    row: _Row,
+    RATIO: tl.constexpr,
+    TOPK: tl.constexpr,
+) -> None:
+    count = row.length // RATIO
+    tl.store(counts + row.number, count)
+    tl.store(lengths + row.number, tl.maximum(count, 1))
+    tl.store(selected + row.number, tl.minimum(tl.maximum(count, 1), TOPK))
+    for block in tl.static_range(0, TOPK, BLOCK):
+        column = block + tl.arange(0, BLOCK)
+        tl.store(slots + row.number * TOPK + column, -1, column < TOPK)
+
+
+@triton.jit
+def _write_index_pages(
+    table: tl.tensor,
+    column: tl.tensor,
+    page: tl.tensor,
+    mask: tl.tensor,
+    PER_PAGE: tl.constexpr,
+) -> None:
+    """A page of tokens has its index keys in `PER_PAGE` neighbouring pages."""
+    for part in tl.static_range(PER_PAGE):
+        tl.store(table + column * PER_PAGE + part, page * PER_PAGE + part, mask)
+
+
+@triton.jit
 def _write_tables(
     page_table: tl.tensor,
     c128_slots: tl.tensor,
+    c1_pages: tl.tensor,
+    c2_pages: tl.tensor,
     row: _Row,
     request_length: tl.tensor,
     pages: tl.tensor,
     c128_width: tl.tensor,
+    WIDTH: tl.constexpr,
+    INDEX_PAGE: tl.constexpr,
 ) -> None:
     """Write this program's part of the row's live entries, going by groups of 128 tokens."""
     per_page: tl.constexpr = PAGE_SIZE // 128
@@ -155,6 +192,11 @@ def _write_tables(
         page = _slot(row, tl.where(is_live, column * PAGE_SIZE, -1)) // PAGE_SIZE
         target = page_table + row.number.to(tl.int64) * pages + column
         tl.store(target, page, is_live & (group % per_page == 0))
+        if INDEX_PAGE:
+            is_own = is_live & (group % per_page == 0) & (row.number % WIDTH == 0)
+            entry = (row.number // WIDTH).to(tl.int64) * pages + column
+            _write_index_pages(c1_pages, entry, page, is_own, PAGE_SIZE // INDEX_PAGE)
+            _write_index_pages(c2_pages, entry, page, is_own, PAGE_SIZE // 2 // INDEX_PAGE)
         if c128_slots is not None:
             slot = tl.where(is_live & (group < complete), page * per_page + group % per_page, -1)
             target = c128_slots + row.number.to(tl.int64) * c128_width + group
@@ -170,7 +212,7 @@ def _v4_metadata_kernel(
     req_to_token: tl.tensor,
     full_to_window: tl.tensor,
     batch_size: tl.tensor,
-    pool_rows: tl.tensor,
+    pool_size: tl.tensor,
     pool_width: tl.tensor,
     pool_stride: tl.tensor,
     mapped_slots: tl.tensor,
@@ -195,6 +237,21 @@ def _v4_metadata_kernel(
     c128_out: tl.tensor,
     c128_groups: tl.tensor,
     c128_writes: tl.tensor,
+    requests: tl.tensor,
+    pool_rows: tl.tensor,
+    long_positions: tl.tensor,
+    c1_counts: tl.tensor,
+    c1_lengths: tl.tensor,
+    c1_selected: tl.tensor,
+    c1_slots: tl.tensor,
+    c1_out: tl.tensor,
+    c1_pages: tl.tensor,
+    c2_counts: tl.tensor,
+    c2_lengths: tl.tensor,
+    c2_selected: tl.tensor,
+    c2_slots: tl.tensor,
+    c2_out: tl.tensor,
+    c2_pages: tl.tensor,
     ADDED: tl.constexpr,
     WIDTH: tl.constexpr,
     STEPS: tl.constexpr,
@@ -202,13 +259,14 @@ def _v4_metadata_kernel(
     C4_RING: tl.constexpr,
     C128_RING: tl.constexpr,
     PAGE: tl.constexpr,
+    INDEX_PAGE: tl.constexpr,
 ) -> None:
     number, role = tl.program_id(0), tl.program_id(1)
     request = number // WIDTH
     request_length = _request_lengths(seq_lens, request, request < batch_size) + ADDED
     length = request_length - (WIDTH - 1) + number % WIDTH
     pool_row = tl.load(req_pool_indices + request).to(tl.int64)
-    pool_row = tl.where((pool_row >= 0) & (pool_row < pool_rows), pool_row, 0)
+    pool_row = tl.where((pool_row >= 0) & (pool_row < pool_size), pool_row, 0)
     slots = req_to_token + pool_row * pool_stride
     row = _Row(
         number, length, pool_row.to(tl.int32), slots, pool_width, full_to_window, mapped_slots
@@ -224,6 +282,10 @@ def _v4_metadata_kernel(
         tl.store(lengths + number, length)
         tl.store(positions + number, length - 1)
         tl.store(window_lengths + number, tl.minimum(length, WINDOW))
+        if INDEX_PAGE:
+            tl.store(requests + number, request)
+            tl.store(pool_rows + number, pool_row)
+            tl.store(long_positions + number, length - 1)
     elif role == 1:
         if C4_RING:
             _write_plan(
@@ -239,12 +301,10 @@ def _v4_metadata_kernel(
                 C4_RING,
                 PAGE,
             )
-            tl.store(c4_counts + number, length // 4)
-            tl.store(c4_lengths + number, tl.maximum(length // 4, 1))
-            tl.store(c4_selected + number, tl.minimum(tl.maximum(length // 4, 1), TOPK))
-            for block in tl.static_range(0, TOPK, BLOCK):
-                column = block + tl.arange(0, BLOCK)
-                tl.store(c4_slots + number * TOPK + column, -1, column < TOPK)
+            _start_selection(c4_counts, c4_lengths, c4_selected, c4_slots, row, 4, TOPK)
+        if INDEX_PAGE:
+            _start_selection(c1_counts, c1_lengths, c1_selected, c1_slots, row, 1, TOPK)
+            tl.store(c1_out + number, tl.maximum(tl.load(new_slots), 0))
     elif role == 2:
         if C128_RING:
             _write_plan(
@@ -261,8 +321,23 @@ def _v4_metadata_kernel(
                 PAGE,
             )
             tl.store(c128_lengths + number, tl.maximum(length // 128, 1))
+        if INDEX_PAGE:
+            _start_selection(c2_counts, c2_lengths, c2_selected, c2_slots, row, 2, TOPK)
+            pair = tl.maximum(tl.load(new_slots), 0) // 2
+            tl.store(c2_out + number, tl.where(length % 2 == 0, pair, -1))
     else:
-        _write_tables(page_table, c128_slots, row, request_length, pages, c128_width)
+        _write_tables(
+            page_table,
+            c128_slots,
+            c1_pages,
+            c2_pages,
+            row,
+            request_length,
+            pages,
+            c128_width,
+            WIDTH,
+            INDEX_PAGE,
+        )
 
 
 def check_layout(layout: WindowLayout) -> None:
@@ -276,6 +351,9 @@ def check_layout(layout: WindowLayout) -> None:
     is_draft = layout.mode is Mode.DRAFT_EXTEND or layout.steps > 1
     for name, ring in (("c4_ring", layout.c4_ring), ("c128_ring", layout.c128_ring)):
         check_int(name, ring, 0, 0 if is_draft else 2**12)
+    sizes = (0,) if is_draft else INDEX_PAGE_SIZES
+    if layout.index_page_size not in sizes:
+        raise ValueError(f"index_page_size must be one of {sizes}, got {layout.index_page_size!r}")
 
 
 def _check_call(out: WindowMetadata, batch: WindowBatch) -> None:
@@ -335,4 +413,5 @@ def build_window_metadata(out: WindowMetadata, batch: WindowBatch) -> None:
         C4_RING=layout.c4_ring,
         C128_RING=layout.c128_ring,
         PAGE=layout.window_page_size,
+        INDEX_PAGE=layout.index_page_size,
     )
