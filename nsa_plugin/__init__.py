@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__al
     from nsa_plugin.kernels.compress.plan import plan_compress as plan_compress
     from nsa_plugin.kernels.metadata.build import build_metadata as build_metadata
     from nsa_plugin.kernels.metadata.copy import copy_metadata as copy_metadata
+    from nsa_plugin.kernels.select.fp4_scores import fp4_index_scores as fp4_index_scores
     from nsa_plugin.kernels.select.pages import gather_kv_pages as gather_kv_pages
     from nsa_plugin.kernels.select.slots import gather_kv_slots as gather_kv_slots
     from nsa_plugin.kernels.select.topk import select_topk as select_topk
@@ -47,6 +48,7 @@ _MODULES = {
     "plan_compress": "kernels.compress.plan",
     "build_metadata": "kernels.metadata.build",
     "copy_metadata": "kernels.metadata.copy",
+    "fp4_index_scores": "kernels.select.fp4_scores",
     "gather_kv_pages": "kernels.select.pages",
     "gather_kv_slots": "kernels.select.slots",
     "select_topk": "kernels.select.topk",

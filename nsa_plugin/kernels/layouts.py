@@ -18,8 +18,8 @@ FP8_DTYPES = (torch.uint8, torch.float8_e4m3fn)
 class CacheLayout:
     """A token's row holds its plain (NoPE) channels, any scales, and then its rotary channels.
 
-    The plain channels are e4m3 where they have scales, and otherwise bf16. The rotary channels are
-    always bf16.
+    The plain channels are e4m3 or e2m1 where they have scales, and otherwise bf16. The rotary
+    channels are always bf16.
     """
 
     nope_channels: int
@@ -30,10 +30,12 @@ class CacheLayout:
     """All of a token's scales take so many bytes, padding included."""
     scales_end_page: bool = False
     """The scales are not in the row: a page holds all its rows, and then all their scales."""
+    is_fp4: bool = False
+    """The plain channels are e2m1, two to a byte."""
 
     @cached_property
     def is_fp8(self) -> bool:
-        return self.group_channels > 0
+        return self.group_channels > 0 and not self.is_fp4
 
     @cached_property
     def channels(self) -> int:
@@ -42,11 +44,13 @@ class CacheLayout:
     @cached_property
     def groups(self) -> int:
         """A token has so many scales."""
-        return self.nope_channels // self.group_channels if self.is_fp8 else 0
+        return self.nope_channels // self.group_channels if self.group_channels else 0
 
     @cached_property
     def nope_bytes(self) -> int:
         """The plain channels take so many bytes. Any scales in the row start here."""
+        if self.is_fp4:
+            return self.nope_channels // 2
         return self.nope_channels * (1 if self.is_fp8 else 2)
 
     @cached_property
@@ -95,7 +99,17 @@ V4_FP8 = CacheLayout(
 INDEX_FP8 = CacheLayout(
     nope_channels=128, rope_channels=0, group_channels=128, scale_bytes=4, scales_end_page=True
 )
-"""Every family's index cache has 132 bytes a token, with one float32 scale.
+"""The index cache of every model but V4.1 has 132 bytes a token, with one float32 scale.
 
 A Hadamard transform has mixed its rotary channels into the others.
 """
+
+INDEX_FP4 = CacheLayout(
+    nope_channels=128,
+    rope_channels=0,
+    group_channels=32,
+    scale_bytes=4,
+    scales_end_page=True,
+    is_fp4=True,
+)
+"""DeepSeek-V4.1's index cache has 68 bytes a token, with four ue8m0 scales."""

@@ -74,6 +74,12 @@ _OPS = (
     Op("gather_kv_pages", "select.pages", "select", ("_gather_kernel",)),
     Op("gather_kv_slots", "select.slots", "select", ("_slots_kernel",)),
     Op("select_topk", "select.topk", "topk", ("topk_kernel", "_portable_topk_kernel")),
+    Op(
+        "fp4_index_scores",
+        "select.fp4_scores",
+        "fp4_scores",
+        ("_portable_fp4_scores_kernel",),
+    ),
     Op("index_queries", "select.indexer", "indexer", ("_index_queries_kernel",)),
     Op("store_index_keys", "select.indexer", "indexer", ("_index_keys_kernel",)),
     Op(
