@@ -44,11 +44,15 @@ def published():
     return PAGE.read_text().partition(START)[2].partition(END)[0]
 
 
+def digest_here(each):
+    return () if each.is_too_new() else (digests.digest(each.owner, each.name),)
+
+
 if __name__ == "__main__":
     PAGE.write_text(PAGE.read_text().replace(START + published() + END, START + table() + END))
     known = digests.known()
     read = {
-        each.path: sorted({*known.get(each.path, ()), digests.digest(each.owner, each.name)})
+        each.path: sorted({*known.get(each.path, ()), *digest_here(each)})
         for each in declared()
         if each.mirrored
     }

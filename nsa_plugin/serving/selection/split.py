@@ -69,6 +69,10 @@ class SplitSelection(Feature[M]):
         """Compare other ranks' selections with those that `select` makes here."""
         return compare(batch.place, name, select(), actual)
 
+    def can_recheck(self, layer_id: int) -> bool:
+        """Whether this rank has what it takes to select for other ranks' rows in a layer."""
+        return True
+
     def route(self, batch: Batch, forward_batch: ForwardBatch) -> None:
         """Have the batch's rows split, if that wins."""
         if not self.wins(batch):
@@ -98,8 +102,7 @@ class SplitSelection(Feature[M]):
         stripes = split.stripes
         result = stripes.gather(select_rows(stripes.own, split.own), out)
         batch.count("scores", "split")
-        if split.checksum and layer_id == self.model.selecting_layers[-1]:
-            split.checksum.confirm()
+        self.confirm(batch, layer_id)
 
         def recheck() -> tuple[list[int], Comparison]:
             places, compared = self.sample(stripes, layer_id)
@@ -111,9 +114,20 @@ class SplitSelection(Feature[M]):
             )
             return places[compared].tolist(), found
 
-        if stripes.has_others:
+        if stripes.has_others and self.can_recheck(layer_id):
             self.model.selection_checks.rows("other ranks' selection", layer_id, rows, recheck)
         return result
+
+    def confirm(self, batch: Batch, layer_id: int) -> None:
+        """After the last layer that selects, raise if ranks with other pages exchanged slots."""
+        split = batch.split
+        if (
+            split
+            and split.stripes
+            and split.checksum
+            and layer_id == self.model.selecting_layers[-1]
+        ):
+            split.checksum.confirm()
 
     @property
     def group(self) -> Group:

@@ -44,6 +44,8 @@ class Seam:
     """Whether our code works without it too."""
     since: str | None = None
     """The first release that is sure to have it. Before that, its absence is no surprise."""
+    differs_before: bool = False
+    """Whether releases before `since` may have it in another form, which we do not serve."""
     older_path: str | None = None
     """Where older releases keep it, if that is another module or class."""
 
@@ -78,8 +80,9 @@ class Seam:
         return True
 
     def is_too_new(self) -> bool:
-        """Whether this release is known to lack the seam."""
-        return self.since is not None and release.is_before(self.since) and not self.exists()
+        """Whether this release is known to lack the seam, as we know it."""
+        is_before = self.since is not None and release.is_before(self.since)
+        return is_before and (self.differs_before or not self.exists())
 
     def misfit(self) -> str | None:
         """Say why we cannot use the seam in this SGLang, if we cannot."""

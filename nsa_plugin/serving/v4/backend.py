@@ -23,9 +23,12 @@ from nsa_plugin.serving.v4.graphs import EagerImages
 from nsa_plugin.serving.v4.indexer.decode import TopkDecode
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
 from nsa_plugin.serving.v4.metadata.replay import ReplayMetadata
+from nsa_plugin.serving.v4.metadata.v41 import V41Metadata
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.padding import PaddingInGraphs
 from nsa_plugin.serving.v4.route import route_prefill
+from nsa_plugin.serving.v4.v41_indexer.decode import Fp4Decode
+from nsa_plugin.serving.v4.v41_indexer.prefill import Fp4Prefill
 
 _Stock: Any = stock.BACKEND_CLASS.get()
 _StockDraft: Any = stock.DRAFT_BACKEND_CLASS.get()
@@ -39,8 +42,10 @@ class PluginV4Backend(_Stock):
         self.served_model, self.batch = model, V4Batch.before_any()
         self._prefill, self._decode = model.get(WindowPrefill), model.get(WindowDecode)
         self._attends_in = ATTENTION.name if self._prefill or self._decode else None
-        self.selection, self._topk = model.get(PrefillSelection), model.get(TopkDecode)
-        self._metadata, self._compressor = model.get(ReplayMetadata), model.get(Compressor)
+        self._selection, self._topk = model.get(PrefillSelection), model.get(TopkDecode)
+        self._fp4_prefill, self._fp4_decode = model.get(Fp4Prefill), model.get(Fp4Decode)
+        self._metadata = model.get(ReplayMetadata) or model.get(V41Metadata)
+        self._compressor = model.get(Compressor)
         self._mailbox: torch.Tensor | None = None
         if self._compressor and not model.launch.is_draft:
             self._mailbox = self._compressor.new_mailbox()
@@ -63,8 +68,8 @@ class PluginV4Backend(_Stock):
             route_prefill(self.served_model, batch, forward_batch)
             if self._compressor and options.get("use_prefill_cuda_graph"):
                 self._compressor.count_prefill_graph(batch)
-            if self.selection:
-                return self.selection.build_tables(build, batch, forward_batch, options)
+            if selection := self._selection or self._fp4_prefill:
+                return selection.build_tables(build, batch, forward_batch, options)
         return build(forward_batch, *args, **options)
 
     def init_forward_metadata_out_graph(
@@ -142,18 +147,38 @@ class PluginV4Backend(_Stock):
 
     def forward_c4_indexer(self, *args: Any, **call: Any) -> None:
         stock_select = super().forward_c4_indexer
-        if self.selection and is_prefill(call["forward_batch"].forward_mode):
+        if self._selection and is_prefill(call["forward_batch"].forward_mode):
             x, indexer = call["x"][: len(self.tables.positions)], call["c4_indexer"]
             if not call.get("skip_compressor"):
                 self.forward_indexer_compressor(
                     x, call["forward_batch"], indexer.layer_id, indexer.compressor
                 )
-            self.selection.index(self.batch, self.tables, indexer, x, call["q_lora"])
+            self._selection.index(self.batch, self.tables, indexer, x, call["q_lora"])
         elif self._topk and not is_prefill(call["forward_batch"].forward_mode):
             with self._topk.in_place_of_stocks(self.batch, call["c4_indexer"].layer_id):
                 stock_select(**call)
         else:
             stock_select(*args, **call)
+
+    def _low_ratio_index_topk(self, *args: Any, **options: Any) -> None:
+        if not ((self._fp4_prefill or self._fp4_decode) and self._select_fp4(*args, **options)):
+            super()._low_ratio_index_topk(*args, **options)
+
+    def _select_fp4(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        q_lora: torch.Tensor,
+        req: torch.Tensor,
+        pos: torch.Tensor,
+        forward_batch: ForwardBatch,
+        **_: object,
+    ) -> bool:
+        """Select for a layer of V4.1, if that is ours in this mode. Hopper passes nothing else."""
+        feature = self._fp4_prefill if is_prefill(forward_batch.forward_mode) else self._fp4_decode
+        if feature:
+            feature.index(self.batch, self.forward_metadata, layer, x, q_lora, pos)
+        return feature is not None
 
     # Attention. Newer releases have `forward` call `_forward_attention`.
 

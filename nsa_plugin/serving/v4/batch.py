@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from nsa_plugin.serving.batch import Batch
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.v4.indexer.selection import Selection
+    from nsa_plugin.serving.v4.v41_indexer.keys import SeenKeys
 
 
 class Route(NamedTuple):
@@ -34,5 +37,20 @@ class V4Batch(Batch):
     """Stock's, with a row for each of the batch's. It is set when the first layer selects."""
     selection: Selection | None = None
     """For all of the batch's rows, unless they are split. The first layer makes it for all."""
-    before_break: IndexerInputs | None = None
-    """While a prefill graph is captured: a layer's inputs, from its indexer until its break."""
+    keys: dict[int, SeenKeys] | None = None
+    """V4.1's counterpart, by ratio."""
+    tail: V4Batch | None = None
+    """Under V4.1's bounded replay: the rows that the later layers have."""
+    before_break: Callable[[bool], tuple] | None = None
+    """While a prefill graph is captured, from a layer's indexer until its break.
+
+    It takes whether to capture the index queries. It returns a function that selects in the break,
+    and then that function's arguments after the batch and its tables.
+    """
+
+    def begin_tail(self, new: Sequence[int]) -> V4Batch:
+        """`new` has each request's rows in the tail, which are its last."""
+        tail = copy.copy(self)
+        tail.new, tail.rows, tail.split, tail.keys = tuple(new), sum(new), None, None
+        self.tail = tail
+        return tail

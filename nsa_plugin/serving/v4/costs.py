@@ -29,10 +29,24 @@ def union_wins(heads: int, candidates: int, selected: int) -> bool:
     return candidates <= _MAX_CANDIDATES[8 if heads <= 8 else 16] * selected
 
 
+def topk_by_blocks_wins(rows: int, keys: int) -> bool:
+    """Whether V4.1 should find each row's best blocks first, which takes three more launches.
+
+    The top-k passes over a row several times, and the blocks' maxima take one pass.
+    """
+    return keys > 2**15 and rows * keys >= 2**24
+
+
 def splitting_scores_wins(
-    new: Sequence[int], total: Sequence[int], top_k: int, index_heads: int, ranks: Ranks
+    new: Sequence[int],
+    total: Sequence[int],
+    top_k: int,
+    index_heads: int,
+    ranks: Ranks,
+    ratio: int = INDEXED_RATIO,
 ) -> bool:
-    scores = causal_pairs(new, total) / INDEXED_RATIO
+    """A layer computes one score for every `ratio` tokens that a row sees."""
+    scores = causal_pairs(new, total) / ratio
     queries = sum(new) * index_heads * _INDEX_QUERY_HEAD_NS * ranks.gpu.matrix_slowdown
     unsplit = queries + selecting_ns(scores, index_heads, ranks.gpu)
     return split_wins(unsplit, sum(new) * top_k, ranks)

@@ -1,4 +1,4 @@
-"""DeepSeek-V4, and V4.1, whose indexer and compressor stay stock's."""
+"""DeepSeek-V4, and V4.1, whose compressor stays stock's."""
 
 from __future__ import annotations
 
@@ -28,8 +28,13 @@ from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
 from nsa_plugin.serving.v4.indexer.split import SplitIndexer
 from nsa_plugin.serving.v4.metadata.rejected import RejectedDrafts
 from nsa_plugin.serving.v4.metadata.replay import ReplayMetadata
-from nsa_plugin.serving.v4.model import V4Model
+from nsa_plugin.serving.v4.metadata.v41 import V41Metadata
+from nsa_plugin.serving.v4.model import V4Model, V41Model
 from nsa_plugin.serving.v4.padding import PaddingInGraphs
+from nsa_plugin.serving.v4.v41_indexer.decode import Fp4Decode
+from nsa_plugin.serving.v4.v41_indexer.in_graphs import SelectionInGraphs
+from nsa_plugin.serving.v4.v41_indexer.prefill import Fp4Prefill
+from nsa_plugin.serving.v4.v41_indexer.split import Fp4Split
 
 
 class _WindowFamily(Family):
@@ -106,20 +111,21 @@ class V4Family(_WindowFamily):
 
 
 class V41Family(_WindowFamily):
-    models = "DeepSeek-V4.1"
+    models, model = "DeepSeek-V4.1", V41Model
     features = (
         WindowPrefill,
         WindowDecode,
         AttentionInGraphs,
+        Fp4Prefill,
+        Fp4Decode,
+        SelectionInGraphs,
+        Fp4Split,
+        V41Metadata,
         PaddingInGraphs,
         EagerImages,
         V41Graphs,
     )
-    left_to_stock = (
-        Report.left("the indexer", "V4.1 selects among blocks of FP4 keys"),
-        Report.left("the compressor", "we have none for ratios 1 and 2"),
-        Report.left("replay metadata", "we have none for ratios 1 and 2"),
-    )
+    left_to_stock = (Report.left("the compressor", "we have none for ratios 1 and 2"),)
 
     def recognises(self, model_config: ModelConfig) -> bool:
         """V4.1 has no layer of the ratio at which V4's indexer selects."""
@@ -128,9 +134,7 @@ class V41Family(_WindowFamily):
 
     def check(self, launch: Launch) -> None:
         if launch.deterministic:
-            refuse_determinism(
-                "V4.1's top-k among candidate blocks is stock's, and its order varies by run"
-            )
+            refuse_determinism("V4.1 has not been shown to be invariant in a server")
         super().check(launch)
 
 

@@ -1,8 +1,7 @@
 """The one break that a prefill graph makes in each layer, in which we select and then attend.
 
 In stock's graphs for V4, the indexer's scores and the tables of slots are as wide as the context
-limit. We select in the break instead, so nothing that is captured follows a length. V4.1 keeps
-stock's indexer, which has a break of its own.
+limit. We select in the break instead, so nothing that is captured follows a length.
 """
 
 from __future__ import annotations
@@ -14,12 +13,12 @@ import torch
 
 from nsa_plugin.serving.feature import Feature, Report
 from nsa_plugin.serving.launch import DATA_PARALLEL_ATTENTION, TWO_BATCH_OVERLAP, Launch, conflict
+from nsa_plugin.serving.model import F
 from nsa_plugin.serving.stock import changes, context
 from nsa_plugin.serving.stock.batches import is_prefill
 from nsa_plugin.serving.stock.seam import reads, wraps
 from nsa_plugin.serving.v4 import costs
 from nsa_plugin.serving.v4.attention import WindowPrefill, own_heads
-from nsa_plugin.serving.v4.batch import IndexerInputs
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.stock import MODEL_MODULE
 
@@ -101,11 +100,8 @@ class AttentionInGraphs(Feature[V4Model]):
         is_small = len(q) <= costs.MAX_CAPTURED_QUERY_ROWS
         if is_small:
             out.zero_()  # for its rows of padding
-        inputs: IndexerInputs | None = backend.batch.before_break
-        backend.batch.before_break = None
-        selecting = (
-            backend.selection.before_break(backend.tables, inputs, is_small) if inputs else ()
-        )
+        before_break, backend.batch.before_break = backend.batch.before_break, None
+        selecting = before_break(is_small) if before_break else ()
         self._graph_break(backend, layer_id, ratio, q, sinks, out, is_small, *selecting)
 
     def _select_and_attend(
@@ -123,18 +119,29 @@ class AttentionInGraphs(Feature[V4Model]):
         if selecting:
             select, *inputs = selecting
             select(batch, tables, *inputs)
-        rows = min(q.shape[0], tables.swa_page_indices.shape[0])
-        if (live := getattr(context.replayed_batch(), _LIVE_ROWS.name)) is not None:
-            rows = min(rows, live)
+        rows = live_rows(min(q.shape[0], tables.swa_page_indices.shape[0]))
         if not is_zeroed and rows < out.shape[0]:
             out[rows:].zero_()
         self._attention.attend_into(out, batch, tables, layer_id, ratio, q, sinks, rows)
 
 
-def _capture_break(stock_break: Callable[..., None], *call: Any) -> None:
+def live_rows(rows: int) -> int:
+    """In a break, return how many of the first `rows` are not padding."""
+    live = getattr(context.replayed_batch(), _LIVE_ROWS.name)
+    return rows if live is None else min(rows, live)
+
+
+def capturing_feature(kind: type[F]) -> tuple[Any, F | None]:
+    """Return the backend that is about to break its graph, and for a prefill its feature."""
     backend = context.ATTENTION_BACKEND()
     model = getattr(backend, "served_model", None)
-    feature = model.get(AttentionInGraphs) if model else None
-    if feature is None or not is_prefill(context.replayed_batch().forward_mode):
+    if model is None or not is_prefill(context.replayed_batch().forward_mode):
+        return backend, None
+    return backend, model.get(kind)
+
+
+def _capture_break(stock_break: Callable[..., None], *call: Any) -> None:
+    backend, feature = capturing_feature(AttentionInGraphs)
+    if feature is None:
         return stock_break(*call)
     return feature.capture(backend, *call)

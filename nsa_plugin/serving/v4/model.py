@@ -52,6 +52,23 @@ class V4Model(Model):
         return None if self.layers else "the model has no attention layer"
 
 
+class V41Model(V4Model):
+    @cached_property
+    def indexed_layers(self) -> list[Any]:
+        """Those that have an indexer. Here it does not know its layer's number or ratio."""
+        layer_class = stock.ATTENTION_LAYER_CLASS.get()
+        layers = (each for each in self.modules if isinstance(each, layer_class))
+        return [layer for layer in layers if layer.indexer is not None]
+
+    @cached_property
+    def indexers(self) -> list[Any]:
+        return [layer.indexer for layer in self.indexed_layers]
+
+    @cached_property
+    def selecting_layers(self) -> list[int]:
+        return [layer.layer_id for layer in self.indexed_layers]
+
+
 def _own_sinks(owner: Any) -> Iterator[tuple[int, torch.Tensor]]:
     """Yield a layer's number, and a view of this rank's sinks, which follows a weight update.
 

@@ -1,4 +1,4 @@
-"""Which kernels serve a prefill of DeepSeek-V4. That is decided once, from lengths on the host."""
+"""Which kernels serve a prefill of V4 or V4.1. That is decided once, from lengths on the host."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from nsa_plugin.serving.v4.batch import Route, V4Batch
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
 from nsa_plugin.serving.v4.indexer.split import SplitIndexer
 from nsa_plugin.serving.v4.model import V4Model
+from nsa_plugin.serving.v4.v41_indexer.split import Fp4Split
 
 
 def route_prefill(model: V4Model, batch: V4Batch, forward_batch: ForwardBatch) -> None:
@@ -24,3 +25,5 @@ def route_prefill(model: V4Model, batch: V4Batch, forward_batch: ForwardBatch) -
     )
     if split and batch.route.needs_scores:
         split.route(batch, forward_batch)
+    if fp4_split := model.get(Fp4Split):
+        fp4_split.route(batch, forward_batch)

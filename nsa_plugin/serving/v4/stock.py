@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nsa_plugin.serving.stock.factories import DraftMethod, RegistryEntry
 from nsa_plugin.serving.stock.seam import calls, reads
@@ -26,6 +26,9 @@ BACKEND_CLASS = reads(BACKEND, "Our backend extends it.")
 DRAFT_BACKEND_CLASS = reads(DRAFT_BACKEND, "It holds a backend for each draft step.")
 LAYER_CLASS = reads("sglang.srt.layers.radix_attention.RadixAttention", "It marks a layer.")
 INDEXER_CLASS = reads(INDEXER, "It marks a layer that selects.")
+V41_FORM: dict[str, Any] = {"since": "1.0.1", "differs_before": True}
+"""Options for the seams of V4.1's selection and metadata, which earlier releases were reshaping."""
+ATTENTION_LAYER_CLASS = reads(f"{MODEL_MODULE}.MQALayer", "It may have an indexer.", **V41_FORM)
 RAGGED_VERIFY = calls(
     "sglang.srt.speculative.ragged_verify.ragged_verify_compact_enabled",
     "",

@@ -23,13 +23,16 @@ INDEXING = overrides(
     "We score and select in prefill, and in decode we learn the layer that selects.",
     mirrored=True,
 )
-OTHER_INDEXERS = (
-    conflict("the index keys are FP4", lambda launch: launch.flags.enable_deepseek_v4_fp4_indexer),
+OTHER_TOPK = (
     conflict(
         "--dsa-topk-backend names another",
         lambda launch: launch.flags.dsa_topk_backend != "sgl-kernel",
     ),
     RETURNED_SELECTIONS,
+)
+OTHER_INDEXERS = (
+    conflict("the index keys are FP4", lambda launch: launch.flags.enable_deepseek_v4_fp4_indexer),
+    *OTHER_TOPK,
 )
 _KERNELS = tuple(
     wraps(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,12 +98,11 @@ class PrefillSelection(PrefillTopk[V4Model]):
         """Select for a layer: now, or in the break that a graph makes for attention."""
         inputs = IndexerInputs(indexer, q_lora, indexer.compute_weights(x, skip_scale=True))
         if context.IN_BREAKABLE_GRAPH():
-            batch.before_break = inputs
+            batch.before_break = partial(self._before_break, tables, inputs)
         else:
             self._project_and_select(batch, tables, *inputs)
 
-    def before_break(self, tables: Any, inputs: IndexerInputs, captures_queries: bool) -> tuple:
-        """Return a function for a graph's break, and its arguments after the batch and tables."""
+    def _before_break(self, tables: Any, inputs: IndexerInputs, captures_queries: bool) -> tuple:
         if not captures_queries:
             return (self._in_replay, self._project_and_select, *inputs)
         queries = _project(inputs.indexer, inputs.q_lora, tables.positions, inputs.gates)

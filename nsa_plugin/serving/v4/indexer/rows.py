@@ -55,10 +55,8 @@ def plan_rows(
     device: torch.device,
 ) -> ScoredRows:
     """Describe the rows `index`, an ascending tensor on the host, with one copy to the device."""
-    counts, keys = index.new_tensor(new), index.new_tensor(total) // INDEXED_RATIO
-    row_ends = counts.cumsum(0)
-    request = torch.searchsorted(row_ends, index, right=True)
-    tokens_seen = index + 1 + (index.new_tensor(total) - row_ends)[request]
+    request, tokens_seen, first_rows = place_rows(new, total, index)
+    keys = index.new_tensor(total) // INDEXED_RATIO
     lengths, first_keys, pieces = tokens_seen // INDEXED_RATIO, keys.cumsum(0) - keys, []
     for requests in _within_key_bytes(keys.tolist()):
         first_keys[requests] -= int(first_keys[requests.start])
@@ -70,9 +68,24 @@ def plan_rows(
         pieces.append(Piece(requests, int(keys[requests].sum()), longest, slices))
 
     starts = first_keys[request]
-    columns = (request, lengths, starts, starts + lengths, row_ends - counts, keys)
+    columns = (request, lengths, starts, starts + lengths, first_rows, keys)
     packed = to_device(torch.cat(columns).int(), device)
     return ScoredRows._make((*packed.split([len(column) for column in columns]), pieces))
+
+
+def place_rows(
+    new: Sequence[int], total: Sequence[int], index: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return each row's request and the tokens that it sees, and each request's first row."""
+    counts = index.new_tensor(new)
+    row_ends = counts.cumsum(0)
+    request = torch.searchsorted(row_ends, index, right=True)
+    return request, index + 1 + (index.new_tensor(total) - row_ends)[request], row_ends - counts
+
+
+def rows_of(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
+    """A short prefill waits for the host, which pays even for a view of the whole."""
+    return tensor if rows.stop - rows.start == tensor.shape[0] else tensor[rows]
 
 
 def score_width(keys: int) -> int:

@@ -11,7 +11,7 @@ from nsa_plugin.serving.selection.topk import ExactTopk
 from nsa_plugin.serving.stock.seam import calls
 from nsa_plugin.serving.v4.batch import V4Batch
 from nsa_plugin.serving.v4.indexer.decode import PAGE_SIZE
-from nsa_plugin.serving.v4.indexer.rows import Piece, plan_rows, score_width
+from nsa_plugin.serving.v4.indexer.rows import Piece, plan_rows, rows_of, score_width
 from nsa_plugin.serving.v4.stock import INDEXER_MODULE, POOL
 
 _LONG_ROWS = "It is faster than our top-k on long rows."
@@ -100,9 +100,12 @@ class Selection:
             )
             keys = codes.view(torch.float8_e4m3fn), scales.view(torch.float32).view(-1)
             for launch in launches:
-                own_queries, own_weights = _rows_of(queries, launch), _rows_of(weights, launch)
+                own_queries, own_weights = (
+                    rows_of(queries, launch.rows),
+                    rows_of(weights, launch.rows),
+                )
                 scores = _scores(own_queries, keys, own_weights, launch, piece)
-                self._top_k(batch, layer_id, launch, scores, _rows_of(out, launch))
+                self._top_k(batch, layer_id, launch, scores, rows_of(out, launch.rows))
                 del scores  # the next slice takes their memory
 
     def _launch(self, own: slice) -> _Launch:
@@ -153,9 +156,3 @@ def _scores(
         clean_logits=False,
         max_seqlen_k=score_width(piece.longest),
     )
-
-
-def _rows_of(tensor: torch.Tensor, launch: _Launch) -> torch.Tensor:
-    """A short prefill waits for the host, which pays even for a view of the whole."""
-    rows = launch.rows
-    return tensor if rows.stop - rows.start == tensor.shape[0] else tensor[rows]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from nsa_plugin.serving.feature import M
 from nsa_plugin.serving.launch import Launch
 from nsa_plugin.serving.ranks.shares import Rows, Stripes
 from nsa_plugin.serving.selection.split import SplitSelection
@@ -15,12 +16,22 @@ from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.verifier.checks import SAMPLED_ROWS
 
 
-class SplitIndexer(SplitSelection[V4Model]):
-    needs = (PrefillSelection,)
+class SplitQueries(SplitSelection[M]):
+    """A rank also projects the index queries of only its share."""
 
     @classmethod
     def applies_to(cls, launch: Launch) -> bool:
         return not launch.is_draft
+
+    def sample(self, stripes: Stripes, layer_id: int) -> tuple[torch.Tensor, slice]:
+        """Take the whole of another rank's share: in a smaller batch, queries could round apart."""
+        group = self.group
+        places = stripes.rows_of((group.rank + 1 + layer_id % (group.size - 1)) % group.size)
+        return places, slice(None, None, max(1, len(places) // SAMPLED_ROWS))
+
+
+class SplitIndexer(SplitQueries[V4Model]):
+    needs = (PrefillSelection,)
 
     def install(self) -> None:
         topk = self.model.get(PrefillSelection)
@@ -33,12 +44,6 @@ class SplitIndexer(SplitSelection[V4Model]):
 
     def cut(self, batch: V4Batch, rows: Rows) -> Selection:
         return Selection(self._topk, batch, rows.on_host, batch.page_table)
-
-    def sample(self, stripes: Stripes, layer_id: int) -> tuple[torch.Tensor, slice]:
-        """Take the whole of another rank's share: in a smaller batch, queries could round apart."""
-        group = self.group
-        places = stripes.rows_of((group.rank + 1 + layer_id % (group.size - 1)) % group.size)
-        return places, slice(None, None, max(1, len(places) // SAMPLED_ROWS))
 
     def _select_on_share(
         self, batch: V4Batch, layer_id: int, queries: Queries, result: torch.Tensor

@@ -17,8 +17,8 @@ _TABLES = reads(f"{MODULE}.DSV4AttnMetadata", _REASON)
 _METADATA = reads(f"{MODULE}.DSV4Metadata", _REASON)
 _DECODE_PLAN = reads("sglang.kernels.ops.attention.dsv4.CompressorDecodePlan", _REASON)
 _PREFILL_PLAN = reads("sglang.kernels.ops.attention.dsv4.CompressorPrefillPlan", _REASON)
-_NEW_SCHEDULE = calls(f"{MODULE}._create_flashmla_metadata", "", "Stock's attention fills it in.")
-SEAMS = (_TABLES, _METADATA, _DECODE_PLAN, _PREFILL_PLAN, _NEW_SCHEDULE)
+NEW_SCHEDULE = calls(f"{MODULE}._create_flashmla_metadata", "", "Stock's attention fills it in.")
+SEAMS = (_TABLES, _METADATA, _DECODE_PLAN, _PREFILL_PLAN, NEW_SCHEDULE)
 FIELD_NAMES = {
     "lengths": "seq_lens_casual",
     "positions": "positions_casual",
@@ -65,9 +65,9 @@ def as_stock(backend: Any, ours: WindowMetadata, step: int, out_cache_loc: torch
         **{theirs: getattr(ours, name) for name, theirs in FIELD_NAMES.items()},
     )
     core.c4_sparse_topk_lengths, core.c4_sparse_page_indices = ours.c4_selected, ours.c4_slots
-    core.c0_flashmla_metadata = _NEW_SCHEDULE()
-    core.c4_flashmla_metadata = _NEW_SCHEDULE() if backend.has_c4 else None
-    core.c128_flashmla_metadata = _NEW_SCHEDULE() if backend.has_c128 else None
+    core.c0_flashmla_metadata = NEW_SCHEDULE()
+    core.c4_flashmla_metadata = NEW_SCHEDULE() if backend.has_c4 else None
+    core.c128_flashmla_metadata = NEW_SCHEDULE() if backend.has_c128 else None
     return _METADATA(
         core,
         indexer_metadata=None,

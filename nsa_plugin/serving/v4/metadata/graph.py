@@ -23,14 +23,14 @@ class Graph:
 
         SGLang copies every later batch into its tensors, so the graph reads them there.
         """
-        self._backends, self._buffers = backends, buffers
+        self._backends, self.buffers = backends, buffers
         self._inputs = self._inputs_of(batch)
-        self._renew()
+        self.renew()
 
     def build(self) -> None:
         """Launch our kernel, and then stock's planners for the indexer. This is captured."""
-        self._renew()
-        build_window_metadata(self._buffers, self._inputs)
+        self.renew()
+        build_window_metadata(self.buffers, self._inputs)
         for backend, metadata in zip(self._backends, self._metadata, strict=True):
             if backend.has_c4:
                 core = metadata.core_attn_metadata
@@ -51,7 +51,7 @@ class Graph:
         inputs = self._inputs if batch is None else self._inputs_of(batch)
         padding = len(self._inputs.out_cache_loc) - len(inputs.out_cache_loc)
         new_slots = torch.nn.functional.pad(inputs.out_cache_loc, (0, padding))
-        return ExpectedWindowMetadata(self._buffers, inputs._replace(out_cache_loc=new_slots))
+        return ExpectedWindowMetadata(self.buffers, inputs._replace(out_cache_loc=new_slots))
 
     def _inputs_of(self, batch: ForwardBatch) -> WindowBatch:
         backend, size = self._backends[0], batch.batch_size
@@ -63,11 +63,11 @@ class Graph:
             backend.token_to_kv_pool.full_to_swa_index_mapping,
         )
 
-    def _renew(self) -> None:
+    def as_stock(self, backend: Any, step: int) -> Any:
+        return as_stock(backend, self.buffers, step, self._inputs.out_cache_loc)
+
+    def renew(self) -> None:
         """Stock caches a forward pass's results on its metadata, so each pass needs its own."""
-        self._metadata = [
-            as_stock(backend, self._buffers, step, self._inputs.out_cache_loc)
-            for step, backend in enumerate(self._backends)
-        ]
+        self._metadata = [self.as_stock(each, step) for step, each in enumerate(self._backends)]
         GRAPH.put(self._metadata[0], self)
         self.select()

@@ -5,7 +5,7 @@ Stock launches some for every replay from the host, and its tables follow the co
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from nsa_plugin.kernels.metadata.v4_buffers import WindowLayout, WindowMetadata
 from nsa_plugin.metadata import Mode
@@ -14,7 +14,7 @@ from nsa_plugin.serving.launch import TWO_BATCH_OVERLAP, conflict
 from nsa_plugin.serving.stock import flags
 from nsa_plugin.serving.stock.drafts import steps_of
 from nsa_plugin.serving.stock.protocols import ForwardBatch
-from nsa_plugin.serving.stock.seam import calls, overrides, reads
+from nsa_plugin.serving.stock.seam import Seam, calls, overrides, reads
 from nsa_plugin.serving.v4 import stock
 from nsa_plugin.serving.v4.compressor import ONLINE_COMPRESSION
 from nsa_plugin.serving.v4.metadata import buffers
@@ -25,7 +25,8 @@ from nsa_plugin.serving.v4.stock import BACKEND, DRAFT_BACKEND, MODULE, POOL
 
 class ReplayMetadata(Feature[V4Model]):
     name, switch = "fused replay metadata", "metadata"
-    seams = (
+    graph_class: ClassVar[type[Graph]] = Graph
+    seams: ClassVar[tuple[Seam, ...]] = (
         reads(
             f"{MODULE}.DSV4AttnMetadata.present_ratios",
             "Releases that have it lay out their metadata as we do.",
@@ -77,7 +78,6 @@ class ReplayMetadata(Feature[V4Model]):
         backend, graphs = self.model.backend, self.model.launch.flags.cuda_graph_config
         pool, is_dspark = backend.token_to_kv_pool, backend.model_runner.spec_algorithm.is_dspark()
         obstacles = {
-            "we have none for ratios 1 and 2": backend.is_dsv41 or backend.low_ratios,
             "DSPARK's draft has a window of its own": backend.is_dspark_draft,
             "the draft has compressed layers": backend.is_draft_runner and backend.present_ratios,
             "ragged verify steps": stock.RAGGED_VERIFY(),
@@ -87,23 +87,32 @@ class ReplayMetadata(Feature[V4Model]):
             "each request keeps its window in a ring": (
                 pool.request_window is not None or pool.swa_req_ring_size is not None
             ),
-            "bounded replay": backend.enable_decoder_swa_bounded_replay,
             "decode is not captured in whole graphs": graphs and graphs.decode.backend != "full",
         }
-        return next((reason for reason, is_present in obstacles.items() if is_present), None)
+        found = (reason for reason, is_present in obstacles.items() if is_present)
+        return next(found, None) or self.other_ratios()
+
+    def other_ratios(self) -> str | None:
+        """Say why the model's layers need tables that this class does not build."""
+        backend = self.model.backend
+        is_known = not (backend.is_dsv41 or backend.low_ratios)
+        return None if is_known else "we have none for ratios 1 and 2 beside V4's"
+
+    def layout(self, backend: Any, mode: Mode, width: int, steps: int) -> WindowLayout:
+        return buffers.layout_of(backend, mode, width, steps)
 
     def install(self) -> None:
         self._buffers: dict[WindowLayout, WindowMetadata] = {}
-        self._graphs: dict[tuple[int, Mode, int], Graph] = {}
+        self.graphs: dict[tuple[int, Mode, int], Graph] = {}
 
     def reports(self) -> list[Report]:
-        return [Report.unless(self.name, None if self._graphs else NO_DECODE_GRAPHS)]
+        return [Report.unless(self.name, None if self.graphs else NO_DECODE_GRAPHS)]
 
     def before_graph(self, backend: Any, mode: Mode, batch: ForwardBatch, in_capture: bool) -> None:
         """`backend` may be the draft's, with a backend for each step."""
         if in_capture:
             return self._before_capture(backend, mode, batch)
-        graph = self._graphs[id(backend), mode, batch.batch_size]
+        graph = self.graphs[id(backend), mode, batch.batch_size]
         graph.select()
         is_idle = getattr(batch, "actual_forward_mode", batch.forward_mode).is_idle()
         if is_idle:
@@ -124,8 +133,8 @@ class ReplayMetadata(Feature[V4Model]):
         """Graphs of one layout share their buffers. SGLang captures the largest first."""
         steps, size = steps_of(backend), batch.batch_size
         width = len(batch.out_cache_loc) // size // len(steps)
-        layout = buffers.layout_of(backend, mode, width, len(steps))
+        layout = self.layout(backend, mode, width, len(steps))
         if layout not in self._buffers or self._buffers[layout].batch_size < size:
             self._buffers[layout] = WindowMetadata.allocate(layout, size, self.model.device)
         own = self._buffers[layout].first(size)
-        self._graphs[id(backend), mode, size] = Graph(steps, own, batch)
+        self.graphs[id(backend), mode, size] = self.graph_class(steps, own, batch)
