@@ -6,6 +6,7 @@ PROBE_FAULT plants a fault: "page" corrupts one page-table entry, "bias" mislays
 fast path off on rank 1.
 PROBE_BESIDE_STOCK also runs each V4 compressor call through stock, and compares the caches.
 PROBE_STREAMS counts the layers of captured graphs whose top-k ran on another stream than attention.
+PROBE_JUDGE judges V4.1's selections: see `v41_selections`.
 PROBE_SWITCHES names a file of words that a test rewrites between requests: see `switches`.
 """
 
@@ -20,6 +21,7 @@ import batch_log
 import metadata_fault
 import torch
 import triton
+import v41_selections
 
 ATTENTION = "sglang.srt.layers.attention"
 V4_BACKEND = "nsa_plugin.serving.v4.backend.PluginV4Backend"
@@ -80,6 +82,8 @@ def create(factory, runner):
             around(f"{DSA}.attention.parts.attend_in_parts", compare_stream)
         if os.environ.get("PROBE_BESIDE_STOCK"):
             around(f"{V4_BACKEND}._forward_compress_all_in_one", beside_stock)
+        if os.environ.get("PROBE_JUDGE"):
+            v41_selections.plant(around, switches)
         if os.environ.get("PROBE_SWITCHES"):
             around(f"{DSA}.costs.splitting_scores_wins", scores_are_split)
             around(f"{DSA}.costs.fastest_attention", switched_attention)

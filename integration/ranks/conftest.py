@@ -3,4 +3,5 @@ from integration.wiring.served import hopper, start, watcher  # noqa: F401 (fixt
 from integration.wiring.served_fast import route, start_fast  # noqa: F401 (fixtures)
 from integration.wiring.served_flash import start_flash  # noqa: F401 (fixture)
 from integration.wiring.served_v4 import start_v4  # noqa: F401 (fixture)
+from integration.wiring.served_v41 import start_v41  # noqa: F401 (fixture)
 from integration.wiring.v4_prefill import v4_prefill  # noqa: F401 (fixture)

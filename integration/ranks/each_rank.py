@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from sglang.srt import runtime_context
+from sglang.srt.layers.attention import deepseek_v4_backend
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 
 from integration.wiring.served_fast import (
@@ -326,6 +327,42 @@ def test_one_of_v4s_rows_in_the_wrong_place_is_reported(v4_rank, watcher, monkey
     with found if RANK == 0 else contextlib.nullcontext():
         v4_rank.select(batch)
     assert not torch.equal(v4_rank.selected(batch), v4_rank.expected(batch))
+
+
+@pytest.fixture
+def start_v41_rank(start_v41, as_ranks, monkeypatch):
+    """Return a function that gives a rank of V4.1. Its tails have three rows a request."""
+    monkeypatch.setattr(deepseek_v4_backend, "SWA_WINDOW", 3)
+
+    def start_v41_rank(splits_tail=True, **options):
+        def wins(new, *_):
+            return splits_tail or max(new) > 3
+
+        monkeypatch.setattr(v4_costs, "splitting_scores_wins", wins)
+        return start_v41(edit=as_ranks, enable_decoder_swa_bounded_replay=True, **options)
+
+    return start_v41_rank
+
+
+@pytest.mark.sglang("1.0.1")
+@pytest.mark.parametrize(
+    ("has_tail", "splits_tail", "gathers"), [(False, True, 3), (True, True, 3), (True, False, 1)]
+)
+def test_v41s_split_selection_is_the_best(has_tail, splits_tail, gathers, start_v41_rank, watcher):
+    """Without a tail, the second rank has no row of the first request."""
+    model = start_v41_rank(splits_tail)
+    model.assert_right(model.select(model.prefill([4, 1, 5], [8001, 1, 5000]), has_tail))
+    assert model.runtime.status()["ranks"]["all_gathers"] == gathers
+    assert watcher.verifier.verified_calls["other ranks' selection"] == min(gathers, 2)
+    assert watcher.verifier.verified_calls["selection among candidates"] == 1
+
+
+@pytest.mark.sglang("1.0.1")
+def test_v41s_ranks_compare_their_pages_though_the_tail_is_not_split(start_v41_rank):
+    model = start_v41_rank(splits_tail=False, verify=False)
+    model.table[1, :256] += 256 * RANK
+    with pytest.raises(RuntimeError, match="different KV pages"):
+        model.select(model.prefill([6], [1100]), tail=True)
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ class Indexer(C4Indexer):
         return turned.view(len(q_lora), 2, 128).to(torch.float8_e4m3fn), weight[..., None]
 
 
-def kv_pool(device):
+def kv_pool(device, ratios=RATIOS, **options):
     return DeepSeekV4TokenToKVPool(
         max_num_reqs=4,
         swa_size=TOKENS,
@@ -54,10 +54,11 @@ def kv_pool(device):
         qk_nope_head_dim=448,
         qk_rope_head_dim=64,
         indexer_head_dim=128,
-        layer_num=len(RATIOS),
+        layer_num=len(ratios),
         device=str(device),
         enable_memory_saver=False,
-        compression_ratios=list(RATIOS),
+        compression_ratios=list(ratios),
+        **options,
     )
 
 

@@ -12,7 +12,7 @@ from nsa_plugin.serving.stock import seam
 from nsa_plugin.settings import FAST_SWITCHES
 
 
-def as_v41(runner):
+def with_vision(runner):
     runner.model_config.is_multimodal = True
 
 
@@ -20,12 +20,7 @@ FAMILIES = [
     pytest.param("start_fast", {"steps": 1, "sizes": (), "fp8": True}, id="v32"),
     pytest.param("start_flash", {}, id="glm-flash", marks=pytest.mark.sglang("0.5.23")),
     pytest.param("start_v4", {"fast": FAST_SWITCHES}, id="v4"),
-    pytest.param(
-        "start_v4",
-        {"fast": FAST_SWITCHES, "ratios": (0, 2, 1), "edit": as_v41},
-        id="v4.1",
-        marks=pytest.mark.sglang("1.0.1"),
-    ),
+    pytest.param("start_v41", {"edit": with_vision}, id="v4.1", marks=pytest.mark.sglang("1.0.1")),
 ]
 
 

@@ -109,11 +109,6 @@ def test_a_selection_that_is_left_to_stock_is_named(options, cause, start_v4):
     assert cause in reasons(start_v4(**{"fast": FAST_SWITCHES} | options))["exact top-k in prefill"]
 
 
-def test_v41s_indexer_is_named_as_stocks(start_v4):
-    left = reasons(start_v4(FAST_SWITCHES, ratios=(0, 2, 1)))
-    assert "V4.1" in left["the indexer"] and "exact top-k in prefill" not in left
-
-
 @pytest.mark.sglang("0.5.23")
 def test_deterministic_decode_has_our_top_k_in_stocks_indexer(
     start_v4, arena, monkeypatch, watcher
@@ -149,7 +144,7 @@ def test_deterministic_inference_chooses_an_invariant_mhc_or_says_what_varies(re
         os.environ.pop(name, None)
     assert not flags.resolved(resolve(DETERMINISTIC, CONFIGS["v4"])).disable_radix_cache
     assert flags.is_on("SGLANG_OPT_USE_FLASHINFER_MHC")
-    with pytest.raises(ValueError, match=r"cannot honour .*V4\.1's top-k"):
+    with pytest.raises(ValueError, match=r"cannot honour .*V4\.1 has not been shown"):
         resolve(DETERMINISTIC, CONFIGS["v4.1"])
     os.environ["SGLANG_OPT_FUSE_MHC_POST_PRE"] = "1"
     with pytest.raises(ValueError, match=r"cannot honour .*SGLANG_OPT_FUSE_MHC_POST_PRE=0"):
