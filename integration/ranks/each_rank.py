@@ -331,12 +331,12 @@ def test_one_of_v4s_rows_in_the_wrong_place_is_reported(v4_rank, watcher, monkey
 
 @pytest.fixture
 def start_v41_rank(start_v41, as_ranks, monkeypatch):
-    """Return a function that gives a rank of V4.1. Its tails have three rows a request."""
-    monkeypatch.setattr(deepseek_v4_backend, "SWA_WINDOW", 3)
+    """Return a function that gives a rank of V4.1. Its tails have two rows a request."""
+    monkeypatch.setattr(deepseek_v4_backend, "SWA_WINDOW", 2)
 
     def start_v41_rank(splits_tail=True, **options):
         def wins(new, *_):
-            return splits_tail or max(new) > 3
+            return splits_tail or max(new) > 2
 
         monkeypatch.setattr(v4_costs, "splitting_scores_wins", wins)
         return start_v41(edit=as_ranks, enable_decoder_swa_bounded_replay=True, **options)

@@ -89,7 +89,7 @@ class V41:
             for request, n, t in zip(requests, new, total, strict=True)
             for position in range(t - n, t)
         ]
-        lengths = integers(total).long() - (new[0] if mode is ForwardMode.TARGET_VERIFY else 0)
+        lengths = integers(total).long() - integers(new) * (mode is ForwardMode.TARGET_VERIFY)
         padding = [0] * (rows - len(places))
         batch = ForwardBatch(
             forward_mode=mode,

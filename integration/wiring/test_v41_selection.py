@@ -7,6 +7,7 @@ import pytest
 import torch
 from sglang.srt.layers.attention import deepseek_v4_backend as stock
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.speculative import ragged_verify
 
 from integration.probe.v41_judge import move_one_block
 from integration.wiring.served_v4 import TOP_K, reasons
@@ -57,6 +58,18 @@ def test_selections_are_the_best_and_near_to_stocks(mode, new, total, start_v41,
     assert watcher.verifier.verified_calls == CHECKED
     stages = (("scores", "fp4"), ("scores", "candidates"), ("top-k", "exact"))
     assert counters.BATCHES.counts == dict.fromkeys(stages, 1)
+
+
+@NEWER
+def test_a_ragged_verify_step_selects_for_each_requests_own_rows(start_v41, monkeypatch, device):
+    monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")
+    model, new = start_v41(speculative_num_draft_tokens=3), [3, 1]
+    batch = model.batch(ForwardMode.TARGET_VERIFY, new, [7003, 5001])
+    batch.ragged_verify_layout = ragged_verify.RaggedVerifyLayout.from_verify_lens(
+        verify_lens_cpu=new, device=device, grid=[4]
+    )
+    model.assert_right(model.select(batch))
+    assert "ragged" in reasons(model)["fused replay metadata"]
 
 
 @NEWER

@@ -15,7 +15,7 @@ from nsa_plugin.serving.v4.v41_indexer.keys import SeenKeys
 from nsa_plugin.serving.v4.v41_indexer.selection import Fp4Selection, Projected
 
 KEYS: changes.Mark[dict[int, SeenKeys]] = changes.Mark("nsa_plugin_keys")
-"""By ratio, on the metadata of one forward pass. Our replay metadata comes with them."""
+"""By ratio. Our replay metadata comes with them. On stock's, each pass's first layer puts them."""
 _REASON = "Where the metadata is stock's, it has the pages of index keys."
 
 
@@ -43,6 +43,10 @@ class Fp4Decode(Fp4Selection):
         ),
     )
 
+    def install(self) -> None:
+        layers = reversed(self.model.indexed_layers)
+        self._first_layers = {layer.compress_ratio: layer.layer_id for layer in layers}
+
     def index(
         self,
         batch: V4Batch,
@@ -56,16 +60,16 @@ class Fp4Decode(Fp4Selection):
             return stock.queries(layer, q_lora, positions), stock.weights(layer, x)
 
         ratio, rows, known = layer.compress_ratio, len(positions), KEYS.of(metadata) or {}
-        if ratio not in known:
-            known[ratio] = self._from_stocks_tables(metadata, ratio, rows)
+        tables, paged = metadata.core_attn_metadata, getattr(metadata, f"c{ratio}_indexer_metadata")
+        if paged is not None and layer.layer_id == self._first_layers[ratio]:
+            known[ratio] = self._from_stocks_tables(tables, paged, ratio, rows)
             KEYS.put(metadata, known)
-        out = metadata.core_attn_metadata.sparse_page_indices(ratio)[:rows]
+        out = tables.sparse_page_indices(ratio)[:rows]
         self.select_for(batch, layer, known[ratio], project, out)
 
-    def _from_stocks_tables(self, metadata: Any, ratio: int, rows: int) -> SeenKeys:
+    def _from_stocks_tables(self, tables: Any, paged: Any, ratio: int, rows: int) -> SeenKeys:
         """In a ragged verify step, each row counts as a request."""
-        paged = getattr(metadata, f"c{ratio}_indexer_metadata")
-        lengths, width = metadata.core_attn_metadata.seq_lens_casual[:rows], paged.rows_per_request
+        lengths, width = tables.seq_lens_casual[:rows], paged.rows_per_request
         requests = torch.arange(rows, dtype=torch.int32, device=lengths.device) // width
         table = paged.page_table[:rows:width]
         return equal_requests((lengths // ratio).int(), requests, table, self.page_size)
