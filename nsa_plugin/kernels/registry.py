@@ -71,9 +71,17 @@ _OPS = (
         ("_compress_kernel",),
         stock="stock_compress_into_cache",
     ),
+    Op("block_maxima", "select.blocks", "blocks", ("_block_maxima_kernel",)),
+    Op("gather_blocks", "select.blocks", "blocks", ("_gather_blocks_kernel",)),
     Op("gather_kv_pages", "select.pages", "select", ("_gather_kernel",)),
     Op("gather_kv_slots", "select.slots", "select", ("_slots_kernel",)),
     Op("select_topk", "select.topk", "topk", ("topk_kernel", "_portable_topk_kernel")),
+    Op(
+        "fp4_index_scores",
+        "select.fp4_scores",
+        "fp4_scores",
+        ("_portable_fp4_scores_kernel",),
+    ),
     Op("index_queries", "select.indexer", "indexer", ("_index_queries_kernel",)),
     Op("store_index_keys", "select.indexer", "indexer", ("_index_keys_kernel",)),
     Op(
