@@ -70,6 +70,7 @@ def test_the_same_bits_however_a_request_is_served(model, kv, serve):
     assert not any(gaps.values())
     state = first.state()
     assert "attention stock" not in state["nsa_plugin"]["batches"]
+    assert state["nsa_plugin"]["batches"]["scores paged"], "the turns on a cached prefix"
     # These need graphs and drafts, which only the first server has.
     only_there = {"the indexer beside attention's queries", "draft rows scored in pairs"}
     assert active(first) - active(second) >= only_there

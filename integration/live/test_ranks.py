@@ -104,6 +104,7 @@ def assert_splits_change_nothing(server, switches):
     status = server.state()["nsa_plugin"]
     assert status["batches"]["scores split"] >= before.get("scores split", 0) + 6
     assert status["batches"]["attention split"] >= before.get("attention split", 0) + 2
+    assert status["batches"]["scores paged"] >= before.get("scores paged", 0) + 5
     assert {"split attention", "other ranks' selection"} <= status["verified_calls"].keys()
 
 

@@ -30,7 +30,7 @@ def test_the_same_bits_however_a_request_is_served_and_not_without_the_flag(serv
     assert not any(map(any, gaps.values()))
     batches = first.state()["nsa_plugin"]["batches"]
     ours = {"attention gathered", "compressor fused", "metadata fused", "top-k exact"}
-    assert batches.keys() == ours
+    assert batches.keys() == ours | {"scores paged"}
     assert varying({f"among {n}": among(control, PROMPTS[1], n) for n in (0, 7)})
 
 

@@ -116,6 +116,18 @@ def test_the_split_selection_is_the_whole_one(form, start_rank, scoring, route):
     assert runtime.current.status()["ranks"]["all_gathers"] == len(batches)
 
 
+def test_a_share_of_few_rows_is_scored_in_its_pages(start_rank, scoring, route):
+    route("gathered", split_scores=True, few_rows=True)
+    indexer = scoring(served := start_rank())
+    for new, total in (MIXED, ONE_ROW, ([21], [300])):
+        inputs, rows = indexer.inputs(sum(new) + 1), sum(new)
+        with prefilling(served, new, total) as (backend, batch):
+            picked = indexer.select(backend, batch, *inputs)
+        assert torch.equal(picked[:rows], indexer.expected(batch, *inputs))
+    assert indexer.paged.groups[-1] == [6, 2] and counted()["scores paged"] == 3
+    assert served.verifier.verified_calls["other ranks' selection"] >= 2
+
+
 def test_a_plateau_of_equal_scores_gives_one_selection(start_rank, scoring, route):
     route("gathered", split_scores=True)
     served = start_rank()

@@ -1,12 +1,14 @@
 """Stock's real selection in prefill, with torch in DeepGEMM's place, and what is expected."""
 
 import inspect
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from sglang.srt.layers.attention.dsa import dsa_indexer as stock
 
+from integration.wiring.paged_scorer import PagedScorer, fill_index_cache
 from integration.wiring.served_fast import INDEX_HEADS, TOP_K
 from nsa_plugin.reference import select
 from nsa_plugin.serving.dsa.indexer.in_graphs import call_selection
@@ -32,6 +34,7 @@ class Scoring:
         pool = served.runner.token_to_kv_pool
         self.keys = self._codes(len(pool.keys), 128)
         pool.get_index_k_scale_buffer = self._gather_keys
+        fill_index_cache(pool.get_index_k_with_scale_buffer(0)[: len(self.keys) // 64], self.keys)
 
     def _codes(self, *shape):
         values = self.arena.normal(*shape).round().clamp(-2, 2)
@@ -76,7 +79,8 @@ class Scoring:
 def scoring(arena, monkeypatch):
     """Return a function from a served layer to its `Scoring`.
 
-    That has `slices`, the rows of each call of DeepGEMM. `budget` is the memory for scores.
+    That has `slices`, the rows of each call of DeepGEMM's prefill scorer, and `paged`, its
+    decode scorer. `budget` is the memory for scores.
     """
     slices = []
 
@@ -95,7 +99,8 @@ def scoring(arena, monkeypatch):
     def scoring(served, budget=2**30):
         monkeypatch.setattr(stock.Indexer, "_mqa_logits_budget_bytes", {0: budget})
         result = Scoring(served, arena)
-        result.slices = slices
+        result.slices, result.paged = slices, PagedScorer(scores)
+        monkeypatch.setitem(sys.modules, "deep_gemm", result.paged)
         return result
 
     return scoring

@@ -21,6 +21,7 @@ from nsa_plugin.reference import attention, select
 from nsa_plugin.serving import model, runtime
 from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.costs import Attention
+from nsa_plugin.serving.selection import paged
 from nsa_plugin.settings import FAST_SWITCHES
 
 TOP_K, SCALE, HIDDEN, INDEX_HEADS = 64, 192**-0.5, 128, 32
@@ -106,12 +107,13 @@ def route(monkeypatch):
     """Return a function that overrules the costs, which would not let such small batches choose."""
     monkeypatch.setenv("SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD", "0")
 
-    def route(form, split_scores=False):
+    def route(form, split_scores=False, few_rows=False):
         def fastest(batch, shape, ranks, others):
             return next((each for each in others if each.value == form), Attention.GATHERED)
 
         monkeypatch.setattr(costs, "fastest_attention", fastest)
         monkeypatch.setattr(costs, "splitting_scores_wins", lambda *_: split_scores)
+        monkeypatch.setattr(paged, "MAX_GROUPS", 128 if few_rows else 0)
 
     return route
 

@@ -29,6 +29,24 @@ def test_the_selection_is_exact_however_stock_slices_it(
     assert counted()["top-k exact"] == 1
 
 
+@pytest.mark.parametrize(
+    ("new", "groups"), [([2, 6, 12], [10, 2]), ([1, 7, 12], [20, 1]), ([2, 6, 11], [19, 1])]
+)
+@pytest.mark.parametrize("form", ["gathered", "masked"])
+def test_few_rows_are_scored_in_their_pages_and_in_pairs_of_one_request(
+    form, new, groups, start_fast, scoring, route
+):
+    route(form, few_rows=True)
+    indexer, rows = scoring(served := start_fast()), sum(new)
+    inputs = indexer.inputs(21)
+    with prefilling(served, new, TOTAL) as (backend, batch):
+        picked = indexer.select(backend, batch, *inputs)
+    assert torch.equal(picked[:rows], indexer.expected(batch, *inputs, as_slots=form == "gathered"))
+    assert picked[rows:].unique().tolist() == [-1]
+    assert (indexer.paged.groups, indexer.slices) == ([groups], [])
+    assert counted()["scores paged"] == 1
+
+
 @pytest.mark.parametrize("verify", [False, True])
 def test_long_rows_go_to_a_faster_top_k_of_stocks_unless_they_are_verified(
     verify, start_fast, route, monkeypatch

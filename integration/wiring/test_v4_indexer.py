@@ -19,6 +19,7 @@ from nsa_plugin.reference import select
 from nsa_plugin.serving.selection import topk
 from nsa_plugin.serving.stock import flags
 from nsa_plugin.serving.v4.indexer import rows
+from nsa_plugin.serving.v4.indexer.paged import PagedIndexer
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
 from nsa_plugin.settings import FAST_SWITCHES
 
@@ -64,6 +65,19 @@ def test_long_rows_go_to_stocks_top_k_unless_they_are_verified(start_v4, v4_pref
         batch = prefill.batch(*MIXED)
         assert torch.equal(prefill.select(batch), prefill.expected(batch))
         assert counters.BATCHES.counts["top-k", whose] == 1
+
+
+@pytest.mark.parametrize(
+    ("new", "groups"), [([2, 6, 12], [10, 2]), ([1, 7, 12], [20, 1]), ([2, 6, 300], None)]
+)
+def test_few_rows_are_scored_in_their_pages(new, groups, start_v4, v4_prefill, monkeypatch):
+    """The second request's first rows see no key."""
+    monkeypatch.setattr(PagedIndexer, "heads", 64)
+    prefill = v4_prefill(start_v4(FAST_SWITCHES))
+    batch = prefill.batch(new, [2500, 7, 2200], padded=320)
+    assert torch.equal(prefill.select(batch), prefill.expected(batch))
+    assert prefill.paged.groups == ([groups] if groups else [])
+    assert bool(prefill.slices) != bool(groups)
 
 
 def test_a_batchs_page_table_is_freed_when_the_next_begins(start_v4, v4_prefill, request):

@@ -1,13 +1,13 @@
 """Prefills through stock's real metadata and index cache for V4, with torch in DeepGEMM's place."""
 
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from sglang.srt.layers.attention import deepseek_v4_backend as stock
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 
+from integration.wiring.paged_scorer import PagedScorer, fill_index_cache
 from integration.wiring.scoring import scores
 from integration.wiring.served_v4 import TOKENS, TOP_K
 from nsa_plugin.reference import select
@@ -26,10 +26,7 @@ class V4Prefill:
         pool.full_to_swa_index_mapping = torch.arange(TOKENS + PAGE, device=arena.device) % TOKENS
         cache = pool.get_index_k_with_scale_buffer(served.indexer.layer_id)
         self.keys = self._integers(len(cache) * 64, 128)
-        cache[:, : 64 * 128] = (
-            self.keys.to(torch.float8_e4m3fn).view(torch.uint8).view(-1, 64 * 128)
-        )
-        cache[:, 64 * 128 :].view(torch.float32).fill_(1)
+        fill_index_cache(cache, self.keys)
         for row in self.table:
             pages = arena.permutation(TOKENS // PAGE)[:, None]
             row.copy_((pages * PAGE + torch.arange(PAGE)).flatten())
@@ -104,8 +101,9 @@ def v4_prefill(arena, monkeypatch):
 
     def v4_prefill(served):
         prefill = V4Prefill(served, arena)
-        library = SimpleNamespace(fp8_mqa_logits=prefill.fp8_mqa_logits)
-        monkeypatch.setitem(sys.modules, "deep_gemm", library)
+        prefill.paged = PagedScorer(scores)
+        prefill.paged.fp8_mqa_logits = prefill.fp8_mqa_logits
+        monkeypatch.setitem(sys.modules, "deep_gemm", prefill.paged)
         return prefill
 
     return v4_prefill

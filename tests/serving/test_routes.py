@@ -9,6 +9,7 @@ from nsa_plugin.serving.dsa.costs import (
 )
 from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.ranks.costs import Ranks
+from nsa_plugin.serving.selection.paged import group_size
 
 V32, GLM = Heads(16, 192, 128, "bf16"), Heads(8, 256, 256, "FP8")
 GATHERED, MASKED, SPLIT = Attention.GATHERED, Attention.MASKED, Attention.SPLIT
@@ -90,3 +91,23 @@ def test_scores_are_split_where_that_saves_more_than_the_link_takes(new, total, 
 def test_a_gpu_with_slow_matrix_products_masks_only_shorter_contexts(gpu, total, expected):
     batch = Prefill([8192], [total], 2048)
     assert fastest_attention(batch, V32, Ranks(gpu=gpu), [MASKED]) is expected
+
+
+@pytest.mark.parametrize(
+    ("requests", "keys", "heads", "expected"),
+    [
+        ([0] * 64, [2**17], 32, 2),
+        ([0] * 256, [2**17], 32, 2),
+        ([0] * 63, [2**17], 32, 1),
+        ([0] * 31 + [1] * 33, [2**17, 2**15], 64, 1),
+        ([0] * 258, [2**17], 32, 0),
+        ([0] * 129, [2**17], 32, 0),
+        ([0] * 64, [2**20], 32, 2),
+        ([0] * 66, [2**20], 32, 0),
+        ([], [2**17], 32, 0),
+    ],
+)
+def test_few_rows_share_their_keys_among_the_sms_within_a_bound_on_memory(
+    requests, keys, heads, expected
+):
+    assert group_size(requests, keys, heads, Gpu()) == expected

@@ -21,6 +21,7 @@ from nsa_plugin.serving.dsa.attention.split import SplitAttention
 from nsa_plugin.serving.dsa.batch import DsaBatch
 from nsa_plugin.serving.dsa.costs import Attention
 from nsa_plugin.serving.dsa.indexer.overlap import Overlap
+from nsa_plugin.serving.dsa.indexer.paged import PagedIndexer
 from nsa_plugin.serving.dsa.indexer.pairs import PairedScores
 from nsa_plugin.serving.dsa.indexer.topk import TopkDecode, TopkPrefill, routed
 from nsa_plugin.serving.dsa.metadata.draft import DraftMetadata
@@ -47,7 +48,7 @@ class PluginDsaBackend(_Stock):
         self._slots = slots if slots and slots.serves(self) else None
         self.graphs = metadata.for_backend(self, bool(self._slots)) if metadata else None
         self.pairs = pairs.for_backend(self) if pairs else None
-        self._overlap = model.get(Overlap)
+        self._overlap, self._paged = model.get(Overlap), model.get(PagedIndexer)
         self._prefill, self._decode = model.get(GatheredPrefill), model.get(GatheredDecode)
         self._kernels: dict[Attention, gathered.SlotAttention | None] = {
             Attention.GATHERED: self._decode or self._prefill,
@@ -125,15 +126,16 @@ class PluginDsaBackend(_Stock):
     def get_indexer_metadata(self, *args: Any, **kwargs: Any) -> Any:
         metadata = super().get_indexer_metadata(*args, **kwargs)
         batch, model = self.batch, self.served_model
-        if not (self.pairs or batch.route.exact_topk or batch.split):
+        is_routed = batch.route.exact_topk or batch.split or (batch.is_prefill and self._paged)
+        if not (self.pairs or is_routed):
             return metadata
         layer_id = args[0] if args else kwargs["layer_id"]
         if self.pairs:
             self.pairs.expect(layer_id, batch)
+        if not is_routed:
+            return metadata
         topk = model.get(TopkPrefill) if batch.is_prefill else model.get(TopkDecode)
-        if batch.route.exact_topk or batch.split:
-            return routed(metadata, batch, layer_id, topk if batch.route.exact_topk else None)
-        return metadata
+        return routed(metadata, batch, layer_id, topk if batch.route.exact_topk else None)
 
     def _get_fused_topk_page_table(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         if self._slots:

@@ -10,6 +10,7 @@ from nsa_plugin.serving.dsa.protocols import StockMetadata
 
 if TYPE_CHECKING:
     from nsa_plugin.serving.dsa.attention.split import Pages
+    from nsa_plugin.serving.dsa.indexer.paged import FewRows
 
 
 class Route(NamedTuple):
@@ -25,3 +26,5 @@ class DsaBatch(Batch):
     """Stock's, once it has been built."""
     pages: Pages | None = None
     """For split attention on an FP8 cache. The first layer lays them out for all."""
+    few_rows: FewRows | None = None
+    """How this rank's rows are scored. The first layer that selects decides for all."""

@@ -15,6 +15,7 @@ from nsa_plugin.serving.dsa.graphs import LargeGraphs, ScoreBudget
 from nsa_plugin.serving.dsa.indexer.in_graphs import ProjectionsInGraphs
 from nsa_plugin.serving.dsa.indexer.one_stream import OneStreamInPrefill
 from nsa_plugin.serving.dsa.indexer.overlap import Overlap
+from nsa_plugin.serving.dsa.indexer.paged import PagedIndexer
 from nsa_plugin.serving.dsa.indexer.pairs import PairedScores
 from nsa_plugin.serving.dsa.indexer.pooled import SINCE, SplitPooledIndexer
 from nsa_plugin.serving.dsa.indexer.projections import FusedProjections
@@ -103,6 +104,7 @@ class DsaFamily(Family):
         OneStreamInPrefill,
         TopkPrefill,
         TopkDecode,
+        PagedIndexer,
         ProjectionsInGraphs,
         Overlap,
         PairedScores,

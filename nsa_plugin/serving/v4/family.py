@@ -24,6 +24,7 @@ from nsa_plugin.serving.v4.deterministic import Deterministic, choose_invariant_
 from nsa_plugin.serving.v4.graph_break import AttentionInGraphs
 from nsa_plugin.serving.v4.graphs import EagerImages, V4Graphs, V41Graphs
 from nsa_plugin.serving.v4.indexer.decode import TopkDecode
+from nsa_plugin.serving.v4.indexer.paged import PagedIndexer
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
 from nsa_plugin.serving.v4.indexer.split import SplitIndexer
 from nsa_plugin.serving.v4.metadata.rejected import RejectedDrafts
@@ -83,6 +84,7 @@ class V4Family(_WindowFamily):
         WindowDecode,
         AttentionInGraphs,
         PrefillSelection,
+        PagedIndexer,
         TopkDecode,
         SplitIndexer,
         ReplayMetadata,

@@ -42,8 +42,8 @@ PREFILL_SELECTION = wraps(
     mirrored=True,
 )
 _BF16_SCORES = variable_on("SGLANG_DSA_INDEXER_BF16_LOGITS", "the scores are bf16")
-Select = Callable[[torch.Tensor, torch.Tensor, "RoutedMetadata", torch.Tensor], object]
-"""Stock's scores and top-k in prefill. It takes queries, weights, metadata and the result."""
+Select = Callable[[torch.Tensor, torch.Tensor, "RoutedMetadata", torch.Tensor], None]
+"""The scores and top-k in prefill. It takes queries, weights, metadata and the result."""
 
 
 def routed(metadata: Any, batch: DsaBatch, layer_id: int, topk: ExactTopk | None) -> RoutedMetadata:
@@ -96,6 +96,8 @@ class TopkPrefill(PrefillTopk[DsaModel]):
     max_tokens = costs.MAX_TOPK_ROW
     select_on_share: Callable[..., None] | None = None
     """The feature that splits rows puts itself here."""
+    select_if_few: Callable[..., bool] | None = None
+    """So does the one that scores few rows in their pages."""
 
     def obstacle(self) -> str | None:
         if any(getattr(each, "tp_split_min_rows", None) for each in self.model.indexers):
@@ -119,10 +121,12 @@ class TopkPrefill(PrefillTopk[DsaModel]):
 
         def select(
             queries: torch.Tensor, weights: torch.Tensor, own: RoutedMetadata, out: torch.Tensor
-        ) -> object:
+        ) -> None:
             own = replace(own, result=out)
+            if self.select_if_few and self.select_if_few(queries, weights, own, out):
+                return
             changed = {"q_fp8": queries, "weights": weights, "metadata": own, "topk_result": out}
-            return stock_select(**call | changed)
+            stock_select(**call | changed)
 
         if result is None:
             lengths = metadata.get_seqlens_expanded()

@@ -10,6 +10,7 @@ import torch
 
 from nsa_plugin.serving.launch import Launch
 from nsa_plugin.serving.ranks.shares import Rows
+from nsa_plugin.serving.selection.paged import PagedScoring
 from nsa_plugin.serving.selection.topk import PrefillTopk
 from nsa_plugin.serving.stock import changes, context
 from nsa_plugin.serving.stock.protocols import ForwardBatch
@@ -58,6 +59,8 @@ class PrefillSelection(PrefillTopk[V4Model]):
     max_tokens = costs.MAX_TOPK_REQUEST
     select_on_share: Callable[..., None] | None = None
     """The feature that splits rows puts itself here."""
+    paged: PagedScoring | None = None
+    """So does the one that scores few rows in their pages."""
     _graph_tables: Any = None
     """Those of the prefill graph that ran last."""
 

@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.layouts import INDEX_FP8
 from nsa_plugin.serving.ranks.shares import to_device
+from nsa_plugin.serving.selection.paged import score_width
 from nsa_plugin.serving.v4.costs import INDEXED_RATIO
 
 SCORE_BYTES = 3 * 2**27
 """The most that the scores of one slice of rows take."""
 KEY_BYTES = 2**27
 """The most that the gathered keys of one piece take. A request of 1M tokens needs a quarter."""
-_SCORE_ALIGNMENT = 256
 _ROWS_PER_SM = 4
 """DeepGEMM gives an SM two or four rows at a time."""
 
@@ -86,10 +85,6 @@ def place_rows(
 def rows_of(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
     """A short prefill waits for the host, which pays even for a view of the whole."""
     return tensor if rows.stop - rows.start == tensor.shape[0] else tensor[rows]
-
-
-def score_width(keys: int) -> int:
-    return max(1, cdiv(keys, _SCORE_ALIGNMENT)) * _SCORE_ALIGNMENT
 
 
 def _within_key_bytes(keys: Sequence[int]) -> Iterator[slice]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from nsa_plugin.kernels.select.topk import select_topk
-from nsa_plugin.serving.selection.topk import ExactTopk
+from nsa_plugin.serving.selection.paged import score_width
 from nsa_plugin.serving.stock.seam import calls
 from nsa_plugin.serving.v4.batch import V4Batch
 from nsa_plugin.serving.v4.indexer.decode import PAGE_SIZE
-from nsa_plugin.serving.v4.indexer.rows import Piece, plan_rows, rows_of, score_width
+from nsa_plugin.serving.v4.indexer.rows import Piece, plan_rows, rows_of
 from nsa_plugin.serving.v4.stock import INDEXER_MODULE, POOL
+
+if TYPE_CHECKING:
+    from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
 
 _LONG_ROWS = "It is faster than our top-k on long rows."
 STOCK_TOPK = calls(
@@ -49,13 +52,25 @@ class Selection:
     """Selects for the same rows in every layer of one batch, so their views are made only once."""
 
     def __init__(
-        self, topk: ExactTopk, batch: V4Batch, places: torch.Tensor, row_tables: torch.Tensor
+        self,
+        topk: PrefillSelection,
+        batch: V4Batch,
+        places: torch.Tensor,
+        row_tables: torch.Tensor,
     ) -> None:
         """`places` are the rows, on the host. `row_tables` is stock's page table for each row."""
         self._topk, self._is_exact, self._places = topk, batch.route.exact_topk, places
         model = topk.model
         self._rows = rows = plan_rows(batch.new, batch.total, places, model.gpu.sms, model.device)
         self._page_table = row_tables.index_select(0, rows.first_rows)
+        self._paged = None
+        if topk.paged and batch.route.needs_scores:
+            self._paged = topk.paged.plan(
+                batch, places, rows.lengths, rows.request, self._page_table
+            )
+        if self._paged:
+            self._all_rows = self._launch(slice(0, len(places)))
+            return
         self._pieces = [
             (
                 piece,
@@ -91,6 +106,10 @@ class Selection:
     ) -> None:
         """`queries` and `weights` have these rows first, and may have padding after them."""
         pool = self._topk.model.backend.token_to_kv_pool
+        if self._paged:
+            rows, cache = self._all_rows.rows, pool.get_index_k_with_scale_buffer(layer_id)
+            scores = self._paged(rows_of(queries, rows), rows_of(weights, rows), cache)
+            return self._top_k(batch, layer_id, self._all_rows, scores, rows_of(out, rows))
         for piece, key_counts, table, launches in self._pieces:
             if not piece.keys:
                 out[piece.slices[0].start : piece.slices[-1].stop] = -1
