@@ -22,7 +22,7 @@ from integration.wiring.served_v4 import reasons
 from integration.wiring.test_v4_metadata import METADATA, Operators, load
 from nsa_plugin import Mode, VerificationError, counters
 from nsa_plugin.check.arena import expect_equal
-from nsa_plugin.kernels.metadata.v4_metadata import build_window_metadata
+from nsa_plugin.reference import v4_metadata as reference
 from nsa_plugin.serving.v4 import attention, costs
 from nsa_plugin.serving.v4.v41_indexer.decode import KEYS
 from nsa_plugin.verify.dump import load_dump
@@ -187,7 +187,7 @@ def test_a_wrong_page_of_index_keys_is_named_and_dumped(start_graphs, watcher):
     pages[1, 3] += 1
     with pytest.raises(VerificationError, match=r"c2_pages\[row 1, column 3\]") as caught:
         watcher.verifier.after_replay()
-    rebuilt = rebuild_row(load_dump(caught.value.dump_path), build_window_metadata)
+    rebuilt = rebuild_row(load_dump(caught.value.dump_path), reference.build_window_metadata)
     assert torch.equal(rebuilt, right.cpu())
 
 
@@ -197,7 +197,9 @@ def test_a_captured_graph_lets_go_of_what_its_pass_left(start_graphs, request):
     model = start_graphs(Mode.DECODE, sizes=(3,))
     model.backend.forward_metadata.q_pad_buffer = torch.zeros(1)
     queries = weakref.ref(model.backend.forward_metadata.q_pad_buffer)
-    model.backend.init_forward_metadata_out_graph(model.graphs.static_batch(2), in_capture=True)
+    batch = model.graphs.static_batch(2)
+    del model.graphs  # unlike SGLang's runner, this keeps each graph's metadata
+    model.backend.init_forward_metadata_out_graph(batch, in_capture=True)
     assert queries() is None
 
 

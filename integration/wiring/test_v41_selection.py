@@ -209,13 +209,13 @@ def test_the_verifier_finds_wrong_scores_and_a_wrong_slot(fault, layer, start_v4
             result[2, 7] += 1
         calls.append(k)
 
+    model = start_v41()
     score, select_topk, calls = selection.fp4_index_scores, selection.select_topk, []
     if fault == "weights":
         monkeypatch.setattr(selection, "fp4_index_scores", without_a_head)
     else:
         monkeypatch.setattr(selection, "select_topk", with_a_wrong_slot)
     place = "'s sampled scores" if fault == "weights" else r"\[row 2, column 7\]"
-    model = start_v41()
     with pytest.raises(VerificationError, match=f"layer {layer} selection{place}"):
         model.select(model.prefill([3], [8001]))
 
