@@ -15,6 +15,7 @@ NAMES = (
     "invariant",
     "window",
     "indexer",
+    "fp4_scores",
     "topk",
     "metadata",
     "v4_metadata",

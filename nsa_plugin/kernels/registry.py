@@ -78,7 +78,7 @@ _OPS = (
         "fp4_index_scores",
         "select.fp4_scores",
         "fp4_scores",
-        ("_portable_fp4_scores_kernel",),
+        ("fp4_scores_kernel", "_portable_fp4_scores_kernel"),
     ),
     Op("index_queries", "select.indexer", "indexer", ("_index_queries_kernel",)),
     Op("store_index_keys", "select.indexer", "indexer", ("_index_keys_kernel",)),

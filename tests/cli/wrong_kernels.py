@@ -8,7 +8,7 @@ import torch
 from nsa_plugin import Metadata, SparsePagedDecode, compress_attention
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
-from nsa_plugin.reference import attention, metadata, select, v4_metadata, window
+from nsa_plugin.reference import attention, fp4_scores, metadata, select, v4_metadata, window
 
 WRONG = []
 """(op, kernel, a part of the complaint)"""
@@ -359,6 +359,37 @@ def writes_up_to_the_context_limit(out, batch):
 @wrong("clear_rejected_drafts", "states")
 def clears_the_last_accepted_token(states, rings, lengths, accepted, *rest):
     v4_metadata.clear_rejected_drafts(states, rings, lengths, accepted - 1, *rest)
+
+
+def torch_fp4_scores(*args, blocks=None, out=None):
+    scores = fp4_scores.fp4_index_scores(*args, blocks=blocks).float()
+    return scores if out is None else out.copy_(scores)
+
+
+@wrong("fp4_index_scores", "out[")
+def rounds_scores_to_bf16(*args, **named):
+    scores = torch_fp4_scores(*args, **named)
+    return scores.copy_(scores.bfloat16())
+
+
+@wrong("fp4_index_scores", "out[")
+def drops_channels_below_the_range_of_fp8(q, weights, cache, page_size, *args, **named):
+    cache = cache.clone()
+    exponents = cache[:, 64 * page_size : 68 * page_size].unflatten(1, (-1, 4))
+    exponents[exponents.int() < exponents.amax(2, keepdim=True).int() - 14] = 0
+    return torch_fp4_scores(q, weights, cache, page_size, *args, **named)
+
+
+@wrong("fp4_index_scores", "expected -inf")
+def scores_all_of_the_newest_block(q, weights, cache, page_size, table, lengths, **named):
+    whole_blocks = (lengths.long() + 7) // 8 * 8
+    return torch_fp4_scores(q, weights, cache, page_size, table, whole_blocks, **named)
+
+
+@wrong("fp4_index_scores", "the blocks' result")
+def rounds_differently_through_blocks(*args, blocks=None, out=None):
+    scores = torch_fp4_scores(*args, blocks=blocks, out=out)
+    return scores if blocks is None else scores.mul_(1 + 2**-23)
 
 
 if torch.cuda.is_available():

@@ -8,11 +8,12 @@ import torch
 import nsa_plugin
 from nsa_plugin.check.arena import expect_close, expect_equal
 from nsa_plugin.check.cases.compress import random_weights
+from nsa_plugin.check.cases.fp4_scores import Requests
 from nsa_plugin.check.cases.masked import Prefill, Request
 from nsa_plugin.check.cases.select import SELECTIONS
 from nsa_plugin.check.cases.sparse_mla import Gather
 from nsa_plugin.check.cases.window import Batch
-from nsa_plugin.reference import attention, compress, select, window
+from nsa_plugin.reference import attention, compress, fp4_scores, select, window
 
 
 class Call(NamedTuple):
@@ -67,6 +68,12 @@ def _topk(arena):
     )
 
 
+def _fp4_scores(arena):
+    """Each row sees its whole table, so that every score is specified."""
+    inputs = Requests([[2**30] * 2] * 2).inputs(arena)
+    return _with_twin("fp4_index_scores", fp4_scores.fp4_index_scores, *inputs)
+
+
 CALLS = {
     "softmax": _softmax("softmax", "softmax"),
     "log_softmax": _softmax("log_softmax", "log_softmax"),
@@ -77,6 +84,7 @@ CALLS = {
         "gather_kv_pages", select.gather_kv_pages, *SELECTIONS["odd indices"].inputs(arena)
     ),
     "select_topk": _topk,
+    "fp4_index_scores": _fp4_scores,
     "sparse_mla_attention": lambda arena: _with_twin(
         "sparse_mla_attention",
         attention.sparse_mla_attention,

@@ -46,6 +46,7 @@ VARIANTS = {
     ),
     "store_fp8_kv": ("int64 slots",),
     "select_topk": ("slots of named rows", "offsets"),
+    "fp4_index_scores": ("float32 weights", "one block"),
     "read_kv": ("13 tokens, bf16", "13 tokens, FP8", "13 tokens, no RoPE"),
     "pack_queries": ("19 rows for 2 ranks", "no RoPE"),
     "cut_rows": ("3 rows of 64 heads", "a row filled up to 3"),
@@ -79,6 +80,7 @@ def main():
     from nsa_plugin.check.cases import (
         compress,
         exchange,
+        fp4_scores,
         indexer,
         masked,
         metadata,
@@ -94,7 +96,7 @@ def main():
     from nsa_plugin.kernels.registry import OPS
 
     modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
-    for module in (*modules, parts, window, v4_metadata):
+    for module in (*modules, fp4_scores, parts, window, v4_metadata):
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right

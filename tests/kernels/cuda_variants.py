@@ -1,7 +1,7 @@
 """Every variant of the CUDA kernels that a launcher may compile."""
 
 from nsa_plugin.kernels.attention import masked, sparse_mla, v4_prefill, window
-from nsa_plugin.kernels.select import topk
+from nsa_plugin.kernels.select import fp4_scores, topk
 
 
 def cuda_variants():
@@ -12,4 +12,6 @@ def cuda_variants():
     builds += [(window.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
     builds += [(v4_prefill.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
     builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]
+    for plan in (fp4_scores.SINGLE_ROWS, fp4_scores.GROUPED_ROWS):
+        builds += [(fp4_scores.SOURCE, {**plan.variant(), "ADDS": adds}) for adds in (0, 1)]
     return builds

@@ -11,6 +11,7 @@ from nsa_plugin.kernels.registry import OPS
 WRITTEN = {
     "sparse_mla_attention": ("out",),
     "masked_attention": ("out",),
+    "fp4_index_scores": ("out",),
     "merge_parts": ("out",),
     "store_fp8_kv": ("kv_cache",),
     "store_index_keys": ("cache",),

@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from nsa_plugin.kernels.layouts import INDEX_FP8, LATENT_BF16, LATENT_FP8, LATENT_NOPE, V4_FP8
+from nsa_plugin.kernels.layouts import (
+    INDEX_FP4,
+    INDEX_FP8,
+    LATENT_BF16,
+    LATENT_FP8,
+    LATENT_NOPE,
+    V4_FP8,
+)
 from nsa_plugin.reference.attention import as_fp8_rows
 
 
@@ -15,6 +22,7 @@ from nsa_plugin.reference.attention import as_fp8_rows
         (LATENT_NOPE, 512, 0, 1024, 1024),
         (V4_FP8, 512, 7, 576, 584),
         (INDEX_FP8, 128, 1, 128, 132),
+        (INDEX_FP4, 128, 4, 64, 68),
     ],
 )
 def test_a_token_has_the_size_that_sglang_allocates(

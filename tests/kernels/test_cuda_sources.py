@@ -11,11 +11,12 @@ import torch
 from nsa_plugin.kernels import layouts
 from nsa_plugin.kernels.attention import masked, sparse_mla
 from nsa_plugin.kernels.common import arguments, cuda
-from nsa_plugin.kernels.select import topk
+from nsa_plugin.kernels.select import fp4_scores, topk
 
 SPARSE = (sparse_mla.SOURCE, {"FP8": 1, "HEADS": 16})
 MASKED = (masked.SOURCE, {"KEY_WIDTH": 192, "VALUE_WIDTH": 128, "KEYS": 128})
 TOPK = (topk.SOURCE, {"THREADS": 256})
+FP4 = (fp4_scores.SOURCE, {**fp4_scores.GROUPED_ROWS.variant(), "ADDS": 0})
 TOY = "struct Arguments { const int* data; long long stride; int rows, width; float scale; };"
 TOY_FIELDS = {
     "data": arguments.POINTER,
@@ -75,6 +76,10 @@ def test_a_misspelled_field_is_refused():
         (MASKED, {"LAUNCH_SHARED_BYTES": 208 * 1024}, "the launch allocates the stages"),
         (TOPK, {"THREADS": 384}, "an equal share of the bins"),
         (TOPK, {"MAX_K": 8193}, "a block may pick a whole result"),
+        (FP4, layouts.INDEX_FP8.macros(), "takes 16 bytes of codes, and their scale"),
+        (FP4, {"ROWS": 6}, "in fours and pairs"),
+        (FP4, {"BLOCKS_PER_SM": 2}, "must fit in its shared memory"),
+        (FP4, {"LAUNCH_SHARED_BYTES": 128 * 1024}, "the launch allocates the shared memory"),
     ],
 )
 def test_a_shape_that_a_kernel_cannot_serve_does_not_compile(build, change, message):
@@ -147,4 +152,26 @@ def test_every_field_of_the_topk_gets_its_own_value(monkeypatch):
         **addresses(out=out, **tensors),
         **{"scores_row_stride": 60, "table_row_stride": 6, "out_row_stride": 9},
         **{"width": 50, "k": 7, "tables": 4, "pages": 5, "page_size": 16, "blocks": 2},
+    }
+
+
+def test_every_field_of_the_fp4_scores_gets_its_own_value(monkeypatch):
+    """Of 37 heads, the last launch takes five."""
+    monkeypatch.setattr(fp4_scores, "load", Mock(return_value=(kernel := Mock())))
+    monkeypatch.setattr(cuda, "sms", lambda device: 132)
+    q, weights = strided((6, 37, 128), (6000, 136, 1)), strided((6, 37), (40, 1), torch.float32)
+    tensors = {
+        "cache": strided((7, 1088), (1104, 1), torch.uint8),
+        "page_table": strided((2, 9), (10, 1), torch.int32),
+        "lengths": torch.zeros(6, dtype=torch.int32),
+        "blocks": strided((6, 4), (11, 1), torch.int32),
+    }
+    out = strided((6, 32), (33, 1), torch.float32)
+    fp4_scores.run_plan(fp4_scores.SINGLE_ROWS, fp4_scores.Scoring(q, weights, **tensors), 16, out)
+    assert launched_fields(kernel) == {
+        **addresses(q=q[:, 32:], weights=weights[:, 32:], out=out, **tensors),
+        **{"q_row_stride": 6000, "q_head_stride": 136, "weights_row_stride": 40},
+        **{"page_stride": 1104, "table_row_stride": 10, "blocks_row_stride": 11},
+        **{"out_row_stride": 33, "requests": 2, "request_rows": 3, "heads": 5, "cache_pages": 7},
+        **{"page_size": 16, "table_keys": 144, "row_blocks": 4, "float32_weights": 1},
     }

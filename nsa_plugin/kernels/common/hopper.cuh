@@ -4,6 +4,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -26,6 +27,18 @@ DEVICE float power_of_two(int exponent) { return __int_as_float((exponent + 127)
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// max(x, 0), which keeps NaN.
+DEVICE float positive_part(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
+
+// Each bit comes from `set` where the mask has it, and otherwise from `clear`.
+DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(set) : "r"(clear), "r"(mask));
+  return set;
 }
 
 DEVICE u32 pack_bf16(float low, float high) {
@@ -140,6 +153,18 @@ DEVICE void copy_eight_bytes(u32 to, const void* from, Barrier& landed) {
 }
 
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Such copies can also be awaited in the batches in which their thread committed them.
+DEVICE void copy_sixteen_bytes(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to), "l"(from) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_RUNNING>
+DEVICE void await_committed_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(STILL_RUNNING) : "memory");
+}
 
 // The tensor memory accelerator (TMA). A `TileMap` is the driver's CUtensorMap.
 

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
 import torch
 
+from nsa_plugin.arithmetic import cdiv
+from nsa_plugin.kernels.common import arguments, cuda
 from nsa_plugin.kernels.common.checks import (
     BF16,
     INT32,
@@ -17,7 +24,68 @@ from nsa_plugin.kernels.layouts import INDEX_FP4
 from nsa_plugin.kernels.select import fp4_portable
 from nsa_plugin.kernels.select.fp4_portable import BLOCK_KEYS, Scoring
 
-MAX_HEADS, MAX_PAGE_SIZE, MAX_WIDTH = 256, 2**16, 2**30
+MAX_ROWS, MAX_HEADS, MAX_PAGE_SIZE, MAX_WIDTH = 2**24, 256, 2**16, 2**30
+_HEADS = 32
+"""A launch takes so many heads. Further launches add those of any others."""
+_TILE_KEYS = 64
+
+
+class Plan(NamedTuple):
+    """A plan changes the time, never the result."""
+
+    rows: int
+    """At most so many rows of a request share the reading and widening of its keys."""
+    warpgroups: int
+    blocks_per_sm: int
+    stages: int
+    piece_blocks: int
+    """A thread block looks up the pages of so many blocks of keys at once."""
+
+    def variant(self) -> dict[str, int]:
+        return {name.upper(): value for name, value in self._asdict().items()}
+
+    def shared_bytes(self) -> int:
+        queries = self.rows * _HEADS * (2 * INDEX_FP4.channels + 4)
+        keys = self.warpgroups * self.stages * _TILE_KEYS * INDEX_FP4.token_bytes
+        return queries + keys + 8 * self.piece_blocks + 32 * self.warpgroups + 32
+
+
+SINGLE_ROWS = Plan(rows=1, warpgroups=2, blocks_per_sm=3, stages=4, piece_blocks=2048)
+GROUPED_ROWS = Plan(rows=16, warpgroups=3, blocks_per_sm=1, stages=3, piece_blocks=3072)
+
+_Arguments = arguments.structure(
+    q=arguments.POINTER,
+    weights=arguments.POINTER,
+    cache=arguments.POINTER,
+    page_table=arguments.POINTER,
+    lengths=arguments.POINTER,
+    blocks=arguments.POINTER,
+    out=arguments.POINTER,
+    q_row_stride=arguments.INT64,
+    q_head_stride=arguments.INT64,
+    weights_row_stride=arguments.INT64,
+    page_stride=arguments.INT64,
+    table_row_stride=arguments.INT64,
+    blocks_row_stride=arguments.INT64,
+    out_row_stride=arguments.INT64,
+    requests=arguments.INT32,
+    request_rows=arguments.INT32,
+    heads=arguments.INT32,
+    cache_pages=arguments.INT32,
+    page_size=arguments.INT32,
+    table_keys=arguments.INT32,
+    row_blocks=arguments.INT32,
+    float32_weights=arguments.INT32,
+)
+
+
+def _macros(variant: Mapping[str, int]) -> dict[str, int]:
+    plan = Plan(*(variant[name.upper()] for name in Plan._fields))
+    sizes = {"HEADS": _HEADS, "BLOCK_KEYS": BLOCK_KEYS, "LAUNCH_SHARED_BYTES": plan.shared_bytes()}
+    return INDEX_FP4.macros() | sizes
+
+
+SOURCE = cuda.Source(Path(__file__).with_suffix(".cu"), _Arguments, _macros)
 
 
 def _columns(page_size: int, page_table: torch.Tensor, blocks: torch.Tensor | None) -> int:
@@ -62,6 +130,7 @@ def fp4_index_scores(
     """
     check_tensor("q", q, (None, None, INDEX_FP4.channels), BF16, strided=True)
     (rows, heads, _), device = q.shape, q.device
+    check_int("the rows of q", rows, 0, MAX_ROWS)
     check_int("the heads of q", heads, 1, MAX_HEADS)
     check_aligned("q", q, 16)
     check_tensor("weights", weights, (rows, heads), (*BF16, torch.float32), device, strided=True)
@@ -83,7 +152,12 @@ def fp4_index_scores(
         check_tensor("out", out, shape, (torch.float32,), device, strided=True)
         claim_output("out", out, **inputs._asdict())
 
-    if out.numel():
+    if not out.numel():
+        return out
+    if cuda.is_hopper(device):
+        plan = GROUPED_ROWS if blocks is None and rows > requests else SINGLE_ROWS
+        run_plan(plan, inputs, page_size, out)
+    else:
         fp4_portable.score(inputs, page_size, out)
     return out
 
@@ -99,3 +173,45 @@ def _check_cache(cache: torch.Tensor, page_size: int, device: torch.device) -> N
             f"cache must have {needed} bytes for a page of {page_size} keys, got {cache.shape[1]}"
         )
     check_aligned("cache", cache, 16)
+
+
+@functools.cache
+def load(plan: Plan, adds: bool, device: torch.device) -> cuda.CudaKernel:
+    cubin = cuda.compile_for_hopper(SOURCE, **plan.variant(), ADDS=adds)
+    return cuda.CudaKernel(cubin, "fp4_scores_kernel", device)
+
+
+def run_plan(plan: Plan, inputs: Scoring, page_size: int, out: torch.Tensor) -> None:
+    """Launch the Hopper kernel, on arguments that have been checked."""
+    q, weights, cache, table, lengths, blocks = inputs
+    (rows, heads, _), (requests, pages) = q.shape, table.shape
+    tiles = requests * cdiv(rows // requests, plan.rows) * cdiv(out.shape[1], _TILE_KEYS)
+    grid = (min(tiles, plan.blocks_per_sm * cuda.sms(out.device)), 1, 1)
+    for first in range(0, heads, _HEADS):
+        packed = _Arguments(
+            q=q.data_ptr() + first * q.stride(1) * q.itemsize,
+            weights=weights.data_ptr() + first * weights.itemsize,
+            cache=cache.data_ptr(),
+            page_table=table.data_ptr(),
+            lengths=lengths.data_ptr(),
+            blocks=None if blocks is None else blocks.data_ptr(),
+            out=out.data_ptr(),
+            q_row_stride=q.stride(0),
+            q_head_stride=q.stride(1),
+            weights_row_stride=weights.stride(0),
+            page_stride=cache.stride(0),
+            table_row_stride=table.stride(0),
+            blocks_row_stride=0 if blocks is None else blocks.stride(0),
+            out_row_stride=out.stride(0),
+            requests=requests,
+            request_rows=rows // requests,
+            heads=min(_HEADS, heads - first),
+            cache_pages=len(cache),
+            page_size=page_size,
+            table_keys=pages * page_size,
+            row_blocks=0 if blocks is None else blocks.shape[1],
+            float32_weights=weights.dtype == torch.float32,
+        )
+        load(plan, first > 0, out.device).launch(
+            grid, 128 * plan.warpgroups, [packed], shared_bytes=plan.shared_bytes()
+        )
