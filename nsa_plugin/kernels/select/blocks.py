@@ -19,8 +19,8 @@ from nsa_plugin.kernels.common.launch import (
     pdl_options,
     programs_per_row,
 )
+from nsa_plugin.kernels.select.fp4_portable import BLOCK_KEYS
 
-BLOCK_KEYS = 8
 MAX_WIDTH = 2**30
 _KEYS = tl.constexpr(BLOCK_KEYS)
 _TILE = tl.constexpr(4096 if INTERPRETED else 512)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from nsa_plugin.arithmetic import cdiv
-from nsa_plugin.kernels.select.blocks import BLOCK_KEYS
+from nsa_plugin.kernels.select.fp4_portable import BLOCK_KEYS
 from nsa_plugin.serving.v4.indexer.rows import SCORE_BYTES, rows_of
 
 

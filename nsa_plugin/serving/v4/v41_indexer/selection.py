@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 import torch
 
 from nsa_plugin.kernels.layouts import INDEX_FP4
-from nsa_plugin.kernels.select.blocks import BLOCK_KEYS, block_maxima, gather_blocks
+from nsa_plugin.kernels.select.blocks import block_maxima, gather_blocks
+from nsa_plugin.kernels.select.fp4_portable import BLOCK_KEYS
 from nsa_plugin.kernels.select.fp4_scores import fp4_index_scores
 from nsa_plugin.kernels.select.topk import MAX_K, select_topk
 from nsa_plugin.serving.launch import TWO_BATCH_OVERLAP, Conflict, Launch
@@ -144,13 +145,14 @@ class Fp4Selection(ExactTopk[V41Model]):
         else:
             self._best_keys(keys, scores, piece.lengths, piece.requests, out)
 
+        in_batch, first = keys.in_batch, piece.rows.start  # a graph's check must not keep `keys`
         self.model.selection_checks.call(
             op,
             batch.place,
             layer_id,
             (cache, self.page_size, keys.page_table),
             (q, weights, piece.lengths, piece.requests, scores, out, *(candidates or ())[:1]),
-            lambda row: keys.in_batch(piece.rows.start + row),
+            lambda row: in_batch(first + row),
         )
 
     def _new_candidates(self, rows: int, blocks: int) -> Candidates:
