@@ -114,15 +114,19 @@ def test_stock_reads_our_keys_and_we_read_stocks(pair, captured):
 def test_glms_fused_route_keeps_to_one_stream_only_in_prefill(
     mode, changes_stream, start_fast, monkeypatch
 ):
+    kernel = mock.Mock(return_value=(None, None))
+
     def as_glms(runner):
         indexer = runner.model.attention.indexer
         indexer.use_dsa_indexer_fusion, indexer.alt_stream = True, mock.Mock()
+        indexer.wk_weights_proj = lambda x: (x.new_zeros(3, 128 + indexer.n_heads), None)
         indexer._fused_k_weights = lambda x: (x, x)
-        indexer._fused_k_prepare_and_store = indexer._fused_q_quant = lambda *_, **__: (None, None)
+        indexer._fused_k_prepare_and_store = indexer._fused_q_quant = kernel
 
     layer = start_fast(fast=["indexer"], edit=as_glms).layer
     for name in ("current_stream", "stream"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(stock, "fused_q_indexer_rope_first_quant", kernel, raising=False)
     x = layer.w_kc.new_zeros(3, 128)
     batch = SimpleNamespace(forward_mode=mode, out_cache_loc=None)
     layer.indexer._fused_q_prepare_and_store(x, x, torch.arange(3), batch, 0, None)
