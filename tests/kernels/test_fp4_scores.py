@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nsa_plugin import fp4_index_scores
-from nsa_plugin.check.arena import expect_close
+from nsa_plugin.check.arena import expect_close, expect_within
 from nsa_plugin.check.cases.fp4_scores import Requests
 from nsa_plugin.reference import fp4_scores as reference
 
@@ -84,6 +84,24 @@ def test_a_graph_follows_the_lengths_of_each_replay(request_rows, arena, capture
         graph.replay()
         expect_scores(out, arguments)
         assert out[:, longest + 64 :].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("request_rows", "with_blocks"), [(1, False), (6, False), (2, True)])
+def test_rows_too_long_for_each_thread_block_to_list_at_once(request_rows, with_blocks, arena):
+    """The table of 16M keys repeats a few pages, so the reference need score only those."""
+    arguments = arguments_of(Requests([[640] * request_rows]), arena)
+    few = reference.fp4_index_scores(**arguments)[:, :640].unflatten(1, (10, 64))
+    order = torch.randint(10, (2**18,), generator=arena.random).cuda()
+    arguments["page_table"] = arguments["page_table"][:, order]
+    arguments["lengths"] = torch.full_like(arguments["lengths"], 2**24)
+    expected = few[:, order].flatten(1)
+    if with_blocks:
+        blocks = arena.permutation(2**21).cuda()
+        arguments["blocks"] = blocks.repeat(request_rows, 1)
+        expected = expected.unflatten(1, (-1, 8))[:, blocks].flatten(1)
+    scores = fp4_index_scores(**arguments)
+    expect_within("the scores", scores, expected, 1e-5 * float(few.abs().max()))
 
 
 @pytest.mark.gpu

@@ -155,8 +155,10 @@ DEVICE void copy_eight_bytes(u32 to, const void* from, Barrier& landed) {
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Such copies can also be awaited in the batches in which their thread committed them.
-DEVICE void copy_sixteen_bytes(u32 to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to), "l"(from) : "memory");
+DEVICE void copy_sixteen_bytes_if(bool is_wanted, u32 to, const void* from) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"
+               "@wanted cp.async.cg.shared.global [%0], [%1], 16; }"
+               :: "r"(to), "l"(from), "r"((int)is_wanted) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -16,7 +16,7 @@
 
 constexpr int THREADS = 128 * WARPGROUPS, WARPS = THREADS / 32;
 constexpr int TILE_BLOCKS = 8, TILE_KEYS = TILE_BLOCKS * BLOCK_KEYS;
-constexpr bool EARLY = WARPGROUPS * BLOCKS_PER_SM < 4;
+constexpr int ROUND_BLOCKS = WARPGROUPS * TILE_BLOCKS;  // a tile for each warpgroup
 constexpr int ALL_BLOCKS = 1 << 30;
 constexpr int BOX_ROW_BYTES = 128, BOX_BYTES = ROWS * HEADS * BOX_ROW_BYTES;
 
@@ -26,7 +26,8 @@ static_assert(SCALES_END_PAGE, "a block's codes are one run of bytes, and its sc
 static_assert(BLOCK_KEYS == 8, "a thread has one key in each of its warp's two blocks");
 static_assert(HEADS == 4 * 8, "a score is four sums of 8 heads");
 static_assert(ROWS == 1 || ROWS % 4 == 0, "rows are multiplied singly, or in fours and pairs");
-static_assert(PIECE_BLOCKS % TILE_BLOCKS == 0 && PIECE_BLOCKS <= 4096, "a place has 12 bits");
+static_assert(PIECE_BLOCKS % TILE_BLOCKS == 0 && PIECE_BLOCKS * BLOCK_KEYS <= 1 << 16,
+              "a piece has whole tiles, and a column in it has 16 bits");
 
 struct Arguments {
   const u16* q;
@@ -34,7 +35,7 @@ struct Arguments {
   const u8* cache;
   const int* page_table;
   const int* lengths;
-  const int* blocks;  // or null
+  const int* blocks;  // or null, as it always is unless ROWS is 1
   float* out;
   i64 q_row_stride, q_head_stride, weights_row_stride, page_stride;
   i64 table_row_stride, blocks_row_stride, out_row_stride;
@@ -43,10 +44,11 @@ struct Arguments {
 };
 
 // A block of keys that is to be scored.
-struct alignas(8) Listed {
-  int page;
-  u16 first_slot;
-  u16 place_and_seen;  // 16 * its place in the piece, plus how many of its keys are seen
+struct alignas(16) Listed {
+  const u8* codes;
+  u32 to_scales;  // the bytes from its codes to its scales
+  u16 column;  // of its first key, in the piece
+  u16 seen_keys;
 };
 
 // A warp's two blocks of a tile.
@@ -64,7 +66,7 @@ struct Shared {
   u8 queries[2][BOX_BYTES];
   float4 weights[ROWS * HEADS / 4];
   Stage stages[WARPS][STAGES];
-  Listed list[PIECE_BLOCKS];
+  Listed list[PIECE_BLOCKS + STAGES * ROUND_BLOCKS];  // those past the end are read, not used
   i64 warp_costs[WARPS];
   Position begin, end;  // this thread block's stretch
   u32 ever_listed;
@@ -75,6 +77,13 @@ static_assert(BLOCKS_PER_SM * (LAUNCH_SHARED_BYTES + 1024) <= SHARED_BYTES_LIMIT
 
 // For a value that all lanes share. The compiler then keeps it in a uniform register.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// Keeps the compiler from taking an address apart, and adding it up again at each use.
+DEVICE float* whole(float* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
 
 DEVICE int ceil_div(u32 count, u32 size) { return (count + size - 1) / size; }
 
@@ -94,17 +103,25 @@ struct Group {
     UNROLL for (int row = 0; row < ROWS; ++row)
       length = max(length, a.lengths[first_row + min(row, rows - 1)]);
     length = min(length, a.table_keys);
-    blocks = a.blocks ? a.row_blocks : ceil_div(length, BLOCK_KEYS);
+    blocks = ROWS == 1 && a.blocks ? a.row_blocks : ceil_div(length, BLOCK_KEYS);
   }
 
-  DEVICE int tiles() const { return ceil_div(blocks, TILE_BLOCKS); }
+  // Costs are in units of one row's products with one tile. Reading a tile takes as long as two.
+  // Of chosen blocks, no more can be seen than the row has, and those usually come first.
+  static constexpr int START_COST = 16, FILLED_TILES_PER_COST = 8;
+  DEVICE int tile_cost() const { return rows + rows % 2; }
+  DEVICE int seen_tiles() const { return ceil_div(min(blocks * BLOCK_KEYS, length), TILE_KEYS); }
 
-  // In units of one row's products with one tile. Reading a tile takes as long as two of those,
-  // and a tile that is not seen is only filled.
   DEVICE int cost() const {
-    constexpr int START = 16;
-    int seen = min(tiles(), ceil_div(length, TILE_KEYS));
-    return START + rows + seen * (rows + rows % 2) + (tiles() - seen) / 8;
+    int filled_tiles = ceil_div(blocks, TILE_BLOCKS) - seen_tiles();
+    return START_COST + rows + seen_tiles() * tile_cost() + filled_tiles / FILLED_TILES_PER_COST;
+  }
+
+  // Return how many tiles are done when so much of the cost has been spent.
+  DEVICE int tiles_after(int spent) const {
+    int on_tiles = max(spent - START_COST - rows, 0);
+    int on_fills = on_tiles - seen_tiles() * tile_cost();
+    return on_fills < 0 ? on_tiles / tile_cost() : seen_tiles() + on_fills * FILLED_TILES_PER_COST;
   }
 };
 
@@ -112,7 +129,7 @@ struct Group {
 DEVICE Position position_after(const Arguments& a, int index, i64 spent) {
   ROLLED for (;; ++index) {
     Group group(a, index);
-    if (spent < group.cost()) return {index, int(spent * group.tiles() / group.cost()) * TILE_BLOCKS};
+    if (spent < group.cost()) return {index, group.tiles_after(spent) * TILE_BLOCKS};
     spent -= group.cost();
   }
 }
@@ -139,7 +156,8 @@ DEVICE void find_stretch(const Arguments& a, Shared& s) {
   }
 
   ROLLED for (int is_end = 0; is_end < 2; ++is_end) {
-    i64 spent = total * (blockIdx.x + is_end) / gridDim.x - (through - own);
+    u32 fraction = (blockIdx.x + is_end << 20) / gridDim.x;  // a 64-bit division would be slow
+    i64 spent = (total * fraction >> 20) - (through - own);
     if (0 <= spent && spent < own) (is_end ? s.end : s.begin) = position_after(a, first, spent);
   }
   __syncthreads();
@@ -179,9 +197,11 @@ DEVICE void list_blocks(const Arguments& a, Shared& s, const Group& group, int f
   UNROLL for (int i = 0; i < EACH; ++i) {
     int place = i * THREADS + threadIdx.x;
     if (page[i] < a.cache_pages) {
-      int seen = min(BLOCK_KEYS, group.length - (int)block[i] * BLOCK_KEYS);
-      s.list[atomicAdd(&s.ever_listed, 1) - listed_before] =  // the compiler makes it one a warp
-          {(int)page[i], u16(block[i] % page_blocks * BLOCK_KEYS), u16(16 * place + seen)};
+      u32 slot = block[i] % page_blocks * BLOCK_KEYS;
+      s.list[atomicAdd(&s.ever_listed, 1) - listed_before] = {  // the compiler makes it one a warp
+          a.cache + page[i] * (u64)a.page_stride + slot * NOPE_BYTES,
+          (a.page_size - slot) * NOPE_BYTES + slot * SCALE_BYTES, u16(place * BLOCK_KEYS),
+          (u16)min(BLOCK_KEYS, group.length - (int)block[i] * BLOCK_KEYS)};
     } else if (place < count) {
       unlisted |= 1 << i;
     }
@@ -217,12 +237,14 @@ DEVICE void load_queries(const Arguments& a, Shared& s, const Group& group) {
     int part = row / 4 * 4, run_heads = part_rows(group.rows - part) * HEADS / 4;
     int in_part = row % 4 * HEADS + head, run = in_part / run_heads, in_run = in_part % run_heads;
     int column = part * HEADS + in_run / 2 * 8 + run * 2 + in_run % 2;
-    if (word == 0) ((float*)&s.weights[part * HEADS / 4 + in_run / 4 * 4 + run])[in_run % 4] = weight;
+    float* four_weights = (float*)&s.weights[part * HEADS / 4 + in_run / 4 * 4 + run];
+    if (word == 0) four_weights[in_run % 4] = weight;
     UNROLL for (int pair = 0; pair < 4; ++pair) {  // channels `pair` and `pair + 4`, as in `widen`
       u32 pairs[4];
       UNROLL for (int t = 0; t < 4; ++t) {
         uint4 c = channels[t];
-        pairs[t] = __byte_perm(pair < 2 ? c.x : c.y, pair < 2 ? c.z : c.w, pair % 2 ? 0x7632 : 0x5410);
+        u32 low = pair < 2 ? c.x : c.y, high = pair < 2 ? c.z : c.w;
+        pairs[t] = __byte_perm(low, high, pair % 2 ? 0x7632 : 0x5410);
       }
       int chunk = (word % 2 * 4 + pair) ^ column % 8;
       *(uint4*)&s.queries[word / 2][column * BOX_ROW_BYTES + 16 * chunk] =
@@ -234,18 +256,16 @@ DEVICE void load_queries(const Arguments& a, Shared& s, const Group& group) {
 
 // The keys
 
-// Start to copy a warp's two blocks, from entry `first` of the list. Half of the warp takes each.
-DEVICE void fetch(const Arguments& a, const Shared& s, int first, int listed, Stage& stage) {
-  u32 half = lane() / 16, chunk = lane() % 16;
-  if (first + half < listed) {
-    Listed block = s.list[first + half];
-    const u8* page = a.cache + (u32)block.page * (u64)a.page_stride;
-    const u8* codes = page + (block.first_slot * NOPE_BYTES + 16 * chunk);
-    u32 scales = a.page_size * NOPE_BYTES + block.first_slot * SCALE_BYTES + 16 * chunk;
-    copy_sixteen_bytes(offset_of(&stage.codes[half][chunk]), codes);
-    copy_sixteen_bytes(offset_of(&stage.codes[half][chunk + 16]), codes + 256);
-    if (chunk < 2) copy_sixteen_bytes(offset_of(&stage.scales[half][16 * chunk]), page + scales);
-  }
+// Start to copy a warp's two blocks, of which the list has `listed`. Half of the warp takes each.
+DEVICE void fetch(const Listed* blocks, int listed, Stage& stage) {
+  int half = lane() / 16, chunk = lane() % 16;
+  Listed block = blocks[half];
+  const u8* codes = block.codes + 16 * chunk;
+  u32 to = offset_of(&stage.codes[half][chunk]);
+  u32 scales_to = offset_of(&stage.scales[half][16 * chunk]);
+  copy_sixteen_bytes_if(half < listed, to, codes);
+  copy_sixteen_bytes_if(half < listed, to + 256, codes + 256);
+  copy_sixteen_bytes_if(half < listed && chunk < 2, scales_to, codes + block.to_scales);
   commit_copies();
 }
 
@@ -293,36 +313,28 @@ DEVICE void widen(const Stage& stage, Keys& keys) {
 
 // The scores
 
-// Where the score of a thread's key in one block goes.
-struct Target {
-  int column;  // in the piece, or negative past the list's end
-  bool is_seen;
-
-  DEVICE void store(float* row, float score) const {
-    if (column < 0) return;
-    if (ADDS) score += row[column];
-    row[column] = is_seen ? score : minus_infinity();
-  }
-};
-
-DEVICE Target target_of(const Shared& s, int entry, int listed) {
-  int place_and_seen = entry < listed ? s.list[entry].place_and_seen : -16, key = lane() / 4;
-  return {(place_and_seen >> 4) * BLOCK_KEYS + key, key < (place_and_seen & 15)};
-}
-
 // A warp's two blocks of a tile.
 struct Tile {
   Keys keys;
-  Target targets[2];
-  Target traded;  // of the two, the one that this thread finishes where threads share a score
-  float* out;  // the score of the piece's first key, in the group's first row
+  const Listed* blocks;
+  int listed;  // how many entries the list has from there on, which may be fewer than two
 };
+
+// `out` is where this thread's key would go in the piece's first block. Only chosen blocks, whose
+// groups are single rows, owe -inf for a key that is not seen.
+DEVICE void store(const Tile& tile, int block, bool is_wanted, float* out, float score) {
+  out += tile.blocks[block].column;
+  if (ROWS == 1 && lane() / 4 >= tile.blocks[block].seen_keys) score = minus_infinity();
+  is_wanted &= block < tile.listed;
+  if (is_wanted && ADDS) atomicAdd(out, score);  // its only writer, but this takes no register
+  if (is_wanted && !ADDS) *out = score;
+}
 
 // Score the part that starts at `first_row`. Whatever its size, a score is (a + b) + (c + d), where
 // each term sums 8 heads in order. So its bits do not depend on the group.
 template <int PART_ROWS>
 DEVICE void score_part(const Arguments& a, const Shared& s, const Tile& tile, int first_row,
-                       int rows) {
+                       int rows, float* out) {
   float products[PART_ROWS * HEADS / 2];
   u64 queries = operand_at(offset_of(s.queries) + first_row * HEADS * BOX_ROW_BYTES);
   begin_products();
@@ -331,73 +343,70 @@ DEVICE void score_part(const Arguments& a, const Shared& s, const Tile& tile, in
     product_transposed(products, tile.keys.steps[step], channels, step > 0);
   }
   commit_products();
-
-  int run = lane() % 4, row = first_row + run * PART_ROWS / 4;
-  float* out = tile.out + row * a.out_row_stride;
-  float4 weights[2 * PART_ROWS];
-  UNROLL for (int four = 0; four < (EARLY ? 2 * PART_ROWS : 2); ++four)
-    weights[four] = s.weights[first_row * HEADS / 4 + 4 * four + run];
   await_products<0>();
   pin(products);
 
+  int run = lane() % 4, row = first_row + run * PART_ROWS / 4;
+  if (ROWS > 1) out = whole(out + (u32)row * (u64)a.out_row_stride);
   float sums[2][PART_ROWS] = {};
   UNROLL for (int four = 0; four < 2 * PART_ROWS; ++four) {
-    if (!EARLY && four >= 2) weights[four] = s.weights[first_row * HEADS / 4 + 4 * four + run];
-    float weight[4] = {weights[four].x, weights[four].y, weights[four].z, weights[four].w};
+    float4 loaded = s.weights[first_row * HEADS / 4 + 4 * four + run];
+    float weights[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
     UNROLL for (int i = 0; i < 8; ++i) {
       float& sum = sums[i / 2 % 2][four / 2];
-      sum = __fmaf_rn(positive_part(products[8 * four + i]), weight[i / 4 * 2 + i % 2], sum);
+      sum = __fmaf_rn(positive_part(products[8 * four + i]), weights[i / 4 * 2 + i % 2], sum);
     }
   }
 
   if constexpr (PART_ROWS == 4) {
     UNROLL for (int block = 0; block < 2; ++block) {
       float(&sum)[4] = sums[block];
-      if (row < rows) tile.targets[block].store(out, (sum[0] + sum[1]) + (sum[2] + sum[3]));
+      store(tile, block, row < rows, out, (sum[0] + sum[1]) + (sum[2] + sum[3]));
     }
   } else {  // neighbouring threads trade sums, and each finishes one block
     if constexpr (PART_ROWS == 2) sums[0][0] += sums[0][1], sums[1][0] += sums[1][1];
     float score = run % 2 ? sums[1][0] : sums[0][0];
     score += __shfl_xor_sync(ALL_LANES, run % 2 ? sums[0][0] : sums[1][0], 1);
     if constexpr (PART_ROWS == 1) score += __shfl_xor_sync(ALL_LANES, score, 2);
-    if (PART_ROWS == 1 ? run < 2 : row < rows) tile.traded.store(out, score);
+    store(tile, run % 2, PART_ROWS == 1 ? run < 2 : row < rows, out, score);
   }
 }
 
 // Score the listed blocks. Each warp copies its own, STAGES - 1 tiles ahead.
 DEVICE void score_piece(const Arguments& a, Shared& s, const Group& group, int first_block,
                         int listed, bool has_queries) {
-  constexpr int STRIDE = WARPGROUPS * TILE_BLOCKS;
   int own_warp = uniform(warp());
   Stage* stages = s.stages[own_warp];
   Tile tile;
-  int first = 2 * own_warp;  // the entry of the list for this warp's first block
-  tile.out = a.out + group.first_row * a.out_row_stride + first_block * BLOCK_KEYS;
-  UNROLL for (int ahead = 0; ahead < STAGES - 1; ++ahead)
-    fetch(a, s, first + ahead * STRIDE, listed, stages[ahead]);
+  tile.blocks = s.list + 2 * own_warp, tile.listed = listed - 2 * own_warp;
+  float* out = whole(a.out + group.first_row * a.out_row_stride + first_block * BLOCK_KEYS +
+                     lane() / 4);
+  auto fetch_ahead = [&](int rounds, Stage& stage) {
+    fetch(tile.blocks + rounds * ROUND_BLOCKS, tile.listed - rounds * ROUND_BLOCKS, stage);
+  };
+  UNROLL for (int rounds = 0; rounds < STAGES - 1; ++rounds) fetch_ahead(rounds, stages[rounds]);
   if (!has_queries) {
     load_queries(a, s, group);
     __syncthreads();
   }
 
   int stage = 0, free_stage = STAGES - 1;
-  ROLLED for (; (first & -TILE_BLOCKS) < listed; first += STRIDE) {
+  int earlier_blocks = own_warp % 4 * 2;  // a warp goes on while its warpgroup has any block
+  ROLLED for (; tile.listed > -earlier_blocks;
+              tile.blocks += ROUND_BLOCKS, tile.listed -= ROUND_BLOCKS) {
     await_committed_copies<STAGES - 2>();
     __syncwarp();
-    fetch(a, s, first + (STAGES - 1) * STRIDE, listed, stages[free_stage]);
-    UNROLL for (int block = 0; block < 2; ++block)
-      tile.targets[block] = target_of(s, first + block, listed);
-    tile.traded = target_of(s, first + lane() % 2, listed);
+    fetch_ahead(STAGES - 1, stages[free_stage]);
     widen(stages[stage], tile.keys);
-    free_stage = stage, stage = stage + 1 < STAGES ? stage + 1 : 0;
+    free_stage = stage, stage = (stage + 1u) % STAGES;
 
     if constexpr (ROWS == 1) {
-      score_part<1>(a, s, tile, 0, 1);
+      score_part<1>(a, s, tile, 0, 1, out);
     } else {
       int row = 0;
       ROLLED for (; part_rows(group.rows - row) == 4; row += 4)
-        score_part<4>(a, s, tile, row, group.rows);
-      if (row < group.rows) score_part<2>(a, s, tile, row, group.rows);
+        score_part<4>(a, s, tile, row, group.rows, out);
+      if (row < group.rows) score_part<2>(a, s, tile, row, group.rows, out);
     }
   }
 }
@@ -405,7 +414,8 @@ DEVICE void score_piece(const Arguments& a, Shared& s, const Group& group, int f
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 fp4_scores_kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) u8 shared[];
-  Shared& s = *(Shared*)shared;
+  // Through `uniform`, the address is worked out once, and not for every tile.
+  Shared& s = *(Shared*)__cvta_shared_to_generic(uniform(offset_of(shared)));
   if (threadIdx.x == 0) s.ever_listed = 0;
   await_previous();
 

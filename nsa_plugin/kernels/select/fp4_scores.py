@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     warpgroups: int
     blocks_per_sm: int
     stages: int
+    """A warpgroup has room for so many tiles of keys."""
     piece_blocks: int
     """A thread block looks up the pages of so many blocks of keys at once."""
 
@@ -47,11 +48,15 @@ class Plan(NamedTuple):
     def shared_bytes(self) -> int:
         queries = self.rows * _HEADS * (2 * INDEX_FP4.channels + 4)
         keys = self.warpgroups * self.stages * _TILE_KEYS * INDEX_FP4.token_bytes
-        return queries + keys + 8 * self.piece_blocks + 32 * self.warpgroups + 32
+        listed = 16 * (self.piece_blocks + 8 * self.warpgroups * self.stages)
+        sharing_out = 32 * self.warpgroups + 32
+        return queries + keys + listed + sharing_out
 
 
-SINGLE_ROWS = Plan(rows=1, warpgroups=2, blocks_per_sm=3, stages=4, piece_blocks=2048)
-GROUPED_ROWS = Plan(rows=16, warpgroups=3, blocks_per_sm=1, stages=3, piece_blocks=3072)
+SINGLE_ROWS = Plan(rows=1, warpgroups=3, blocks_per_sm=2, stages=4, piece_blocks=2304)
+"""This is for decode without drafts, and for `blocks`. Widening the keys sets its pace."""
+GROUPED_ROWS = Plan(rows=16, warpgroups=4, blocks_per_sm=1, stages=3, piece_blocks=2048)
+"""This is for draft rows and prefill. The tensor cores set its pace."""
 
 _Arguments = arguments.structure(
     q=arguments.POINTER,
