@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
-_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_E2M1 = (*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES))
+
+@functools.cache
+def _e2m1(device: torch.device) -> torch.Tensor:
+    """Return the value of each code. It is kept, since copying it would wait for the GPU."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=device)
+    return torch.cat([magnitudes, -magnitudes])
 
 
 def read_fp4_keys(cache: torch.Tensor, page_size: int, slots: torch.Tensor) -> torch.Tensor:
@@ -14,7 +20,7 @@ def read_fp4_keys(cache: torch.Tensor, page_size: int, slots: torch.Tensor) -> t
     packed = cache[:, : 64 * page_size].unflatten(1, (page_size, 64))[place].long()
     exponents = cache[:, 64 * page_size : 68 * page_size].unflatten(1, (page_size, 4))[place]
     codes = torch.stack([packed % 16, packed // 16], -1).flatten(1)
-    values = torch.tensor(_E2M1, dtype=torch.float64, device=cache.device)[codes]
+    values = _e2m1(cache.device)[codes]
     scales = torch.exp2(exponents.double() - 127).masked_fill(exponents == 255, torch.nan)
     return values * scales.repeat_interleave(32, 1)
 
