@@ -94,6 +94,38 @@ def window(results):
     return markdown(table, ["µs", "16 heads", "8 heads"])
 
 
+def _pace(microseconds, pairs):
+    return f"{microseconds * 1000 / pairs:.4f}"
+
+
+def fp4_decode(results):
+    measured, table = results["fp4_scores"], []
+    for kind, note in (("decode", ""), ("candidates", ", candidates")):
+        for row in measured[kind]:
+            requests, rows, keys = row["requests"], row["request_rows"], row["keys"]
+            stock = [row[name] for name in ("stock_us", "grouped_us") if name in row]
+            ours, scored = row["plugin_us"], min(keys, 2048 * 8) if note else keys
+            times = [f"{time:,.1f}" for time in stock] + [""] * (2 - len(stock))
+            load = [f"{requests}{TIMES}{_length(keys)}{note}", str(rows)]
+            pace = _pace(ours, requests * rows * scored)
+            table.append([*load, *times, f"{ours:,.1f}", ratio(min(stock), ours), pace])
+    times = ["Stock, µs", "Grouped, µs", "Ours, µs"]
+    return markdown(table, ["Requests and keys", "Rows each", *times, "Gain", "Our ns a score"])
+
+
+def fp4_prefill(results):
+    table = [
+        [
+            f"{row['rows']:,} rows of {_length(row['keys'])}",
+            _cell(row["deep_gemm_us"], row["plugin_us"], style=",.0f"),
+            _pace(row["plugin_us"], row["pairs"]),
+            f"{row['candidates_us']:,.0f}",
+        ]
+        for row in results["fp4_scores"]["prefill"]
+    ]
+    return markdown(table, ["Prefill", "All keys, µs", "Our ns a score", "Our candidates, µs"])
+
+
 def others(results):
     topk, indexer, gather = (results[name] for name in ("topk", "indexer", "gather"))
     compress, softmax = results["compress"]["shapes"], results["softmax"]

@@ -68,6 +68,8 @@ def blocks():
         "prefill": kernel_tables.prefill(kernels),
         "invariant": kernel_tables.invariant(kernels),
         "window": kernel_tables.window(kernels),
+        "fp4_decode": kernel_tables.fp4_decode(kernels),
+        "fp4_prefill": kernel_tables.fp4_prefill(kernels),
         "others": kernel_tables.others(kernels),
     }
 
