@@ -71,10 +71,7 @@ class V4Graphs(DefaultGraphs[V4Model]):
 
     @classmethod
     def cost(cls, launch: Launch) -> GraphCost:
-        """On one rank of V4-Flash, four graphs of up to 8,192 tokens took 3.05 GiB.
-
-        Each but the largest took 22 MiB. Other models are scaled from that by width and depth.
-        """
+        """This is fitted to V4-Flash. docs/usage.md compares it with what graphs took."""
         config = launch.model_config.hf_text_config
         return GraphCost(100 * config.hidden_size, 2**19 * config.num_hidden_layers, 0)
 
@@ -96,9 +93,6 @@ class V41Graphs(V4Graphs):
 
     @classmethod
     def cost(cls, launch: Launch) -> GraphCost:
-        """With FP8 experts, 12 graphs of up to 8,192 tokens took one rank 5.5 GiB.
-
-        This adds what FP4 experts added for V4-Flash.
-        """
+        """It errs high, by about a fifth: see docs/usage.md."""
         config = launch.model_config.hf_text_config
         return GraphCost(116 * config.hidden_size, 2**19 * config.num_hidden_layers, 2**16)
