@@ -9,7 +9,7 @@ from nsa_plugin.serving.dsa.costs import (
 )
 from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.ranks.costs import Ranks
-from nsa_plugin.serving.selection.paged import group_size
+from nsa_plugin.serving.selection.costs import group_size
 
 V32, GLM = Heads(16, 192, 128, "bf16"), Heads(8, 256, 256, "FP8")
 GATHERED, MASKED, SPLIT = Attention.GATHERED, Attention.MASKED, Attention.SPLIT

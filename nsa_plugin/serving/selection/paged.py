@@ -8,7 +8,6 @@ gathered first. Both give the same bits.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import ClassVar
 
@@ -18,37 +17,17 @@ from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.layouts import INDEX_FP8
 from nsa_plugin.serving.batch import Batch
 from nsa_plugin.serving.feature import Feature, M
-from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.launch import TWO_BATCH_OVERLAP
+from nsa_plugin.serving.selection.costs import MAX_GROUPS, SCORED_HEADS, group_size
 
-MAX_GROUPS = 128
-"""A group is the one or two rows that are scored together. More than these fill the GPU anyway."""
-MAX_SCORE_BYTES = 2**28
 _SCHEDULE_STEP = 32
 """DeepGEMM may compile its scheduler anew for every so many groups."""
 _PAGE_SIZE, _SCORE_ALIGNMENT = 64, 256
-_WHOLE_ROW_KEY_NS = 4.0
-"""What the prefill scorer takes for each key of its longest row, while it has SMs to spare."""
-_SCORE_NS = {(32, 1): 0.0148, (32, 2): 0.0097, (64, 1): 0.0185, (64, 2): 0.0148}
-"""What the decode scorer takes for one score on an H200, by heads and by the rows in a group."""
 
 
 def score_width(keys: int) -> int:
     """Return the columns that either scorer writes for rows of up to so many keys."""
     return max(1, cdiv(keys, _SCORE_ALIGNMENT)) * _SCORE_ALIGNMENT
-
-
-def group_size(requests: Sequence[int], keys: Sequence[int], heads: int, gpu: Gpu) -> int:
-    """Return how many rows the decode scorer should take together, or 0 if it would be slower.
-
-    `requests` has each row's request, and `keys` each request's keys.
-    """
-    size = 2 if requests[::2] == requests[1::2] else 1
-    seen = [keys[request] for request in requests]
-    longest = max(seen, default=0)
-    fits = len(seen) <= size * MAX_GROUPS and 4 * len(seen) * longest <= MAX_SCORE_BYTES
-    shared_ns = sum(seen) * _SCORE_NS[heads, size] * Gpu().sms / gpu.sms
-    return size if fits and shared_ns < longest * _WHOLE_ROW_KEY_NS else 0
 
 
 class PagedScores:
@@ -103,7 +82,7 @@ class PagedScoring(Feature[M]):
         raise NotImplementedError
 
     def obstacle(self) -> str | None:
-        return None if (self.heads, 1) in _SCORE_NS else f"an indexer of {self.heads} heads"
+        return None if self.heads in SCORED_HEADS else f"an indexer of {self.heads} heads"
 
     def warm_up(self) -> None:
         cache = torch.zeros(
