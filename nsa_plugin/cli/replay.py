@@ -7,6 +7,7 @@ from pathlib import Path
 from nsa_plugin.verify.dump import DumpError, load_dump
 from nsa_plugin.verify.reproduce import reproduce
 
+_MISFITS = (LookupError, ArithmeticError, AttributeError, TypeError, ValueError, RuntimeError)
 _VERDICTS = {
     True: "nsa_plugin's kernel is right on these inputs, in Triton's interpreter. So the buffer "
     "was not refreshed, was overwritten afterwards, or was built by other code.",
@@ -24,7 +25,7 @@ def run(file: Path) -> int:
         return 1
     try:
         result = reproduce(recorded)
-    except (KeyError, IndexError, AttributeError, TypeError, ValueError, RuntimeError) as cause:
+    except _MISFITS as cause:
         raise DumpError(f"{file} is a damaged dump: its tensors do not fit ({cause})") from cause
     if result.error is None:
         print("Not reproduced: the recorded buffer equals the reference computed here.")

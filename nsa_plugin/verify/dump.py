@@ -86,6 +86,10 @@ def load_dump(path: Path) -> VerificationError:
         raise DumpError(f"{path} is truncated, or is not a safetensors file ({cause})") from cause
     except (KeyError, TypeError, json.JSONDecodeError) as cause:
         raise DumpError(f"{path} is a damaged dump: its header is incomplete ({cause})") from cause
+    except RecursionError as cause:
+        raise DumpError(f"{path} is a damaged dump: its header is nested too deeply") from cause
+    if error.evidence.kind is not EvidenceKind.REPORT and not tensors:
+        raise DumpError(f"{path} is a damaged dump: its tensors are missing")
     for name, types in _REPORT_TYPES.items():
         if not isinstance(getattr(error, name), types):
             raise DumpError(f"{path} is a damaged dump: its {name} is {getattr(error, name)!r}")

@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from nsa_plugin.kernels.common.checks import check_int
+from nsa_plugin.kernels.common.checks import INDEX, check_int, check_tensor
 from nsa_plugin.kernels.metadata.build import build_metadata
 from nsa_plugin.kernels.metadata.v4_metadata import build_window_metadata
-from nsa_plugin.metadata import TABLES, Metadata, Mode
+from nsa_plugin.metadata import MAX_LENGTH, TABLES, Metadata, Mode
 from nsa_plugin.reference import metadata as reference
 from nsa_plugin.reference import v4_metadata as v4_reference
 from nsa_plugin.verify import v4_metadata
 from nsa_plugin.verify.metadata import SCHEDULES
 from nsa_plugin.verify.report import (
-    Evidence,
     EvidenceKind,
     Place,
     VerificationError,
@@ -24,6 +23,7 @@ from nsa_plugin.verify.report import (
 )
 
 _MAX_DRAFT_TOKENS, _MAX_ROWS, _MAX_TOKENS = 256, 2**16, 2**25
+_MAX_SCHEDULED_TOKENS = 2**30
 """Far above any server's. They keep a damaged header from costing hours, or all memory."""
 
 
@@ -41,16 +41,35 @@ def reproduce(recorded: VerificationError) -> Reproduction:
         EvidenceKind.DSA_METADATA: _reproduce_dsa_metadata,
         EvidenceKind.V4_METADATA: _reproduce_v4_metadata,
     }
+    _check_against_report(recorded)
     return by_kind[recorded.evidence.kind](recorded)
+
+
+def _check_against_report(recorded: VerificationError) -> None:
+    """The two recorded buffers must be alike, and hold the values that the report names."""
+    expected, actual = (recorded.evidence.tensors[name] for name in ("expected", "actual"))
+    check_tensor("expected", expected, expected.shape, INDEX)
+    check_tensor("actual", actual, expected.shape, INDEX)
+    is_row = recorded.evidence.kind is EvidenceKind.V4_METADATA or recorded.field in TABLES
+    if is_row:
+        check_tensor("expected", expected, [None], INDEX)
+    rows = 1 if is_row else len(expected)
+    check_int("row", recorded.row, 0, 2**31 - 1 if is_row else rows - 1)
+    check_int("column", recorded.column, 0, expected.numel() // rows - 1)
+    for name, buffer in (("expected", expected), ("actual", actual)):
+        held = buffer.view(rows, -1)[0 if is_row else recorded.row, recorded.column].item()
+        if held != getattr(recorded, name):
+            raise ValueError(f"{name} holds {held} where the report has {getattr(recorded, name)}")
 
 
 def _reproduce_dsa_metadata(recorded: VerificationError) -> Reproduction:
     """Schedules keep the library's values that the dump holds."""
     tensors, name = recorded.evidence.tensors, recorded.field
     expected, actual = tensors["expected"], tensors["actual"]
-    _check_sizes(recorded.evidence)
+    _check_sizes(recorded)
     if name not in SCHEDULES:
         expected = _rebuild(recorded, reference.build_metadata)
+        check_tensor("actual", actual, expected.shape, INDEX)
     place = Place(recorded.mode, recorded.batch_size, recorded.draft_step)
     if name in TABLES:
         error = first_difference(place, name, expected[None], actual[None])
@@ -71,14 +90,25 @@ def _reproduce_v4_metadata(recorded: VerificationError) -> Reproduction:
     return Reproduction(error and replace(error, row=recorded.row), is_right)
 
 
-def _check_sizes(evidence: Evidence) -> None:
-    settings, tensors = evidence.settings, evidence.tensors
+def _check_sizes(recorded: VerificationError) -> None:
+    settings, tensors = recorded.evidence.settings, recorded.evidence.tensors
     check_int("draft_tokens", settings["draft_tokens"], 0, _MAX_DRAFT_TOKENS)
     check_int("page_size", settings["page_size"], 1, 2**16)
     check_int("index_topk", settings["index_topk"], 1)
     check_int("length_offset", settings["length_offset"], 0, _MAX_DRAFT_TOKENS)
-    rows = tensors["seq_lens"].numel() * settings["draft_tokens"]
-    check_int("the count of rows", rows, 0, _MAX_ROWS)
+    seq_lens, is_table = tensors["seq_lens"], recorded.field in TABLES
+    check_tensor("seq_lens", seq_lens, [None if is_table else recorded.batch_size], INDEX)
+    width = 1 if Mode(recorded.mode) is Mode.DECODE else settings["draft_tokens"]
+    check_int("the count of rows", len(seq_lens) * width, 0, _MAX_ROWS)
+    if recorded.field == "indexer_schedule":
+        tokens = int(seq_lens.clamp(0, MAX_LENGTH).sum()) * width
+        check_int("the count of scheduled tokens", tokens, 0, _MAX_SCHEDULED_TOKENS)
+    if is_table and len(seq_lens):  # a spare row has no request
+        check_tensor("seq_lens", seq_lens, [1], INDEX)
+        check_tensor("slots", tensors["slots"], [1, None], INDEX)
+        check_int("row", recorded.row, 0, recorded.batch_size * width - 1)
+        entries = width * tensors["slots"].numel()
+        check_int("the count of entries", entries, 0, v4_metadata.MAX_ENTRIES)
 
 
 def _rebuild(recorded: VerificationError, build: Callable[..., None]) -> torch.Tensor:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from nsa_plugin.kernels.common.checks import check_int
+from nsa_plugin.kernels.common.checks import INDEX, check_int, check_tensor
 from nsa_plugin.kernels.metadata.v4_buffers import (
     PAGE_SIZE,
     SELECTIONS,
@@ -29,7 +30,7 @@ from nsa_plugin.verify.report import (
     first_difference,
 )
 
-_MAX_ENTRIES = 2**27
+MAX_ENTRIES = 2**27
 """Far above any server's tables. It keeps a damaged dump from taking all memory."""
 
 
@@ -123,20 +124,37 @@ def rebuild_row(
     tensors, settings = recorded.evidence.tensors, recorded.evidence.settings
     settings = {"index_page_size": 0, **settings}  # which V4's older dumps lack
     layout = WindowLayout(Mode(recorded.mode), *(settings[key] for key in WindowLayout._fields[1:]))
-    check_layout(layout)
-    size = len(tensors["seq_lens"])
-    check_int(
-        "the count of entries",
-        size * layout.width * (layout.pages + layout.index_topk),
-        1,
-        _MAX_ENTRIES,
-    )
-    out = WindowMetadata.allocate(layout, size, "cpu")
+    _check_sizes(recorded, layout)
+    out = WindowMetadata.allocate(layout, recorded.batch_size, "cpu")
     row = out.buffers()[recorded.field][recorded.row : recorded.row + 1]
     if recorded.field in ("page_table", "c128_slots", "c1_pages", "c2_pages"):
         row.copy_(tensors["expected"])  # for the entries that a build does not touch
     build(out, _recorded_batch(layout, tensors, settings["request"]))
     return row.flatten()
+
+
+def _check_sizes(recorded: VerificationError, layout: WindowLayout) -> None:
+    """Refuse a dump whose parts do not fit together, before anything is allocated for it."""
+    check_layout(layout)
+    size, rows = recorded.batch_size, recorded.batch_size * layout.width
+    check_int("the count of rows", rows, 1, MAX_ROWS)
+    shapes = {name: shape for name, (shape, _) in layout.buffers(size).items()}
+    check_int("the count of entries", sum(map(math.prod, shapes.values())), 1, MAX_ENTRIES)
+    field_rows, *row_shape = shapes[recorded.field]
+    check_int("row", recorded.row, 0, field_rows - 1)
+    check_int("request", recorded.evidence.settings["request"], 0, size - 1)
+    recent = WINDOW + layout.width + layout.width * layout.steps
+    lengths = {
+        "seq_lens": size,
+        "req_pool_indices": size,
+        "out_cache_loc": rows * layout.steps,
+        "page_starts": layout.pages,
+        "recent": recent,
+        "recent_in_window": recent,
+        "actual": math.prod(row_shape),
+    }
+    for name, length in lengths.items():
+        check_tensor(name, recorded.evidence.tensors[name], [length], INDEX)
 
 
 def _recorded_batch(
@@ -147,8 +165,8 @@ def _recorded_batch(
     seq_lens, pool_rows = tensors["seq_lens"], tensors["req_pool_indices"]
     positions = _recent_positions(layout, reference.cache_lengths(layout, seq_lens))[request]
     length, highest = int(positions[0]) + 1, int(slots.recent.max())
-    check_int("the request's length", length, 0, _MAX_ENTRIES)
-    check_int("the highest slot", highest, 0, _MAX_ENTRIES)
+    check_int("the request's length", length, 0, MAX_ENTRIES)
+    check_int("the highest slot", highest, 0, MAX_ENTRIES)
 
     own = torch.zeros(max(layout.pages * PAGE_SIZE, length), dtype=torch.int32)
     own[::PAGE_SIZE][: layout.pages] = slots.page_starts
