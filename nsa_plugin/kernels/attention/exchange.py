@@ -11,6 +11,9 @@ from nsa_plugin.kernels.common.checks import BF16, check_int, check_tensor
 from nsa_plugin.kernels.common.launch import launch
 
 _ROWS = 8
+_WIDTHS = frozenset(2**power for power in range(13))
+_MAX_GRID = 2**16 - 1
+"""CUDA's limit on the second and third axis of a grid."""
 
 
 @triton.jit(do_not_specialize=["rows", "block"])
@@ -48,7 +51,7 @@ def pack_queries(q_nope: torch.Tensor, q_rope: torch.Tensor, ranks: int) -> torc
     """Return the queries as [ranks, heads, block, latent + rope], with zeros past the last row.
 
     q_nope: [rows, heads, latent] and q_rope: [rows, heads, rope], in bf16. Rows and heads may be
-        strided, and both widths are powers of two. `rope` may also be 0.
+        strided, and both widths are powers of two, up to 4,096. `rope` may also be 0.
 
     A block has ceil(rows / ranks) rows. Heads come before rows, so that what a rank receives is
     [all heads, block, width] with no further copy.
@@ -56,8 +59,14 @@ def pack_queries(q_nope: torch.Tensor, q_rope: torch.Tensor, ranks: int) -> torc
     check_tensor("q_nope", q_nope, (None, None, None), BF16, strided=True)
     (rows, heads, latent), device = q_nope.shape, q_nope.device
     check_tensor("q_rope", q_rope, (rows, heads, None), BF16, device, strided=True)
-    check_int("ranks", ranks, 1)
+    check_int("ranks", ranks, 1, _MAX_GRID)
+    check_int("the heads of q_nope", heads, 0, _MAX_GRID)
     block, rope = cdiv(rows, ranks), q_rope.shape[2]
+    if latent not in _WIDTHS or (rope and rope not in _WIDTHS):
+        raise ValueError(
+            f"the widths of q_nope and q_rope must be powers of two up to {max(_WIDTHS)}, got "
+            f"{latent} and {rope}"
+        )
     out = q_nope.new_empty(ranks, heads, block, latent + rope)
     if out.numel():
         launch(

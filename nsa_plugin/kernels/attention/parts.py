@@ -175,11 +175,14 @@ def merge_parts(
     values: [at least PARTS * rows, at least heads, 512] bf16, each part's own attention.
     log_sums: its softmax's denominator, as a float32 logarithm to `base`, by the same rows and
         heads. An infinity of either sign marks an empty part, whose values are not read.
+    base: above 1, such as 2 or e.
     """
     check_tensor("out", out, (None, None, layout.LATENT), BF16)
     (rows, heads, _), device = out.shape, out.device
     check_tensor("values", values, (None, None, layout.LATENT), BF16, device)
     check_tensor("log_sums", log_sums, values.shape[:2], (torch.float32,), device)
+    if not isinstance(base, (int, float)) or not 1 < base < math.inf:
+        raise ValueError(f"base must be a finite number above 1, got {base!r}")
     if len(values) < PARTS * rows or values.shape[1] < heads:
         raise ValueError(f"values of {list(values.shape)} lack parts of out, {list(out.shape)}")
     claim_output("out", out, values=values, log_sums=log_sums)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.attention import layout
-from nsa_plugin.kernels.common.checks import INDEX, check_tensor
+from nsa_plugin.kernels.common.checks import BF16, INDEX, check_tensor
 from nsa_plugin.kernels.common.launch import launch
 from nsa_plugin.kernels.common.rounding import narrow, widen_e4m3
 
@@ -56,6 +56,7 @@ def read_kv(kv_cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         has no rotary channels, and then neither has the result.
     slots: [tokens] int32 or int64. One outside the cache gives zeros.
     """
+    check_tensor("kv_cache", kv_cache, (None, None), (*BF16, *layout.FP8))
     device, rotary = kv_cache.device, layout.has_rotary(kv_cache)
     layout.check_cache(kv_cache, device, rotary=rotary)
     check_tensor("slots", slots, (None,), INDEX, device)

@@ -22,6 +22,11 @@ TOKEN_BYTES = {cache.channels: cache.token_bytes for cache in (INDEX_FP8, V4_FP8
 """A compressed token takes so many bytes of the index or attention cache, by head size."""
 
 
+def _check_eps(eps: object) -> None:
+    if not isinstance(eps, (int, float)) or not 0 <= eps <= 1e6:
+        raise ValueError(f"eps must be a number from 0 to 1e6, got {eps!r}")
+
+
 def _check_operands(
     kv_score: torch.Tensor,
     state: torch.Tensor,
@@ -78,6 +83,7 @@ def compress_attention(
     """
     if not isinstance(plan, CompressPlan):
         raise ValueError(f"plan must be a CompressPlan, got {type(plan).__name__}")
+    _check_eps(eps)
     check_int("plan.ring_size", plan.ring_size, window_size(plan.ratio, plan.overlap))
     head = _check_operands(
         kv_score, state, ape, norm_weight, freqs_cis, plan.ratio, (128, 256, 512)
@@ -182,6 +188,7 @@ def compress_into_cache(
         invariant: Sum in a fixed order, so that a row's bits depend on its own tokens alone.
     """
     window_size(ratio, ratio == 4)
+    _check_eps(eps)
     head = _check_operands(kv_score, state, ape, norm_weight, freqs_cis, ratio, tuple(TOKEN_BYTES))
     device, tokens = kv_score.device, kv_score.shape[0]
     check_tensor("groups", groups, [None, 16], (torch.uint8,), device)

@@ -254,6 +254,9 @@ def _arguments(
     )
     check_int("length_offset", length_offset, 0, 2**20)
     check_int("len(topk_limits)", len(topk_limits), 1, 8)
+    for threshold, most in topk_limits:
+        check_int("a threshold of topk_limits", threshold, 0)
+        check_int("a count of topk_limits", most, 0)
 
     workers = 0 if first.indexer_schedule is None else len(first.indexer_schedule) - 1
     first_table_program = 3 + (cdiv(workers + 1, SCHEDULE_ENTRIES.value) if workers else 0)

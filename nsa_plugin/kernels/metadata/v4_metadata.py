@@ -357,6 +357,11 @@ def check_layout(layout: WindowLayout) -> None:
 
 
 def _check_call(out: WindowMetadata, batch: WindowBatch) -> None:
+    if not isinstance(out, WindowMetadata) or not isinstance(batch, WindowBatch):
+        raise ValueError(
+            "out and batch must be a WindowMetadata and a WindowBatch, got "
+            f"{type(out).__name__} and {type(batch).__name__}"
+        )
     check_layout(out.layout)
     check_tensor("req_to_token", batch.req_to_token, [None, None], INT32, strided=True)
     device = batch.req_to_token.device
