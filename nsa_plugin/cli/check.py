@@ -45,7 +45,7 @@ def run(json: bool, op: Sequence[str], candidate: Sequence[str]) -> int:
 def _verdict(report: dict[str, Any]) -> str:
     if not report["passed"]:
         return "FAILED"
-    return "INCOMPLETE" if report["ops_not_run"] else "PASSED"
+    return "INCOMPLETE" if report["not_run"] else "PASSED"
 
 
 def _require_op(name: str) -> None:
@@ -90,6 +90,12 @@ def _describe_machine() -> dict[str, Any]:
 def _own_subjects(names: Sequence[str], report: dict[str, Any]) -> list[Subject]:
     """With no `names`, take every op. One that was named and cannot run is a problem."""
     has_flashinfer = report["gpu"] and report["versions"]["flashinfer-python"]
+    if not names and not report["versions"]["sglang"]:
+        report["not_run"].append(
+            "whether a server can use the plugin, since this Python has no SGLang"
+        )
+    if not report["gpu"]:
+        report["not_run"].append("any kernel on a GPU, since none is visible")
     ops = []
     for name in dict.fromkeys(names or OPS):
         if OPS[name].needs_flashinfer and not has_flashinfer:
@@ -107,7 +113,7 @@ def _own_subjects(names: Sequence[str], report: dict[str, Any]) -> list[Subject]
             )
     if report["gpu"] and report["sglang_sees_plugin"]:
         subjects += [Subject(op.name, "stock", op.stock_kernel()) for op in ops if op.stock]
-    else:
+    elif any(op.stock for op in ops):
         report["not_run"].append("stock's kernels need a GPU and SGLang")
     return subjects
 

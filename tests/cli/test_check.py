@@ -88,6 +88,35 @@ def test_an_op_that_cannot_run_is_no_pass(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("gpu", "sglang", "arguments", "unchecked"),
+    [
+        ("H100", "1.0.1", "", None),
+        ("H100", None, "--op select_topk", None),
+        ("H100", None, "", "this Python has no SGLang"),
+        ("A100", "1.0.1", "--op select_topk", "select_topk's CUDA kernel needs a Hopper GPU"),
+        (None, "1.0.1", "--op softmax", "any kernel on a GPU"),
+    ],
+)
+def test_a_pass_means_that_nothing_was_left_out(
+    gpu, sglang, arguments, unchecked, capsys, monkeypatch
+):
+    """The machine is made up, and every case is taken to be right."""
+    machine = {"versions": {"sglang": sglang, "flashinfer-python": None}, "gpu": gpu}
+    machine |= {"device": "cpu", "sglang_sees_plugin": sglang and True}
+    machine |= {"problems": [], "not_run": [], "ops_not_run": []}
+    for name, value in {
+        "_describe_machine": lambda: machine,
+        "is_hopper": lambda _: gpu == "H100",
+        "_judge": lambda *_: {"failures": []},
+        "OPS": {name: OPS[name] for name in ("select_topk", "softmax")},
+    }.items():
+        monkeypatch.setattr(f"nsa_plugin.cli.check.{name}", value)
+    code, report = check(capsys, *arguments.split())
+    assert (code, report["verdict"]) == (0, "INCOMPLETE" if unchecked else "PASSED")
+    assert [unchecked in text for text in report["not_run"]] == ([True] if unchecked else [])
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--op sofmax", "there is no op 'sofmax'"),
