@@ -22,7 +22,7 @@ def bench(arguments):
 
 def test_real_ranks_are_timed_and_the_fast_path_is_near_stock(tmp_path):
     model = write_tiny_model(tmp_path / "model", heads=32)
-    (tmp_path / "text").write_text(" ".join(str(i * i) for i in range(4000)))
+    (tmp_path / "text").write_text("Squares: " + " ".join(str(i * i) for i in range(4000)))
     loads = f"--prompts {tmp_path}/text --first-token 9000 --rounds 2x3000 --runs 1"
     loads += " --turns 2K+300 --draft-steps 3"
     report = bench(f"--real {model} --tp 2 --preload {loads} -- {TINY}")

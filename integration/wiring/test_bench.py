@@ -87,10 +87,20 @@ def test_sglang_finds_21_indexers_in_a_rank_of_glm_5_3(tmp_path):
 def test_prompts_from_text_go_through_the_models_tokenizer(tmp_path):
     model, text = write_tiny_model(tmp_path / "model", heads=2), "Sparse attention, 模型"
     (tmp_path / "text").write_text(text, encoding="utf-8")
-    tokens = read_tokens(tmp_path / "text", model, 4096)
+    tokens = read_tokens(tmp_path / "text", model, 4096, 100)
     assert AutoTokenizer.from_pretrained(model).decode(tokens) == text
     with pytest.raises(ValueError, match="need the model's directory"):
-        read_tokens(tmp_path / "text", None, 4096)
+        read_tokens(tmp_path / "text", None, 4096, 100)
+    chat = {"messages": [{"role": "user", "content": text}]}
+    (tmp_path / "chat.jsonl").write_text(f"{json.dumps(chat)}\n" * 2)
+    tokens = read_tokens(tmp_path / "chat.jsonl", model, 4096, 100)
+    assert AutoTokenizer.from_pretrained(model).decode(tokens) == f"{text}\n\n" * 2
+
+
+def test_a_config_that_is_nested_too_deeply_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text("[" * 100_000)
+    with pytest.raises(ValueError, match="not a model config"):
+        load_config(str(tmp_path))
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 576), (torch.float8_e4m3fn, 656)])

@@ -4,11 +4,14 @@ The tiny models stand in for the published ones, and have their features.
 """
 
 import os
+import re
+import shlex
 
 import pytest
 from sglang.srt.arg_groups.overrides import resolved_view
 
 from integration.cookbook import hopper_lines, tensor_parallel_lines
+from nsa_plugin.bench.launch_line import LaunchLine
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving.flags import SELECTED
 
@@ -50,3 +53,12 @@ def test_a_line_gets_prefill_graphs_and_is_otherwise_as_for_stock(
         assert (graphs.backend, graphs.bs[-1]) == ("breakable", 8192)
         differing -= {"cuda_graph_config"}
     assert differing == set()
+
+
+@pytest.mark.parametrize("line", TENSOR_PARALLEL, ids=lambda line: line.name)
+def test_bench_takes_a_pasted_line(line):
+    words = shlex.split(f"sglang serve --model-path {line.model} {line.flags} --port 30000")
+    read = LaunchLine.read(words, real=False)
+    own = r"--(tp|tp-size|ep|ep-size|attention-backend) \S+"
+    assert read.flags == shlex.split(re.sub(own, "", line.flags))
+    assert read.tp == int(re.search(r"--tp(?:-size)? (\d+)", line.flags)[1])

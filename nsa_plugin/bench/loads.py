@@ -12,7 +12,8 @@ DEFAULT_LOADS = {
     "--turns": "128K+512 128K+2K",
     "--rounds": "1x8K 1x128K 8x16K 32x8K",
 }
-_LENGTH = r"([1-9]\d*k?)"
+_LENGTH = r"([1-9]\d*[km]?)"
+_UNITS = {"k": 2**10, "m": 2**20}
 
 
 class Load(NamedTuple):
@@ -27,7 +28,7 @@ class Load(NamedTuple):
         match = re.fullmatch(rf"(?:([1-9]\d*)x)?{_LENGTH}(?:\+{_LENGTH})?", text.lower(), re.ASCII)
         if not match:
             raise ValueError(
-                f"{text!r} is not a load: write it as 8K, 3000 or 8x16K, or for a turn as 128K+512"
+                f"{text!r} is not a load: write it as 3000, 8K, 1M or 8x16K, or a turn as 128K+512"
             )
         requests, tokens, new = match.groups()
         return cls(int(requests or 1), _count(tokens), _count(new or "0"))
@@ -45,13 +46,18 @@ class Load(NamedTuple):
         """Return the most tokens that one request reaches."""
         return self.tokens + self.new + REPLY_ROOM
 
+    def within(self, context: int) -> Load:
+        """Take a length of exactly the model's context to mean the longest that leaves room."""
+        shorter = (context - self.new - REPLY_ROOM) // 1024 * 1024
+        return self._replace(tokens=shorter) if self.tokens == context and shorter > 0 else self
+
     def kv_tokens(self) -> int:
         """Return what the cache must hold. A turn's previous run may still be in it."""
         return self.requests * (self.context() + self.new)
 
 
 def _count(text: str) -> int:
-    return int(text.removesuffix("k")) * (1024 if text.endswith("k") else 1)
+    return int(text.rstrip("km")) * _UNITS.get(text[-1], 1)
 
 
 def _written(count: int) -> str:

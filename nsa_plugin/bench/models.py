@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 from nsa_plugin.bench import fields
@@ -24,6 +26,19 @@ _FORMAT_KEYS = (
 _SGLANG_ON, _SGLANG_OFF = ("1", "true", "yes", "y"), ("0", "false", "no", "n")
 
 BUILT_IN = {name: config for family in FAMILIES for name, config in family.published.items()}
+_SAME_SHAPE = {"v32exp": "v32", "glm5": "glm", "glm52": "glm53", "v41flash": "v41"}
+_NO_PART_OF_A_NAME = re.compile(r"^(deepseek-ai/|zai-org/)?(deepseek)?|[-_. ]")
+
+
+def known_name(typed: str, names: Collection[str]) -> str:
+    """Return the one of `names` that `typed` spells, as "zai-org/GLM-5.3" does, or else `typed`."""
+
+    def letters(name: str) -> str:
+        bare = _NO_PART_OF_A_NAME.sub("", name.lower())
+        return re.sub(r"(?<=v41flash)1017$|^(glm.*)fp8$", r"\1", bare)  # what the presets are
+
+    by_letters, wanted = {letters(name): name for name in names}, letters(typed)
+    return by_letters.get(wanted) or by_letters.get(_SAME_SHAPE.get(wanted, ""), typed)
 
 
 def default_draft_steps(model: str, config: Config) -> int:
@@ -78,7 +93,7 @@ def _quantisation(config: Config, directory: Path | None) -> Config:
         return {}
     try:
         return dict(json.loads(path.read_bytes())["quantization"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f'{path} has no "quantization" that can be read: {error}') from error
 
 
@@ -97,7 +112,7 @@ def load_config(model: str) -> Config:
 
     try:
         config, _unused = PretrainedConfig.get_config_dict(path, local_files_only=True)
-    except (OSError, TypeError) as error:
+    except (OSError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is not a model config: {error.__context__ or error}") from error
     if not isinstance(config, dict):
         raise ValueError(f"{path} is not a model config: it holds a {type(config).__name__}")

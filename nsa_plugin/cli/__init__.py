@@ -12,9 +12,11 @@ from importlib.metadata import version
 
 from nsa_plugin.bench.families.family import COLUMNS
 from nsa_plugin.bench.loads import DEFAULT_LOADS
-from nsa_plugin.bench.models import BUILT_IN
+from nsa_plugin.bench.models import BUILT_IN, known_name
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.settings import expanded
+
+_TP = ("--tp", "--tp-size", "--tensor-parallel-size")
 
 
 def _count(text: str, least: int = 1) -> int:
@@ -24,7 +26,7 @@ def _count(text: str, least: int = 1) -> int:
 
 
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
-    bench.epilog = "Flags after -- go to SGLang, for every server alike."
+    bench.epilog = "Flags after --, or a whole launch line, go to SGLang for every server alike."
     bench.add_argument(
         "model", metavar="MODEL", help=f"{', '.join(BUILT_IN)}, a model directory or config.json"
     )
@@ -38,9 +40,11 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         "--prompts",
         type=expanded,
         metavar="FILE",
-        help="with --real: cut prompts from this text, or from a .json list of token IDs",
+        help="with --real: cut prompts from this text, JSON chat log or file of token IDs",
     )
-    bench.add_argument("--tp", type=_count, default=8, help="ranks that share it; default: 8")
+    bench.add_argument(
+        *_TP, type=_count, help="ranks that share it; default: the launch line's, or 8"
+    )
     bench.add_argument("--layers", type=_count, metavar="N", help="default: as many as fit")
     for flag, what, unless in (
         ("--first-token", "prompt lengths", "--turns"),
@@ -128,10 +132,16 @@ def _parser() -> argparse.ArgumentParser:
 
     tiny = command("tiny-model", "Write a small random checkpoint that SGLang can serve.")
     tiny.add_argument("directory", type=expanded, metavar="DIR", help="a new or empty directory")
-    tiny.add_argument("--arch", choices=tuple(CONFIGS), default="v32", help="default: v32")
+    tiny.add_argument(
+        "--arch",
+        type=partial(known_name, names=CONFIGS),
+        choices=tuple(CONFIGS),
+        default="v32",
+        help="default: v32",
+    )
     tiny.add_argument("--heads", type=_count, help="of attention; default: 64")
     tiny.add_argument("--fp8", action="store_true", help="quantise the weights by blocks")
-    tiny.add_argument("--tp", type=_count, default=1, help="ranks that will share it; default: 1")
+    tiny.add_argument(*_TP, type=_count, default=1, help="ranks that will share it; default: 1")
     tiny.add_argument("--seed", type=int, default=0)
 
     check = command("check", "Run every kernel against its reference on this machine.")

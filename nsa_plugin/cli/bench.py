@@ -19,14 +19,18 @@ from nsa_plugin.bench import models, rank, report
 from nsa_plugin.bench.columns import measure_in_turn, say
 from nsa_plugin.bench.families import family_of
 from nsa_plugin.bench.families.family import Config, Family
+from nsa_plugin.bench.launch_line import LaunchLine
 from nsa_plugin.bench.loads import DEFAULT_LOADS, Load
 from nsa_plugin.bench.measure import WITHOUT_FAST_PATH
 from nsa_plugin.bench.plan import Plan
 from nsa_plugin.bench.prompts import read_tokens
 from nsa_plugin.bench.table import render
-from nsa_plugin.settings import Settings, verify_every
+from nsa_plugin.settings import Settings, expanded, verify_every
 
 _DEFAULT_COLUMNS = ("stock", "fast")
+_DEFAULT_TP = 8
+_LEAST_PROMPT_TOKENS = 2**16
+"""So much of a prompts file is read even for short loads, so that their runs differ."""
 _PAGE_TOKENS = 256
 """The prefix cache keeps whole pages, and every family's page size divides this."""
 _CHOSEN_BY_BENCH = ("model-path", "attention-backend", "host", "port")
@@ -44,7 +48,7 @@ _PARALLEL_SIZES = (
 
 def run(
     model: str,
-    tp: int,
+    tp: int | None,
     layers: int | None,
     first_token: Sequence[str] | None,
     turns: Sequence[str] | None,
@@ -67,6 +71,9 @@ def run(
     real_prefills: bool = False,
 ) -> int:
     loads = _choose_loads({"--first-token": first_token, "--turns": turns, "--rounds": rounds})
+    line = LaunchLine.read(sglang_flags, real)
+    notes = list(line.notes)
+    model, tp = _choose_model(model, notes), _choose_tp(tp, line.tp, real)
     plan = Plan(
         rank={},
         first_tokens=loads["--first-token"],
@@ -75,7 +82,7 @@ def run(
         runs=runs,
         draft_steps=0,
         kernels=kernels,
-        extra_flags=sglang_flags,
+        extra_flags=line.flags,
         tp=tp,
         real=real,
         checkpoint=_checkpoint(model) if real else None,
@@ -90,8 +97,8 @@ def run(
     if importlib.util.find_spec("sglang") is None:
         raise ValueError("SGLang is not installed. It is this package's sglang extra")
     whole = rank.language_model(models.load_config(model))
-    notes: list[str] = []
     _check_release(family_of(whole))
+    _check_backend(family_of(whole), line.backend)
     columns = _choose_columns(family_of(whole), columns, real)
     _check_verifier(plan, columns)
     plan = _with_model(plan, whole, models.model_directory(model), layers, notes)
@@ -101,6 +108,7 @@ def run(
     if gpu_time is None:
         gpu_time = plan.family().is_host_bound or bool(plan.turns)
     plan = dataclasses.replace(plan, gpu_time=gpu_time)
+    plan = _within_context(plan, notes)
     _check_loads(plan)
     if prompts:
         plan = _with_prompts(plan, prompts, models.model_directory(model))
@@ -156,13 +164,37 @@ def _choose_loads(given: Mapping[str, Sequence[str] | None]) -> dict[str, list[L
     return chosen
 
 
+def _choose_model(typed: str, notes: list[str]) -> str:
+    """A path that exists is never taken for another spelling of a built-in model."""
+    model = typed if expanded(typed).exists() else models.known_name(typed, models.BUILT_IN)
+    if model != typed:
+        notes.append(f"{typed} is taken for the built-in {model}, which has random weights.")
+    return model
+
+
+def _choose_tp(own: int | None, in_line: int | None, real: bool) -> int:
+    """With `real`, SGLang's own flag has the last word."""
+    if own and in_line and own != in_line and not real:
+        raise ValueError(f"--tp is {own}, but the flags after -- ask for {in_line}: give only one")
+    return in_line or own or _DEFAULT_TP
+
+
+def _check_backend(family: Family, named: str | None) -> None:
+    """A launch line may name the backend of either column. "nsa" is SGLang's old name for "dsa"."""
+    if {"nsa": "dsa"}.get(named or "", named) not in (None, family.backend, "nsa_plugin"):
+        raise ValueError(
+            f"--attention-backend {named} cannot be passed to SGLang: for {family.name}, bench "
+            f"compares {family.backend} with nsa_plugin"
+        )
+
+
 def _checkpoint(model: str) -> Path | None:
     directory = models.model_directory(model)
     return directory if directory and models.has_weights(directory) else None
 
 
 def _check_flags(plan: Plan) -> None:
-    _refuse((*plan.extra_flags, *plan.stock_flags), _CHOSEN_BY_BENCH, "bench chooses it")
+    _refuse(plan.stock_flags, _CHOSEN_BY_BENCH, "bench chooses it")
     _refuse((*plan.extra_flags, *plan.stock_flags), ["nnodes"], "bench runs on one host")
     if not plan.checkpoint:
         _refuse((*plan.extra_flags, *plan.stock_flags), ["load-format"], "bench chooses it")
@@ -243,6 +275,25 @@ def _with_draft(plan: Plan, steps: int, notes: list[str]) -> Plan:
     return dataclasses.replace(plan, draft_steps=steps)
 
 
+def _within_context(plan: Plan, notes: list[str]) -> Plan:
+    context = plan.rank["max_position_embeddings"]
+
+    def fitted(loads: Sequence[Load]) -> list[Load]:
+        for load in loads:
+            if (shorter := load.within(context)) != load:
+                notes.append(
+                    f"{load.name()} leaves no room for a reply, so it is {shorter.name()}."
+                )
+        return list(dict.fromkeys(load.within(context) for load in loads))
+
+    return dataclasses.replace(
+        plan,
+        first_tokens=fitted(plan.first_tokens),
+        turns=fitted(plan.turns),
+        rounds=fitted(plan.rounds),
+    )
+
+
 def _check_loads(plan: Plan) -> None:
     context = plan.rank["max_position_embeddings"]
     if not plan.loads():
@@ -258,7 +309,10 @@ def _check_loads(plan: Plan) -> None:
 def _with_prompts(plan: Plan, file: Path, directory: Path | None) -> Plan:
     if not plan.real:
         raise ValueError("--prompts needs --real, since one rank has only part of the vocabulary")
-    tokens = read_tokens(file, directory, plan.rank["vocab_size"])
+    largest = max(load.requests * (load.tokens + load.new) for load in plan.loads())
+    tokens = read_tokens(
+        file, directory, plan.rank["vocab_size"], max(largest, _LEAST_PROMPT_TOKENS)
+    )
     longest = max(load.tokens + load.new for load in plan.loads())
     if len(tokens) < longest:
         raise ValueError(f"{file} has {len(tokens):,} tokens, and the longest prompt {longest:,}")

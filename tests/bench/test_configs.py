@@ -50,7 +50,7 @@ def test_the_quantisation_is_read_from_modelopts_own_file(tmp_path):
     file.write_text(json.dumps({"producer": {}, "quantization": {"quant_algo": "W4A8_AWQ"}}))
     share, replaced = prepare(BF16, tmp_path)
     assert (replaced, share["quantization_config"]["quant_method"]) == ("W4A8_AWQ", "fp8")
-    for damaged in ("", "[]", "{}", '{"quantization": "fp8"}'):
+    for damaged in ("", "[]", "{}", "[" * 100_000, '{"quantization": "fp8"}'):
         file.write_text(damaged)
         with pytest.raises(ValueError, match=r"hf_quant_config\.json has no"):
             prepare(BF16, tmp_path)

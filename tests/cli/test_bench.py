@@ -122,7 +122,7 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v4-flash --tp 16", "does not divide the model's o_groups, 8"),
         ("v4.1", "needs SGLang 0.5.23 or later, and this is 0.5.17"),
         ("v32 --rounds 8*16K", "is not a load"),
-        ("v32 --first-token 160K", "do not fit the model's context"),
+        ("v32 --first-token 161K", "do not fit the model's context"),
         ("v32 --first-token --rounds", "nothing to time"),
         ("v32 --turns 128K", "128K is no turn"),
         ("v32 --turns 128K+1", "two tokens or more"),
@@ -132,10 +132,16 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v32 --turns 128K+32K", "do not fit the model's context"),
         ("v32 --turns 4K+512 -- --disable-radix-cache", "turns need the prefix cache"),
         ("v32 --turns 512x128K+512", "not even one layer"),
-        ("v32 -- --tp-size=8", "bench runs one rank"),
-        ("v32 -- --tensor-parallel 2", "bench runs one rank"),
+        ("v32 --tp 4 -- --tp-size=8", "--tp is 4, but the flags after -- ask for 8"),
+        ("v32 -- --tensor-parallel 3", "does not divide"),
+        ("v32 -- --tp 0", "at least 1"),
+        ("v32 -- --attn-dp-size 8", "bench runs one rank"),
+        ("v32 -- A=1 sglang serve --tp 8", "Variables go before nsa-plugin"),
+        ("/models/GLM-5.3", "there is no /models/GLM-5.3"),
+        ("deepseek-ai/DeepSeek-V4-Pro-0813", "there is no deepseek-ai"),
         ("v32 -- --pipeline=2", "bench runs one rank"),
-        ("v32 -- --attention-b fa3", "bench chooses it"),
+        ("v32 -- --attention-b fa3", "compares dsa with nsa_plugin"),
+        ("v32 -- --attention-backend dsv4", "compares dsa with nsa_plugin"),
         ("v32 --real -- --nnodes 2", "one host"),
         ("v32 --real -- --tp-size two", "invalid int value"),
         ("v32 --real --stock-flags=--tp=2", "the same ranks"),
@@ -147,7 +153,7 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
             "v4-pro --alternate --rounds --first-token 8K --layers 20",
             "2 servers fit this GPU with --layers",
         ),
-        ("v32 -- --host 0.0.0.0", "bench chooses it"),
+        ("v32 --stock-flags=--port=1", "bench chooses it"),
     ],
 )
 def test_bad_input_starts_nothing(arguments, message, started, capsys):
@@ -384,9 +390,10 @@ def test_real_ranks_without_weights_get_the_whole_config(started, checkpoint, ca
     ("content", "flags", "message"),
     [
         ("[1, 2]", "", "has 2 tokens, and the longest prompt 300"),
-        ("[[1, 2]]", "", "one list of token IDs"),
+        ('{"a": 1}', "", "has the fields a"),
         ("[129280]", "", "has the token 129280"),
-        ("[1,", "", "cannot be read"),
+        ("[1, {", "", "cannot be read"),
+        pytest.param("[" * 100_000, "", "has 0 tokens", id="brackets"),
         ("[]", "--layers 4", "cannot cut a model"),
     ],
 )
@@ -472,3 +479,35 @@ def test_gpu_time_is_asked_for_except_with_v4(model, is_traced, started, capsys)
     assert found == (traced if is_traced else [({}, {})] * 2)
     table = " ".join(render(report).split())
     assert ("Decode round, 2x1K, GPU time 1.00 0.50 2.000x" in table) == is_traced
+
+
+@pytest.mark.parametrize("command", ["", "sglang serve", "python3 -m sglang.launch_server"])
+def test_a_pasted_launch_line_is_understood(command, started, capsys):
+    line = "--model-path deepseek-ai/DeepSeek-V4-Flash --tp 4 --ep-size 4 --attention-backend dsv4"
+    line += " --host 127.0.0.7 --port 30000 --kv-cache-dtype fp8_e4m3"
+    report = run(f"DeepSeek-V4-Flash --layers 4 {SMALL} -- {command} {line}", capsys)
+    assert (report["model"], report["tp"]) == ("v4-flash", 4)
+    assert [flag(server, "--attention-backend") for server in started()] == ["dsv4", "nsa_plugin"]
+    for server in started():
+        assert flag(server, "--kv-cache-dtype") == "fp8_e4m3"
+        assert not {"--tp", "--ep-size", "127.0.0.7", "serve", line.split()[1]} & {*server["argv"]}
+    for said in ("built-in v4-flash", "--ep-size is left out", "address is left out", "its MODEL"):
+        assert said in " ".join(report["notes"])
+
+
+def test_a_load_of_the_whole_context_leaves_room_for_its_reply(started, capsys):
+    loads = "--first-token 160K --rounds --runs 1 --columns stock"
+    report = run(f"deepseek-ai/DeepSeek-V3.2 --tp-size 4 --layers 4 {loads}", capsys)
+    assert (report["tp"], list(report["results"]["stock"]["first_token_ms"])) == (4, ["159K"])
+    assert "160K leaves no room for a reply, so it is 159K." in report["notes"]
+
+
+def test_a_directory_is_not_taken_for_the_model_that_it_is_named_after(
+    started, checkpoint, capsys, monkeypatch
+):
+    monkeypatch.chdir(checkpoint.parent)
+    directory = checkpoint.rename("GLM-5.3").absolute()
+    monkeypatch.setattr(models, "load_config", lambda _: models.BUILT_IN["v32"])
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    run("GLM-5.3 --real --first-token 300 --rounds --columns stock", capsys)
+    assert str(directory) in started()[0]["argv"]
