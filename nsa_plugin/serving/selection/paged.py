@@ -15,6 +15,7 @@ import torch
 
 from nsa_plugin.arithmetic import cdiv
 from nsa_plugin.kernels.layouts import INDEX_FP8
+from nsa_plugin.kernels.select.indexer import PAGE_BYTES, PAGE_SIZE
 from nsa_plugin.serving.batch import Batch
 from nsa_plugin.serving.feature import Feature, M
 from nsa_plugin.serving.launch import TWO_BATCH_OVERLAP
@@ -22,7 +23,7 @@ from nsa_plugin.serving.selection.costs import MAX_GROUPS, SCORED_HEADS, group_s
 
 _SCHEDULE_STEP = 32
 """DeepGEMM may compile its scheduler anew for every so many groups."""
-_PAGE_SIZE, _SCORE_ALIGNMENT = 64, 256
+_SCORE_ALIGNMENT = 256
 
 
 def score_width(keys: int) -> int:
@@ -45,10 +46,10 @@ class PagedScores:
         import deep_gemm
 
         self._score, self._width = deep_gemm.fp8_paged_mqa_logits, score_width(longest)
-        self._lengths = lengths.clamp(min=1).view(-1, size)  # the scheduler skips no empty group
+        self._lengths = lengths.clamp(min=1).view(-1, size)  # V4's first rows see no key
         self._tables = page_table.index_select(0, requests[::size])
         self._schedule = deep_gemm.get_paged_mqa_logits_metadata(
-            self._lengths, _PAGE_SIZE, deep_gemm.get_num_sms()
+            self._lengths, PAGE_SIZE, deep_gemm.get_num_sms()
         )
 
     def __call__(
@@ -60,7 +61,7 @@ class PagedScores:
         """
         return self._score(
             queries.unflatten(0, self._lengths.shape),
-            cache.view(-1, _PAGE_SIZE, 1, INDEX_FP8.token_bytes),
+            cache.view(-1, PAGE_SIZE, 1, INDEX_FP8.token_bytes),
             weights,
             self._lengths,
             self._tables,
@@ -85,9 +86,7 @@ class PagedScoring(Feature[M]):
         return None if self.heads in SCORED_HEADS else f"an indexer of {self.heads} heads"
 
     def warm_up(self) -> None:
-        cache = torch.zeros(
-            1, _PAGE_SIZE * INDEX_FP8.token_bytes, dtype=torch.uint8, device=self.model.device
-        )
+        cache = torch.zeros(1, PAGE_BYTES, dtype=torch.uint8, device=self.model.device)
         for size in (1, 2):
             for groups in range(_SCHEDULE_STEP, MAX_GROUPS + 1, _SCHEDULE_STEP):
                 zeros = cache.new_zeros(groups * size, dtype=torch.int32)
