@@ -11,9 +11,20 @@ from pathlib import Path
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
 SELECT = "NSA_PLUGIN_SELECT"
+API_KEY = "NSA_PLUGIN_API_KEY"
+"""Only `nsa-plugin status` reads it."""
 FAST_SWITCHES = ("prefill", "decode", "indexer", "split", "metadata")
 _PREFIX = "NSA_PLUGIN_"
-_NAMES = ("FAST", "SELECT", "VERIFY", "ON_MISMATCH", "DUMP_DIR", "SHARE_STEPS", "FUSED_SOFTMAX")
+_NAMES = (
+    "FAST",
+    "SELECT",
+    "VERIFY",
+    "ON_MISMATCH",
+    "DUMP_DIR",
+    "SHARE_STEPS",
+    "FUSED_SOFTMAX",
+    "API_KEY",
+)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The start-up log and /server_info say what runs, and only that."""
 
+import json
 import logging
 import os
 import re
@@ -10,19 +11,24 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
+import torch
 from packaging.version import Version
+from prometheus_client import REGISTRY
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention import dsa_backend as stock
 from sglang.srt.managers.scheduler import Scheduler
 
 from integration.wiring.served import start_runtime
-from nsa_plugin import Mode
+from nsa_plugin import Mode, counters
 from nsa_plugin.serving import runtime
+from nsa_plugin.serving.dsa.graphs import ScoreBudget
 from nsa_plugin.serving.dsa.metadata.draft import DraftMetadata
 from nsa_plugin.serving.dsa.metadata.slots import SlotGathering
 from nsa_plugin.serving.stock import release, seam
 from nsa_plugin.serving.verifier import graphs
 from nsa_plugin.settings import Settings
+from nsa_plugin.status.health import Health, Verdict
+from nsa_plugin.verify import origin
 
 
 @pytest.fixture
@@ -59,11 +65,55 @@ def test_the_log_gives_the_version_and_each_active_feature_a_line(start, line):
     first, *others = line().message.splitlines()
     own = re.escape(version("nsa-plugin"))
     assert re.fullmatch(
-        rf"nsa_plugin active on SGLang [\d.]+: verifier on, plugin version {own}", first
+        rf"nsa_plugin: the fast path is off: NSA_PLUGIN_FAST is off "
+        rf"\(plugin {own}, SGLang [\d.]+, verifier on\)",
+        first,
     )
     assert others[:2] == [f"  active: {feature}" for feature in active()]
     (left,) = others[2:]
     assert re.fullmatch(r"  left to stock: .*decode attention.* \(NSA_PLUGIN_FAST is off\)", left)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "level", "first"),
+    [
+        (torch.bfloat16, "INFO", "nsa_plugin: the fast path is on (plugin"),
+        (
+            torch.half,
+            "WARNING",
+            "nsa_plugin: the fast path is off: the model runs in torch.float16",
+        ),
+    ],
+)
+def test_the_first_line_says_whether_the_fast_path_is_on(
+    dtype, level, first, start_fast, line, monkeypatch
+):
+    monkeypatch.setattr(ScoreBudget, "after_capture", lambda self: None)  # it asks the GPU
+    start_fast(edit=lambda runner: setattr(runner.model_config, "dtype", dtype))
+    record = line()
+    assert record.levelname == level and record.message.startswith(first)
+
+
+def test_the_command_and_the_gauges_show_a_workers_status(start, line, monkeypatch):
+    monkeypatch.setattr(counters, "TALLIES", ())  # Prometheus takes each name once in a process
+    served = start(3, enable_metrics=True)
+    line()
+
+    def gauge(name, **labels):
+        return REGISTRY.get_sample_value(f"nsa_plugin:{name}", origin.worker() | labels)
+
+    def verdict():
+        reply = {"version": "1", "internal_states": [{"nsa_plugin": status()}]}
+        return Health.of(json.loads(json.dumps(reply))).verdict
+
+    assert gauge("info", version=version("nsa-plugin"), sglang=str(release.SGLANG)) == 1
+    assert [gauge(name) for name in ("selected", "fast_path", "verifier_interval")] == [1, 0, 1]
+    assert gauge("feature_active", feature="fused replay metadata") == 1
+    assert gauge("feature_active", feature="decode attention") == 0
+    assert (gauge("verifier_findings"), verdict()) == (0, Verdict.FAST_PATH_OFF)
+    with pytest.raises(ZeroDivisionError):
+        served.verifier.check_call("broken", lambda: 1 / 0)
+    assert (gauge("verifier_findings"), verdict()) == (1, Verdict.FINDINGS)
 
 
 def test_the_keys_that_the_manual_names(start):
@@ -79,14 +129,14 @@ def test_without_graphs_nothing_is_active_and_a_warning_says_so(start, line):
     start(3, sizes=())
     record = line()
     assert (record.levelname, active()) == ("WARNING", [])
-    assert "nothing of it is active" in record.message
+    assert "the fast path is off, and nothing else is active" in record.message
     assert "no decode CUDA graph was captured" in record.message
     assert status()["verifier"].startswith("idle")
 
 
 def test_an_audit_of_stock_claims_no_feature(start, line):
     start(3, selected=False)
-    assert "audits stock's metadata: verifier on" in line().message
+    assert re.search("fast path is off: .* audits SGLang's own .* verifier on", line().message)
     assert active() == []
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -10,13 +11,12 @@ from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 
-from nsa_plugin.bench.families.family import COLUMNS
-from nsa_plugin.bench.loads import DEFAULT_LOADS
-from nsa_plugin.bench.models import BUILT_IN, known_name
-from nsa_plugin.local_server.tiny_architectures import CONFIGS
-from nsa_plugin.settings import expanded
+from nsa_plugin.explain.cards import CARDS, DEFAULT_CARD
+from nsa_plugin.settings import API_KEY, expanded
 
 _TP = ("--tp", "--tp-size", "--tensor-parallel-size")
+_TAKE_A_LAUNCH_LINE = ("bench", "explain")
+_MOST_SECONDS = 3600
 
 
 def _count(text: str, least: int = 1) -> int:
@@ -25,7 +25,55 @@ def _count(text: str, least: int = 1) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= _MOST_SECONDS:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a time above 0 and up to {_MOST_SECONDS}")
+
+
+def _add_explain_arguments(explain: argparse.ArgumentParser) -> None:
+    explain.usage = "%(prog)s [-h] [--model MODEL] [--gpu GPU] [--json] -- LAUNCH LINE"
+    explain.epilog = (
+        "After --, give SGLang's flags or paste a whole launch line. The exit status is 0 if the "
+        "fast path would be on, 3 if it would be off, 1 if the server would not start, and 2 for "
+        "bad input."
+    )
+    explain.add_argument(
+        "--model",
+        help="a model directory, a config.json or one of bench's built-in models, to stand for "
+        "the line's own model",
+    )
+    explain.add_argument(
+        "--gpu",
+        type=str.upper,
+        choices=tuple(CARDS),
+        help=f"the card to assume; default: this machine's, or without one {DEFAULT_CARD}",
+    )
+    explain.add_argument("--json", action="store_true", help="print the answer as JSON")
+
+
+def _add_status_arguments(status: argparse.ArgumentParser) -> None:
+    status.epilog = (
+        "The exit status is 0 if the fast path is on and the verifier has found nothing, 1 if it "
+        "has found something, 2 if the server could not be asked, and 3 if the fast path is off or "
+        "the plugin is missing."
+    )
+    status.add_argument("url", metavar="URL", help="such as localhost:30000 or https://host/v1")
+    status.add_argument(
+        "--api-key", metavar="KEY", help=f"the server's --api-key; default: ${API_KEY}"
+    )
+    status.add_argument(
+        "--timeout", type=_seconds, default=10, metavar="SECONDS", help="in all; default: 10"
+    )
+    status.add_argument("--json", action="store_true", help="print the answer as JSON")
+
+
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
+    from nsa_plugin.bench.families.family import COLUMNS
+    from nsa_plugin.bench.loads import DEFAULT_LOADS
+    from nsa_plugin.bench.models import BUILT_IN
+
     bench.epilog = "Flags after --, or a whole launch line, go to SGLang for every server alike."
     bench.add_argument(
         "model", metavar="MODEL", help=f"{', '.join(BUILT_IN)}, a model directory or config.json"
@@ -114,23 +162,10 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     )
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="nsa-plugin", description="Fused, verifiable sparse attention kernels for SGLang."
-    )
-    parser.add_argument("--version", action="version", version=version("nsa-plugin"))
-    commands = parser.add_subparsers(dest="command", required=True)
+def _add_tiny_model_arguments(tiny: argparse.ArgumentParser) -> None:
+    from nsa_plugin.bench.models import known_name
+    from nsa_plugin.local_server.tiny_architectures import CONFIGS
 
-    def command(name: str, text: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=text, description=text)
-
-    command("demo", "Serve a tiny model with the verifier on; without a GPU, replay a trace.")
-
-    _add_bench_arguments(
-        command("bench", "Time stock and the plugin on one rank of a real-size model, or on all.")
-    )
-
-    tiny = command("tiny-model", "Write a small random checkpoint that SGLang can serve.")
     tiny.add_argument("directory", type=expanded, metavar="DIR", help="a new or empty directory")
     tiny.add_argument(
         "--arch",
@@ -143,6 +178,36 @@ def _parser() -> argparse.ArgumentParser:
     tiny.add_argument("--fp8", action="store_true", help="quantise the weights by blocks")
     tiny.add_argument(*_TP, type=_count, default=1, help="ranks that will share it; default: 1")
     tiny.add_argument("--seed", type=int, default=0)
+
+
+def _parser(chosen: str | None = None) -> argparse.ArgumentParser:
+    """Listing the models imports torch. So unless `chosen` is None, only that command does it."""
+    parser = argparse.ArgumentParser(
+        prog="nsa-plugin", description="Fused, verifiable sparse attention kernels for SGLang."
+    )
+    parser.add_argument("--version", action="version", version=version("nsa-plugin"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text)
+
+    command("demo", "Serve a tiny model with the verifier on; without a GPU, replay a trace.")
+
+    _add_explain_arguments(
+        command("explain", "Say what the plugin does for a launch line, without weights or a GPU.")
+    )
+    _add_status_arguments(
+        command("status", "Say what a running server has of the plugin, and what was found.")
+    )
+
+    bench = command(
+        "bench", "Time stock and the plugin on one rank of a real-size model, or on all."
+    )
+    tiny = command("tiny-model", "Write a small random checkpoint that SGLang can serve.")
+    if chosen in (None, "bench"):
+        _add_bench_arguments(bench)
+    if chosen in (None, "tiny-model"):
+        _add_tiny_model_arguments(tiny)
 
     check = command("check", "Run every kernel against its reference on this machine.")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -161,13 +226,17 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Return 0 for success, 1 for a failed check, and 2 for bad input or a broken set-up."""
+    """Return 0 for success, 1 for a failed check, and 2 for bad input or a broken set-up.
+
+    `explain` and `status` return 3 where the fast path is off.
+    """
     words, sglang_flags = list(sys.argv[1:] if argv is None else argv), []
-    if words[:1] == ["bench"] and "--" in words:
+    chosen = words[0] if words else ""
+    if chosen in _TAKE_A_LAUNCH_LINE and "--" in words:
         words, sglang_flags = words[: words.index("--")], words[words.index("--") + 1 :]
-    arguments = vars(_parser().parse_args(words))
+    arguments = vars(_parser(chosen).parse_args(words))
     name = arguments.pop("command")
-    if name == "bench":
+    if name in _TAKE_A_LAUNCH_LINE:
         arguments["sglang_flags"] = sglang_flags
     if name == "replay" and "triton" not in sys.modules:
         os.environ["TRITON_INTERPRET"] = "1"

@@ -1,20 +1,34 @@
-"""The start-up log and the status. Both are written from the features' reports."""
+"""The start-up log, the status and the gauges. All are written from the features' reports."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 
+from nsa_plugin import counters
 from nsa_plugin.serving.feature import Report
 from nsa_plugin.serving.log import logger
 from nsa_plugin.serving.model import Model
 from nsa_plugin.serving.stock import release
 from nsa_plugin.serving.stock.drafts import steps_of
+from nsa_plugin.settings import Settings
 from nsa_plugin.verify.replays import ReplayVerifier
 
 VERSION = version("nsa-plugin")
 IDLE = "idle, because nothing that it checks runs"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a worker runs. It is settled once the graphs are captured."""
+
+    settings: Settings
+    is_selected: bool
+    is_fast: bool
+    reports: Sequence[Report]
+    verifier: str
 
 
 def reports_of(models: Sequence[Model]) -> list[Report]:
@@ -55,21 +69,37 @@ def verifier_counts(verifier: ReplayVerifier) -> dict[str, object]:
     }
 
 
-def announce(is_selected: bool, reports: Sequence[Report], verifier: str) -> None:
-    active = "".join(f"\n  active: {report.feature}" for report in reports if report.active)
-    facts = f"verifier {verifier}, plugin version {VERSION}"
-    if not is_selected and verifier == IDLE:
-        logger.warning("nsa_plugin is not selected, and cannot audit this server: verifier idle")
-    elif not is_selected:
-        logger.info(f"nsa_plugin is not selected, and audits stock's metadata: {facts}")
-    elif active:
-        left = _left_to_stock(reports)
-        logger.info(f"nsa_plugin active on SGLang {release.SGLANG}: {facts}{active}{left}")
+def announce(summary: Summary) -> None:
+    """The first line says whether the fast path is on. It warns if that was not asked for."""
+    active = "".join(f"\n  active: {each.feature}" for each in summary.reports if each.active)
+    if summary.is_fast:
+        state, is_expected = "on", True
+    elif summary.is_selected:
+        nothing = "" if active else ", and nothing else is active"
+        state = f"off{nothing}: {main_reason(summary.reports)}"
+        is_expected = bool(active) and not summary.settings.fast
     else:
-        logger.warning(
-            f"nsa_plugin {VERSION} is selected, but nothing of it is active on SGLang "
-            f"{release.SGLANG}, and nothing is verified{_left_to_stock(reports)}"
-        )
+        is_expected = summary.verifier != IDLE
+        audit = "only audits SGLang's own metadata" if is_expected else "cannot audit this server"
+        state = f"off: the plugin is not selected, and {audit}"
+    facts = f"plugin {VERSION}, SGLang {release.SGLANG}, verifier {summary.verifier}"
+    log = logger.info if is_expected else logger.warning
+    log(f"nsa_plugin: the fast path is {state} ({facts}){active}{_left_to_stock(summary.reports)}")
+
+
+def set_gauges(summary: Summary) -> None:
+    counters.INFO.set(1, VERSION, str(release.SGLANG))
+    counters.SELECTED.set(summary.is_selected)
+    counters.FAST_PATH.set(summary.is_fast)
+    counters.VERIFIER_INTERVAL.set(0 if summary.verifier == IDLE else summary.settings.verify_every)
+    for report in summary.reports:
+        counters.FEATURE_ACTIVE.set(report.active, report.feature)
+
+
+def main_reason(reports: Sequence[Report]) -> str:
+    """What keeps the whole fast path from a model is the reason that most features give."""
+    reasons = Counter(report.reason for report in reports if not report.active)
+    return max(reasons, key=reasons.__getitem__, default="it has no feature for this model")
 
 
 def _left_to_stock(reports: Sequence[Report]) -> str:
