@@ -13,6 +13,17 @@ _COMMAND = re.compile(
 )
 
 
+def without_command(words: Sequence[str]) -> tuple[str | None, list[str]]:
+    """Return the model that follows `sglang serve`, if one does, and the line's flags."""
+    command = list(itertools.takewhile(lambda word: not word.startswith("--"), words))
+    if not (match := _COMMAND.fullmatch(" ".join(command))):
+        raise ValueError(
+            f"{' '.join(command)!r} is neither a flag of SGLang nor its command. Variables go "
+            "before nsa-plugin, and each flag is a word of its own"
+        )
+    return match["model"], list(words[len(command) :])
+
+
 class LaunchLine(NamedTuple):
     flags: list[str]
     """What every server gets."""
@@ -23,12 +34,7 @@ class LaunchLine(NamedTuple):
     @classmethod
     def read(cls, words: Sequence[str], real: bool) -> LaunchLine:
         """SGLang takes any beginning of a flag's name for the whole, and so does this."""
-        command = list(itertools.takewhile(lambda word: not word.startswith("--"), words))
-        if not (match := _COMMAND.fullmatch(" ".join(command))):
-            raise ValueError(
-                f"{' '.join(command)!r} is neither a flag of SGLang nor its command. Variables go "
-                "before nsa-plugin, and each flag is a word of its own"
-            )
+        model, flags = without_command(words)
         parser = argparse.ArgumentParser("nsa-plugin bench", add_help=False, exit_on_error=False)
         parser.add_argument("--tp-size", "--tensor-parallel-size", type=int)
         for name in ("--attention-backend", "--model-path", "--host", "--port"):
@@ -36,13 +42,13 @@ class LaunchLine(NamedTuple):
         if not real:
             parser.add_argument("--ep-size", "--expert-parallel-size", type=int)
         try:
-            given, flags = parser.parse_known_args(words[len(command) :])
+            given, flags = parser.parse_known_args(flags)
         except argparse.ArgumentError as error:
             raise ValueError(f"SGLang's flags are not understood: {error}") from error
         if given.tp_size is not None and given.tp_size < 1:
             raise ValueError("SGLang's parallel sizes must be at least 1")
         notes = []
-        if path := given.model_path or match["model"]:
+        if path := given.model_path or model:
             notes.append(f"The launch line's model, {path}, is left out: bench serves its MODEL.")
         if given.host or given.port:
             notes.append("The launch line's address is left out: bench's servers are on loopback.")

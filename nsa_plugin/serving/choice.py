@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from nsa_plugin.serving.feature import Feature, Obstacle
 from nsa_plugin.serving.launch import Conflict, Launch
@@ -31,7 +31,7 @@ class Chooser:
         for kind in kinds:
             feature = kind(model)
             try:
-                if not (kind.applies_to(self._launch) and feature.applies()):
+                if not (kind.applies_to(self._launch) and self._applies(feature)):
                     continue
                 obstacle = self._by_model(model, feature)
             except Exception as error:  # a field of stock's is gone, or a kernel does not compile
@@ -50,15 +50,26 @@ class Chooser:
         kind = type(feature)
         if obstacle := self._conflict(kind):
             return obstacle
-        if reason := kind.switch and model.obstacle():
+        if reason := kind.switch and self._ask(model.obstacle):
             return Obstacle(reason)
         if obstacle := _unmet(kind, model.obstacles) or _misfit(kind):
             return obstacle
-        if reason := feature.obstacle():
+        if reason := self._ask(feature.obstacle):
             return Obstacle(reason)
-        if model.device.type == "cuda":
-            feature.warm_up()
+        self._warm_up(feature)
         return None
+
+    # Only these three touch the loaded model, so `nsa-plugin explain` overrides only them.
+
+    def _applies(self, feature: Feature) -> bool:
+        return feature.applies()
+
+    def _ask(self, obstacle: Callable[[], str | None]) -> str | None:
+        return obstacle()
+
+    def _warm_up(self, feature: Feature) -> None:
+        if feature.model.device.type == "cuda":
+            feature.warm_up()
 
     def _conflict(self, kind: type[Feature]) -> Obstacle | None:
         launch = self._launch

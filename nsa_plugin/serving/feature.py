@@ -56,6 +56,9 @@ class Feature(Generic[M]):
     needs: ClassVar[tuple[type[Feature], ...]] = ()
     """Other features, which the family lists before this one."""
     conflicts: ClassVar[tuple[Conflict, ...]] = ()
+    is_foreseeable: ClassVar[bool] = True
+    """Whether it runs for the published models wherever their flags and config allow it.
+    Otherwise `nsa-plugin explain` leaves the answer to the loaded model."""
 
     def __init__(self, model: M) -> None:
         self.model = model

@@ -25,6 +25,7 @@ _FUSED_TOPK = writes(
 
 class SlotGathering(Feature[DsaModel]):
     name, switch, needs = "slots gathered through the page table", None, (ReplayMetadata,)
+    is_foreseeable = False
     seams = (
         _FUSED_TOPK,
         stock.TOPK_FORMS,
