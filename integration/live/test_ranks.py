@@ -128,6 +128,36 @@ def test_the_fast_path_is_as_right_as_stock(ranks, model, kv, serve, switches, t
     assert_verified(ours)
 
 
+@pytest.mark.sglang("0.5.23")
+def test_a_turn_in_a_small_graph_is_right_whether_or_not_it_is_split(serve, switches, tiny_model):
+    """Its 250 rows are padded to 256. The rows of the turn before it must leave no trace."""
+    model, graphs = "glm-shared:16", "--cuda-graph-backend-prefill breakable"
+    flags = f"{BF16_DEFAULT} --tp-size 2 {ONE_SIZE} {graphs} --cuda-graph-bs-prefill 256"
+    server = serve("nsa_plugin", flags, model, **VERIFY, **switches.env)
+    prefix = LONG[:3008]
+    server.generate([[*prefix, 7]], [1])
+
+    def errors_of_turn(words, rows):
+        switches.set(words)
+        tokens = prefix + prompt(rows, words)
+        (reply,) = server.generate([tokens], [1], return_logprob=True, logprob_start_len=3008)
+        assert reply["meta_info"]["cached_tokens"] == len(prefix)
+        own = torch.tensor([each[0] for each in reply["meta_info"]["input_token_logprobs"][1:]])
+        (exact,) = exact_logprobs(tiny_model(model), [tokens], "cuda")
+        return (own - exact[-len(own) :].cpu()).abs()
+
+    for words, rows in (("split scores", 256), ("gathered", 250), ("split", 250)):
+        median = errors_of_turn(words, rows).median()
+        print(f"{words}: {median:.4f}")
+        assert median < CLOSE
+    assert len(re.findall(r"#cached-token: 3008,.*graph: True", server.output())) == 3
+    status = server.state()["nsa_plugin"]
+    assert status["batches"]["attention split"] == 2 and status["mismatches"] == 0
+    assert status["verified_calls"]["split attention"] > 0
+    active = [each["feature"] for each in status["features"] if each["active"]]
+    assert "prefill graphs that break only for attention's kernel" in active
+
+
 def test_four_ranks_split_eagerly_and_one_misplaced_row_is_caught(serve, switches):
     env = VERIFY | switches.env | WARN
     server = serve("nsa_plugin", f"{FP8} --tp-size 4 {NO_GRAPHS}", "v32", **env)

@@ -25,7 +25,7 @@ from integration.wiring.served_fast import (
     select_in_prefill,
 )
 from integration.wiring.served_flash import prefilling_flash, select_pooled, slots_of
-from nsa_plugin import VerificationError
+from nsa_plugin import Mode, VerificationError
 from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import attention
 from nsa_plugin.serving import runtime
@@ -33,6 +33,7 @@ from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.family import DsaFamily
 from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.ranks import group as ranks
+from nsa_plugin.serving.ranks.shares import attend_on_share
 from nsa_plugin.serving.v4 import costs as v4_costs
 from nsa_plugin.settings import FAST_SWITCHES
 from tests.support.standin_dsa import create_backends
@@ -200,6 +201,22 @@ def test_split_attention_is_the_whole_one(fp8, start_rank, route, arena):
         expect_close("out", *attend_split(served, new, total, arena), 5e-3)
     assert counted()["attention split"] == len(batches)
     assert served.verifier.verified_calls["split attention"] == len(batches)
+
+
+@pytest.mark.parametrize("rows", [3 * SIZE, 3 * SIZE + 1])
+def test_a_graphs_buffer_gets_every_row_whether_or_not_the_ranks_divide_it(rows, start_rank, arena):
+    group = start_rank().backends[Mode.DECODE].served_model.group
+    q = arena.normal(rows, SIZE * HEADS, 576).bfloat16()
+    own = q[:, RANK * HEADS : (RANK + 1) * HEADS]
+    out = torch.full_like(own[..., :512], torch.nan).contiguous()
+    attend_on_share(
+        group,
+        *own.split(512, 2),
+        rows - 2,
+        lambda all_heads, _: -all_heads[..., :512].contiguous(),
+        out,
+    )
+    assert torch.equal(out[:-2], -own[:-2, :, :512]) and not out[-2:].any()
 
 
 def test_the_verifier_finds_misplaced_rows_of_attention(start_rank, route, arena, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
+from integration.wiring.prefill_layer import start_layer  # noqa: F401 (fixture)
 from integration.wiring.scoring import scoring  # noqa: F401 (fixture)
 from integration.wiring.served import hopper, start, watcher  # noqa: F401 (fixtures)
 from integration.wiring.served_fast import route, start_fast  # noqa: F401 (fixtures)

@@ -98,7 +98,7 @@ def through_the_hybrid(served, q, k, v, batch, **named):
 @pytest.mark.parametrize("form", ["masked", "gathered"])
 def test_a_large_graph_takes_either_form(form, start_flash, route, arena, monkeypatch):
     route(form)
-    monkeypatch.setattr(costs, "MAX_STOCK_GRAPH_TOKENS", 8)
+    monkeypatch.setattr(costs, "MAX_UNMASKED_GRAPH_TOKENS", 8)
     served, new, total = start_flash(), [9, 5], [300, 70]
     with in_a_graph(served, monkeypatch) as context:
         run_layer(served, new, total, arena, context)  # the capture, which gets our break

@@ -4,6 +4,7 @@ from nsa_plugin.serving.dsa.costs import (
     Attention,
     Heads,
     Prefill,
+    SplitWait,
     fastest_attention,
     splitting_scores_wins,
 )
@@ -16,9 +17,9 @@ GATHERED, MASKED, SPLIT = Attention.GATHERED, Attention.MASKED, Attention.SPLIT
 ONE_NODE, TWO_NODES = Ranks(8), Ranks(16, slowdown=8)
 
 
-def route(shape, new, total, ranks=None, is_eager=False):
+def route(shape, new, total, ranks=None, wait=SplitWait.GRAPH):
     others = [MASKED, SPLIT] if ranks else [MASKED]
-    return fastest_attention(Prefill(new, total, 2048, is_eager), shape, ranks or Ranks(), others)
+    return fastest_attention(Prefill(new, total, 2048, wait), shape, ranks or Ranks(), others)
 
 
 @pytest.mark.parametrize(
@@ -55,8 +56,16 @@ def test_attention_is_split_only_for_many_rows_of_a_long_context_on_a_fast_link(
 def test_without_a_graph_attention_is_split_only_for_more_rows():
     glm = GLM._replace(kv="bf16")
     assert route(glm, [2048], [133_120], ONE_NODE) is SPLIT
-    assert route(glm, [2048], [133_120], ONE_NODE, is_eager=True) is GATHERED
-    assert route(glm, [8192], [131_072], ONE_NODE, is_eager=True) is SPLIT
+    assert route(glm, [2048], [133_120], ONE_NODE, SplitWait.NO_GRAPH) is GATHERED
+    assert route(glm, [8192], [131_072], ONE_NODE, SplitWait.NO_GRAPH) is SPLIT
+
+
+def test_a_short_break_lets_a_turn_of_512_be_split_but_not_a_cold_prompt():
+    glm = GLM._replace(kv="bf16")
+    assert route(glm, [512], [131_584], ONE_NODE) is GATHERED
+    assert route(glm, [512], [131_584], ONE_NODE, SplitWait.SHORT_BREAK) is SPLIT
+    assert route(glm, [512], [512], ONE_NODE, SplitWait.SHORT_BREAK) is GATHERED
+    assert route(glm, [512], [131_584], TWO_NODES, SplitWait.SHORT_BREAK) is GATHERED
 
 
 def test_fp8_keys_that_would_overflow_the_workspace_in_bf16_are_not_split():

@@ -170,12 +170,16 @@ class PluginDsaBackend(_Stock):
         batch, layer_id = self.batch, self._attending_layer
         if batch.route.attention is Attention.STOCK or layer_id is None:
             return super()._forward_fa3(*args, **call)
-        kernel = self._kernels.get(batch.route.attention)
-        assert kernel is not None, "a masked batch's selection names no slots"
         self._attending_layer = None
         q_nope, q_rope, scale = call["q_nope"], call["q_rope"], call["sm_scale"]
         cache, slots = call["kv_cache"].flatten(1), call["page_table"][: q_nope.shape[0]]
-        return kernel.attend(batch, layer_id, gathered.Call(q_nope, q_rope, cache, slots, scale))
+        inputs = gathered.Call(q_nope, q_rope, cache, slots, scale)
+        return self.routed_kernel().attend(batch, layer_id, inputs)
+
+    def routed_kernel(self) -> gathered.SlotAttention:
+        kernel = self._kernels.get(self.batch.route.attention)
+        assert kernel is not None, "the batch's route is one of ours, and its selection names slots"
+        return kernel
 
 
 class PluginDraftBackend(_StockDraft):

@@ -30,8 +30,8 @@ MAX_GATHERED_HEADS = {"bf16": 16, "FP8": 32}
 MAX_MASKED_HEADS = 64
 WORKSPACE_BYTES = 2**29
 """The most that a batch's expanded keys, values and mask may take, or its dequantised keys."""
-MAX_STOCK_GRAPH_TOKENS = 2048
-"""Up to here a prefill graph keeps stock's break for attention, which has fewer launches."""
+MAX_UNMASKED_GRAPH_TOKENS = 2048
+"""Up to here a prefill graph cannot take the masked form, whose break has more launches."""
 MAX_TOPK_DECODE_ROWS = 16
 """Up to here our top-k costs a layer little or nothing, and gives a rerun the same bits."""
 MAX_TOPK_ROW = 8192
@@ -43,8 +43,6 @@ _FLASHMLA_ROW_NS = 480
 _ABSORBED_HEAD_NS = 1.0
 _MULTIPLY_ADD_NS = 2.75e-6
 _EXPANDED_BYTE_NS = 8e-4
-_EAGER_SPLIT_LAUNCHES_NS = 400_000
-"""What split attention adds on the host. With no graph, the GPU waits for all of that."""
 _QUERY_TILE = 128
 _ABSORBED_MULTIPLY_ADDS = 1088
 """For one head, and one pair of a query and a key."""
@@ -61,6 +59,15 @@ class Attention(enum.Enum):
     """Gathered, but each rank attends with all ranks' heads on its share of the rows."""
     PARTS = "parts"
     """Gathered by FlashMLA, in fixed parts of each row's selection that we then merge."""
+
+
+class SplitWait(enum.IntEnum):
+    """How long the GPU waits for the host to launch split attention, by where a batch runs."""
+
+    NO_GRAPH = 400_000
+    GRAPH = SPLIT_LAUNCHES_NS
+    SHORT_BREAK = 20_000
+    """A graph that breaks only for attention's kernel leaves the host time to spare."""
 
 
 class Heads(NamedTuple):
@@ -84,8 +91,7 @@ class Prefill:
     total: Sequence[int]
     """Each request's tokens, with its prefix."""
     top_k: int
-    is_eager: bool = False
-    """Whether it runs outside any prefill graph."""
+    split_wait: SplitWait = SplitWait.GRAPH
 
     @property
     def needs_scores(self) -> bool:
@@ -151,5 +157,4 @@ def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
     kernel = in_whole_waves * fullness * _FLASHMLA_ROW_NS * ranks.gpu.matrix_slowdown
     exchanged = [rows * shape.heads * width for width in (_QUERY_BYTES, _OUTPUT_BYTES)]
     link = sum(map(NVLINK.all_to_all_seconds, exchanged)) * 1e9 * ranks.slowdown
-    launches = _EAGER_SPLIT_LAUNCHES_NS if batch.is_eager else SPLIT_LAUNCHES_NS
-    return kernel + link + (sum(exchanged) + dequantised) * COPIED_BYTE_NS + launches
+    return kernel + link + (sum(exchanged) + dequantised) * COPIED_BYTE_NS + batch.split_wait

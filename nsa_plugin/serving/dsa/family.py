@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nsa_plugin.serving.dsa import stock
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
+from nsa_plugin.serving.dsa.attention.in_graphs import AttentionInGraphs
 from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
 from nsa_plugin.serving.dsa.attention.parts import AttentionInParts
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
@@ -97,6 +98,7 @@ class DsaFamily(Family):
         SlotGathering,
         MaskedPrefill,
         GatheredPrefill,
+        AttentionInGraphs,
         GatheredDecode,
         AttentionInParts,
         Fp8Store,

@@ -7,11 +7,12 @@ from typing import Any
 
 from nsa_plugin.serving.dsa import costs
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
+from nsa_plugin.serving.dsa.attention.in_graphs import AttentionInGraphs
 from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
 from nsa_plugin.serving.dsa.attention.parts import AttentionInParts
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
 from nsa_plugin.serving.dsa.batch import DsaBatch, Route
-from nsa_plugin.serving.dsa.costs import Attention
+from nsa_plugin.serving.dsa.costs import Attention, SplitWait
 from nsa_plugin.serving.dsa.indexer.pooled import SplitPooledIndexer
 from nsa_plugin.serving.dsa.indexer.split import SplitIndexer
 from nsa_plugin.serving.dsa.indexer.topk import TopkDecode, TopkPrefill
@@ -37,7 +38,7 @@ def route_prefill(
         others.append(Attention.MASKED)
     if is_plain and model.get(SplitAttention):
         others.append(Attention.SPLIT)
-        lengths = replace(lengths, is_eager=not context.in_prefill_graph())
+        lengths = replace(lengths, split_wait=_split_wait(model, batch))
 
     attention = _gathering(model)
     if backend.use_mha:  # stock's dense form, for requests within top-k
@@ -50,6 +51,16 @@ def route_prefill(
     split = model.get(SplitIndexer) or model.get(SplitPooledIndexer)
     if is_plain and split:
         split.route(batch, forward_batch)
+
+
+def _split_wait(model: DsaModel, batch: DsaBatch) -> SplitWait:
+    if not context.in_prefill_graph():
+        return SplitWait.NO_GRAPH
+    in_graphs = model.get(AttentionInGraphs)
+    is_short = (
+        in_graphs and in_graphs.was_captured and batch.rows <= costs.MAX_UNMASKED_GRAPH_TOKENS
+    )
+    return SplitWait.SHORT_BREAK if is_short else SplitWait.GRAPH
 
 
 def _gathering(model: DsaModel) -> Attention:

@@ -39,6 +39,11 @@ TOPK_FORMS = reads(
     "sglang.srt.layers.attention.dsa.dsa_topk_backend.TopkTransformMethod",
     "It says whether a selection names slots, or rows of a batch's keys.",
 )
+STORE_TOKENS = calls(
+    f"{LAYER}._set_mla_kv_buffer",
+    "latent_cache, kv_a, k_pe, forward_batch",
+    "It stores a batch's tokens where we attend without stock's backend.",
+)
 PREFILL_CP = calls(
     "sglang.srt.layers.attention.dsa.utils.is_dsa_enable_prefill_cp",
     "",

@@ -82,6 +82,7 @@ def attend_on_share(
     q_rope: torch.Tensor,
     real_rows: int,
     attend: Callable[[torch.Tensor, slice], torch.Tensor],
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Trade this rank's heads of all rows for all heads of a block of rows, attend, and trade back.
 
@@ -89,6 +90,7 @@ def attend_on_share(
     real_rows: later rows are padding, and give zeros.
     attend: takes [n, all heads, latent + rope] queries and their place in the batch, and returns
         [n, all heads, latent]. Past top-k all rows cost the same, so blocks are balanced.
+    out: like `q_nope`, and contiguous.
     """
     rows, heads, latent = q_nope.shape
     queries = _exchange(group, pack_queries(q_nope, q_rope, group.size))
@@ -108,7 +110,11 @@ def attend_on_share(
         del mixed, by_rank
     if own < block:
         sent[:, own:].zero_()
-    return _exchange(group, sent).flatten(0, 1)[:rows]
+    if out is not None and rows == group.size * block:
+        group.all_to_all(out.view_as(sent), sent)
+        return out
+    received = _exchange(group, sent).flatten(0, 1)[:rows]
+    return received if out is None else out.copy_(received)
 
 
 def _exchange(group: Group, sent: torch.Tensor) -> torch.Tensor:

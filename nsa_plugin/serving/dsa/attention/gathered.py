@@ -61,15 +61,17 @@ class SlotAttention(Feature[DsaModel]):
     """Its name in the counts."""
     op: ClassVar[Op]
 
-    def attend(self, batch: DsaBatch, layer_id: int, call: Call) -> torch.Tensor:
+    def attend(
+        self, batch: DsaBatch, layer_id: int, call: Call, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """The sampled rows are spread over the batch, so after a split most are other ranks'."""
-        out = self.launch(batch, call)
+        out = self.launch(batch, call, out)
         batch.count("attention", self.kernel)
         shared, by_row = (call.cache, call.scale), (call.q_nope, call.q_rope, call.slots, out)
         self.model.checks.call(self.op, batch.place, layer_id, shared, by_row)
         return out
 
-    def launch(self, batch: DsaBatch, call: Call) -> torch.Tensor:
+    def launch(self, batch: DsaBatch, call: Call, out: torch.Tensor | None) -> torch.Tensor:
         raise NotImplementedError
 
 
@@ -87,9 +89,9 @@ class _Gathered(SlotAttention):
         for heads in sparse_mla.head_shares(shape.heads):
             sparse_mla.load(shape.kv == "FP8", heads, self.model.device, self.model.has_rope)
 
-    def launch(self, batch: DsaBatch, call: Call) -> torch.Tensor:
+    def launch(self, batch: DsaBatch, call: Call, out: torch.Tensor | None) -> torch.Tensor:
         splits = INVARIANT_SPLITS if self.model.deterministic else None
-        return sparse_mla_attention(*call, splits=splits)
+        return sparse_mla_attention(*call, splits=splits, out=out)
 
     def redirect(self, backend: object) -> None:
         """Have stock call the method that we replace. Its graphs' buffers depend on this."""

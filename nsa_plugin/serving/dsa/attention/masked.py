@@ -34,7 +34,7 @@ from nsa_plugin.serving.launch import (
 )
 from nsa_plugin.serving.stock import changes, context
 from nsa_plugin.serving.stock.protocols import ForwardBatch
-from nsa_plugin.serving.stock.seam import calls, fields, overrides, reads, wraps
+from nsa_plugin.serving.stock.seam import fields, overrides, reads, wraps
 from nsa_plugin.serving.verifier.checks import Op, sampled_rows
 from nsa_plugin.verify.attention import compare_masked
 
@@ -93,11 +93,7 @@ class MaskedPrefill(Feature[DsaModel]):
             "Its plan has the unabsorbed queries.",
             mirrored=True,
         ),
-        calls(
-            f"{LAYER}._set_mla_kv_buffer",
-            "latent_cache, kv_a, k_pe, forward_batch",
-            "It stores a masked batch's tokens.",
-        ),
+        stock.STORE_TOKENS,
     )
     conflicts = (
         DETERMINISTIC_INFERENCE,
@@ -158,14 +154,14 @@ class MaskedPrefill(Feature[DsaModel]):
             return False
         if not context.IN_BREAKABLE_GRAPH():
             return True
-        return batch.rows > costs.MAX_STOCK_GRAPH_TOKENS and not self._graph_obstacle()
+        return batch.rows > costs.MAX_UNMASKED_GRAPH_TOKENS and not self._graph_obstacle()
 
     def _graph_obstacle(self) -> str | None:
         """Say why the graphs that were captured so far cannot take the masked form."""
         if self._graph_refusal or self._has_broken_a_graph:
             return self._graph_refusal
         return (
-            f"no prefill graph has more than {costs.MAX_STOCK_GRAPH_TOKENS:,} tokens: "
+            f"no prefill graph has more than {costs.MAX_UNMASKED_GRAPH_TOKENS:,} tokens: "
             "see --cuda-graph-max-bs-prefill"
         )
 
@@ -178,7 +174,7 @@ class MaskedPrefill(Feature[DsaModel]):
 
     def _breaks(self, tokens: int, batch: ForwardBatch, plan: object) -> bool:
         """Whether the graph that is being captured gets our break."""
-        if tokens <= costs.MAX_STOCK_GRAPH_TOKENS or not self.model.serving_backend():
+        if tokens <= costs.MAX_UNMASKED_GRAPH_TOKENS or not self.model.serving_backend():
             return False
         if batch.global_num_tokens_cpu is not None:
             self._graph_refusal = "the ranks pad their batches"

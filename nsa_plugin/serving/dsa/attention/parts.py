@@ -37,9 +37,10 @@ def attend_in_parts(
     cache: torch.Tensor,
     slots: torch.Tensor,
     scale: float,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return `sparse_mla_attention`'s result, with bits that depend on no other row."""
-    out = q_nope.new_empty(q_nope.shape)
+    out = q_nope.new_empty(q_nope.shape) if out is None else out
     for first in range(0, len(out), _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)
         parts = cut_rows(q_nope[rows], q_rope[rows], slots[rows], kernel.least_rows)
@@ -76,5 +77,5 @@ class AttentionInParts(SlotAttention):
         q_nope, q_rope = q.split([layout.LATENT, layout.ROPE], 2)
         attend_in_parts(self._flashmla, q_nope, q_rope, self.model.first_cache(), slots, 1.0)
 
-    def launch(self, batch: DsaBatch, call: Call) -> torch.Tensor:
-        return attend_in_parts(self._flashmla, *call)
+    def launch(self, batch: DsaBatch, call: Call, out: torch.Tensor | None) -> torch.Tensor:
+        return attend_in_parts(self._flashmla, *call, out)

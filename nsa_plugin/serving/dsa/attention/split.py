@@ -77,11 +77,11 @@ class SplitAttention(SlotAttention):
             pages = _lay_out(table, [1], page_size, len(cache))
             _widen(pages, cache, table.new_zeros(2, self.model.top_k), page_size)
 
-    def launch(self, batch: DsaBatch, call: Call) -> torch.Tensor:
+    def launch(self, batch: DsaBatch, call: Call, out: torch.Tensor | None) -> torch.Tensor:
         assert self.model.group is not None
         real_rows = len(batch.metadata.dsa_seqlens_expanded)
         attend = partial(self._attend_with_all_heads, batch, call)
-        return attend_on_share(self.model.group, call.q_nope, call.q_rope, real_rows, attend)
+        return attend_on_share(self.model.group, call.q_nope, call.q_rope, real_rows, attend, out)
 
     def _attend_with_all_heads(
         self, batch: DsaBatch, call: Call, queries: torch.Tensor, rows: slice
