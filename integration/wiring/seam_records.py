@@ -11,7 +11,7 @@ from nsa_plugin.serving import entry, fit
 from nsa_plugin.serving.stock import digests, seam
 from nsa_plugin.serving.stock.seam import Use
 
-PAGE = Path(__file__).parents[2] / "docs/architecture.md"
+PAGE = Path(__file__).parents[2] / "docs/seams.md"
 START, END = "<!-- seams -->\n", "<!-- end of seams -->"
 
 

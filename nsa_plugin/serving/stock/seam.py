@@ -1,7 +1,7 @@
 """A seam is a place where we depend on SGLang's internals. This module says whether one still fits.
 
 Each is declared beside the code that uses it, and `serving/` imports nothing from SGLang in any
-other way. `changes.py` makes every change through a seam, and docs/architecture.md lists them.
+other way. `changes.py` makes every change through a seam, and docs/seams.md lists them.
 """
 
 from __future__ import annotations
