@@ -121,7 +121,7 @@ def test_a_seam_that_has_moved_costs_its_feature_or_stops_a_server_that_demands_
     [
         ("--model v32 -- NSA_PLUGIN_FAST=0 --tp 8", 3, "would be off"),
         ("--model v32 -- --decode-attention-backend fa3", 1, "The plugin refuses it"),
-        ("--model v32 -- --tp 8 --dp-size 0", 1, "SGLang refuses it"),
+        ("--model v32 -- --tp 8 --quantization awq", 1, "SGLang refuses it"),
         ("--model v32 -- --no-such-flag", 2, "unrecognized arguments: --no-such-flag"),
         ("--model v32 -- vllm serve", 2, "neither a flag of SGLang nor its command"),
         ("-- --tp 8", 2, "names no model"),

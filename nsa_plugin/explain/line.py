@@ -33,9 +33,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser("sglang serve", add_help=False)
     ServerArgs.add_cli_args(parser)
     if "--config" in flags:
-        from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
-
-        flags = ConfigArgumentMerger(parser).merge_config_with_args(flags)
+        flags = _with_yaml_file(parser, flags)
     return parser.parse_args([f"--model-path={model or ''}", *flags])
 
 
@@ -56,3 +54,14 @@ def make_local(given: argparse.Namespace, model: str, scratch: Path, notes: list
         place = f", in place of {given.attention_backend}" if given.attention_backend else ""
         notes.append(f"This is for the line with --attention-backend {NAME} added{place}.")
         given.attention_backend = NAME
+
+
+def _with_yaml_file(parser: argparse.ArgumentParser, flags: list[str]) -> list[str]:
+    try:
+        from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
+    except ImportError:  # older releases keep it here
+        from sglang.srt.server_args_config_parser import ConfigArgumentMerger
+    try:
+        return ConfigArgumentMerger(parser).merge_config_with_args(flags)
+    except Exception as error:  # YAML's errors have no base class of Python's own
+        raise ValueError(f"SGLang cannot read the file of --config: {error}") from error
