@@ -3,7 +3,7 @@
 It counts graph replays and compiles by itself, and takes the run-to-run variation out of top-k.
 PROBE_FAULT plants a fault: "page" corrupts one page-table entry, "bias" mislays V4's bias,
 "selection" spoils one entry of each row that our attention kernels get, and "settings" turns the
-fast path off on rank 1.
+fast path off on rank 1. "one rank" is "selection" on rank 1 alone.
 PROBE_BESIDE_STOCK also runs each V4 compressor call through stock, and compares the caches.
 PROBE_STREAMS counts the layers of captured graphs whose top-k ran on another stream than attention.
 PROBE_JUDGE judges V4.1's selections: see `v41_selections`.
@@ -73,7 +73,7 @@ def create(factory, runner):
             metadata_fault.plant(around, switches)
         if FAULT == "bias":
             around("nsa_plugin.serving.v4.compressor.compress_into_cache", with_checkpoint_bias)
-        if FAULT == "selection":
+        if FAULT == "selection" or (FAULT == "one rank" and torch.distributed.get_rank() == 1):
             around(f"{DSA}.attention.gathered.sparse_mla_attention", with_one_wrong_slot)
             around(f"{DSA}.attention.masked.masked_attention", with_one_wrong_bit)
         if os.environ.get("PROBE_STREAMS"):

@@ -47,6 +47,11 @@ class Model(ABC):
         self.obstacles: dict[type[Feature], Obstacle | None] = {}
         """An entry for each feature that applies, which is None for those in `features`."""
 
+    @classmethod
+    def foreseen_backend(cls, launch: Launch) -> dict[str, object]:
+        """Return the fields of stock's backend that follow from the launch, for `explain`."""
+        return {}
+
     def get(self, kind: type[F]) -> F | None:
         """Return the feature if it runs."""
         return self.features.get(kind)  # type: ignore[return-value]

@@ -24,6 +24,7 @@ from nsa_plugin.serving.stock.protocols import ModelRunner, StateReply
 from nsa_plugin.serving.stock.seam import first_misfit, wraps
 from nsa_plugin.serving.verifier.graphs import GraphWatcher, start_watcher
 from nsa_plugin.serving.verifier.metadata import MetadataWatcher
+from nsa_plugin.serving.workers import Workers
 from nsa_plugin.settings import Settings
 from nsa_plugin.verify import origin
 
@@ -66,6 +67,7 @@ class Runtime:
         self._runners: list[int] = []
         self._declined: dict[str, str] = {}
         self._audits: list[MetadataWatcher] = []
+        self._workers: Workers | None = None
 
     def serve(self, build: Callable[[], object], runner: ModelRunner, role: str) -> None:
         """Have stock build a backend, and hand that to the family."""
@@ -106,13 +108,20 @@ class Runtime:
             entries |= feature.status()
         if group := next((model.group for model in models), None):
             entries["ranks"] = group.report()
+        if self._workers:
+            entries |= self._workers.status()
         return entries | (status.verifier_counts(self.watcher.verifier) if self.watcher else {})
 
     def finish_start_up(self) -> None:
         for model in self.models.values():
             for feature in model.features.values():
                 feature.after_capture()
-        status.announce(self.is_selected, self.reports(), self._verifier_state())
+        summary = status.Summary(
+            self.settings, self.is_selected, self._is_fast(), self.reports(), self._verifier_state()
+        )
+        status.announce(summary)
+        status.set_gauges(summary)
+        self._workers = Workers(summary, self.watcher.verifier if self.watcher else None)
 
     def _start(self, launch: Launch) -> None:
         if not release.is_familiar():
@@ -122,8 +131,7 @@ class Runtime:
             )
         leave_room_for_receives(launch)
         if launch.flags.enable_metrics:
-            for tally in counters.TALLIES:
-                tally.export(origin.worker())
+            counters.export(origin.worker())
         for (name, seam), hook in zip(HOOKS.items(), (_finish_start_up, _add_status), strict=True):
             if misfit := seam.misfit():
                 warn_once(f"{name} is missing: {misfit}")

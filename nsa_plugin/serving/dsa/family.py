@@ -31,6 +31,7 @@ from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.family import Family
 from nsa_plugin.serving.feature import Feature, Report, refuse_determinism
 from nsa_plugin.serving.launch import (
+    CONTEXT_PARALLELISM,
     HISPARSE,
     UNSEEN_BATCHES,
     Conflict,
@@ -91,7 +92,13 @@ class DsaFamily(Family):
             for name in ("forward_decode", "forward_extend")
         ),
     )
-    conflicts: ClassVar[tuple[Conflict, ...]] = (_untested, not_bfloat16, HISPARSE, UNSEEN_BATCHES)
+    conflicts: ClassVar[tuple[Conflict, ...]] = (
+        _untested,
+        not_bfloat16,
+        CONTEXT_PARALLELISM,
+        HISPARSE,
+        UNSEEN_BATCHES,
+    )
     features: ClassVar[tuple[type[Feature], ...]] = (
         ReplayMetadata,
         DraftMetadata,

@@ -10,6 +10,7 @@ import torch
 from nsa_plugin.kernels.attention import layout
 from nsa_plugin.serving.batch import Batch
 from nsa_plugin.serving.dsa import costs, stock
+from nsa_plugin.serving.launch import Launch
 from nsa_plugin.serving.model import Model
 from nsa_plugin.serving.stock import flags
 
@@ -17,6 +18,18 @@ _DENSE_LIMIT = "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"
 
 
 class DsaModel(Model):
+    @classmethod
+    def foreseen_backend(cls, launch: Launch) -> dict[str, object]:
+        widths = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
+        return {name: getattr(launch.model_config, name) for name in widths} | {
+            "num_q_heads": launch.heads,
+            "dsa_index_topk": launch.model_config.hf_text_config.index_topk,
+            "dsa_kv_cache_store_fp8": launch.flags.kv_cache_dtype == "fp8_e4m3",
+            "dsa_prefill_impl": launch.flags.dsa_prefill_backend,
+            "dsa_decode_impl": launch.flags.dsa_decode_backend,
+            "speculative_num_draft_tokens": launch.flags.speculative_num_draft_tokens,
+        }
+
     @cached_property
     def layers(self) -> list[Any]:
         return [module for module in self.modules if hasattr(module, "attn_mha")]

@@ -54,6 +54,9 @@ class ResolvedFlags(Protocol):
     enable_hisparse: bool
     enable_multi_layer_eagle: bool
     enable_deepseek_v4_fp4_indexer: bool
+    kv_cache_dtype: str
+    dsa_prefill_backend: str
+    dsa_decode_backend: str
     dsa_topk_backend: str
     disaggregation_mode: str
 
