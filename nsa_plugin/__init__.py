@@ -18,6 +18,9 @@ if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__al
     from nsa_plugin.kernels.attention.window import (
         window_sparse_attention as window_sparse_attention,
     )
+    from nsa_plugin.kernels.block_sparse.attention import (
+        block_sparse_attention as block_sparse_attention,
+    )
     from nsa_plugin.kernels.compress import compress_attention as compress_attention
     from nsa_plugin.kernels.compress.plan import CompressPlan as CompressPlan
     from nsa_plugin.kernels.compress.plan import plan_compress as plan_compress
@@ -43,6 +46,7 @@ _MODULES = {
     "store_fp8_kv": "kernels.attention.store",
     "window_sparse_attention": "kernels.attention.window",
     "window_prefill_attention": "kernels.attention.v4_prefill",
+    "block_sparse_attention": "kernels.block_sparse.attention",
     "compress_attention": "kernels.compress",
     "CompressPlan": "kernels.compress.plan",
     "plan_compress": "kernels.compress.plan",

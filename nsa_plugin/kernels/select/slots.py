@@ -21,6 +21,17 @@ from nsa_plugin.kernels.common.operators import operator
 BLOCK = tl.constexpr(512)
 
 
+@triton.jit
+def slots_of(
+    table: tl.tensor, token: tl.tensor, table_width: tl.tensor, PAGE_SIZE: tl.constexpr
+) -> tl.tensor:
+    """Return the int64 slot of each token, by one row of a page table, or -1 where it has none."""
+    known = (token >= 0) & (token // PAGE_SIZE < table_width)
+    page = tl.load(table + token // PAGE_SIZE, known, -1)
+    slot = page.to(tl.int64) * PAGE_SIZE + token % PAGE_SIZE
+    return tl.where(known & (slot >= 0) & (slot <= 0x7FFFFFFF), slot, -1)
+
+
 @triton.jit(do_not_specialize=["table_count", "table_width", "table_stride"])
 def _slots_kernel(
     page_table: tl.tensor,
@@ -41,12 +52,9 @@ def _slots_kernel(
         table_row = row
     else:
         table_row = tl.load(table_rows + row).to(tl.int64)
-    token = tl.load(token_indices + row * index_stride + column, column < k, other=-1)
-    known = (token >= 0) & (token // PAGE_SIZE < table_width)
-    known &= (table_row >= 0) & (table_row < table_count)
-    page = tl.load(page_table + table_row * table_stride + token // PAGE_SIZE, known, -1)
-    slot = page.to(tl.int64) * PAGE_SIZE + token % PAGE_SIZE
-    slot = tl.where(known & (slot >= 0) & (slot <= 0x7FFFFFFF), slot, -1)
+    is_wanted = (column < k) & (table_row >= 0) & (table_row < table_count)
+    token = tl.load(token_indices + row * index_stride + column, is_wanted, other=-1)
+    slot = slots_of(page_table + table_row * table_stride, token, table_width, PAGE_SIZE)
     tl.store(out + row * k + column, slot, column < k)
 
 
