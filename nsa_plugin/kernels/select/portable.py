@@ -117,5 +117,5 @@ def topk(rows: Rows, page_size: int, out: torch.Tensor) -> None:
         tables=0 if table is None else table.shape[0],
         pages=0 if table is None else table.shape[1],
         page_size=page_size,
-        BLOCK=_BLOCK,
+        BLOCK=min(_BLOCK, 1 << rows.scores.shape[1].bit_length()) if INTERPRETED else _BLOCK,
     )
