@@ -39,6 +39,8 @@ class Family(ABC):
     """What keeps the whole fast path from its models."""
     left_to_stock: ClassVar[tuple[Report, ...]] = ()
     """What operators might expect of us, and the family has no feature for."""
+    stock_is_deterministic: ClassVar[bool] = False
+    """Whether SGLang itself honours deterministic inference for the family's models."""
 
     @abstractmethod
     def recognises(self, model_config: ModelConfig) -> bool:
@@ -56,9 +58,13 @@ class Family(ABC):
         """Have the verifier check the replay metadata of a backend, be it ours or stock's."""
         return None
 
+    def runs_under(self, backend_name: str) -> bool:
+        """Whether stock builds the family's backend where its flags name this one."""
+        return backend_name in self.backend_names
+
     def other_backend(self, flag: str, name: str | None) -> str | None:
         """Say why a flag cannot name this backend beside ours."""
-        if name is None or name in self.backend_names:
+        if name is None or self.runs_under(name):
             return None
         return f"serves prefill and decode together, and cannot be combined with {flag} {name}"
 
@@ -76,7 +82,7 @@ class Family(ABC):
 
     def stop_if_asked_for(self, launch: Launch, what: str, obstacle: Obstacle) -> None:
         """This is called before a whole backend is left to stock."""
-        if launch.deterministic:
+        if launch.deterministic and not self.stock_is_deterministic:
             refuse_determinism(f"{what} is stock's ({obstacle.reason})")
         if obstacle.is_misfit and launch.settings.demanded:
             refuse("NSA_PLUGIN_FAST", what, obstacle.reason)
@@ -118,5 +124,5 @@ class Family(ABC):
                 "NSA_PLUGIN_FUSED_SOFTMAX has not been shown to be invariant in a server"
             )
         draft = launch.flags.speculative_draft_attention_backend
-        if draft not in (None, *self.backend_names):
+        if draft is not None and not self.runs_under(draft):
             refuse_determinism(f"the draft model would run on {draft}")

@@ -77,7 +77,7 @@ def _resolve_as_ours(
         return _leave_other_model(server_args, launch, is_named)
     _refuse_other_backends(family, given, NAME if is_named else f"{NAME}, which {SELECT} selects,")
     _selected_models.add(server_args.model_path)
-    if launch.flags.attention_backend not in family.backend_names:
+    if not family.runs_under(launch.flags.attention_backend):
         warn_once(
             f"nothing is active: SGLang chose the attention backend "
             f"{launch.flags.attention_backend} for {launch.config.architectures}"

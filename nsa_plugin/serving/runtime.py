@@ -136,7 +136,7 @@ class Runtime:
             self.family.draft_factories,
             launch.flags.speculative_draft_attention_backend,
         )
-        if named not in (None, *self.family.backend_names):
+        if named is not None and not self.family.runs_under(named):
             self._declined["the draft model"] = f"on {named}, as requested"
         if misfit := first_misfit(factory.seam for factory in factories):
             if launch.flags.speculative_num_draft_tokens:

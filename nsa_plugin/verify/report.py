@@ -66,6 +66,7 @@ class EvidenceKind(Enum):
     """There are none, because the inputs are addresses or come from prompts."""
     DSA_METADATA = "dsa_metadata"
     V4_METADATA = "v4_metadata"
+    GATHERED_BLOCKS = "gathered_blocks"
 
 
 @dataclass

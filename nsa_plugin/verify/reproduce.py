@@ -1,4 +1,4 @@
-"""Reproduce a dumped metadata failure from its inputs, on the CPU."""
+"""Reproduce a dumped failure of metadata or page gathering from its inputs, on the CPU."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from nsa_plugin.kernels.common.checks import INDEX, check_int, check_tensor
+from nsa_plugin.kernels.block_sparse.attention import block_sparse_attention
+from nsa_plugin.kernels.common.checks import INDEX, INT32, check_int, check_tensor
 from nsa_plugin.kernels.metadata.build import build_metadata
 from nsa_plugin.kernels.metadata.v4_metadata import build_window_metadata
 from nsa_plugin.metadata import MAX_LENGTH, TABLES, Metadata, Mode
 from nsa_plugin.reference import metadata as reference
 from nsa_plugin.reference import v4_metadata as v4_reference
+from nsa_plugin.reference.block_sparse_attention import gather_block_slots
 from nsa_plugin.verify import v4_metadata
 from nsa_plugin.verify.metadata import SCHEDULES
 from nsa_plugin.verify.report import (
@@ -23,7 +25,7 @@ from nsa_plugin.verify.report import (
 )
 
 _MAX_DRAFT_TOKENS, _MAX_ROWS, _MAX_TOKENS = 256, 2**16, 2**25
-_MAX_SCHEDULED_TOKENS = 2**30
+_MAX_SCHEDULED_TOKENS, _MAX_GATHERED_TOKENS = 2**30, 2**17
 """Far above any server's. They keep a damaged header from costing hours, or all memory."""
 
 
@@ -40,6 +42,7 @@ def reproduce(recorded: VerificationError) -> Reproduction:
     by_kind = {
         EvidenceKind.DSA_METADATA: _reproduce_dsa_metadata,
         EvidenceKind.V4_METADATA: _reproduce_v4_metadata,
+        EvidenceKind.GATHERED_BLOCKS: _reproduce_gathered_blocks,
     }
     _check_against_report(recorded)
     return by_kind[recorded.evidence.kind](recorded)
@@ -50,7 +53,7 @@ def _check_against_report(recorded: VerificationError) -> None:
     expected, actual = (recorded.evidence.tensors[name] for name in ("expected", "actual"))
     check_tensor("expected", expected, expected.shape, INDEX)
     check_tensor("actual", actual, expected.shape, INDEX)
-    is_row = recorded.evidence.kind is EvidenceKind.V4_METADATA or recorded.field in TABLES
+    is_row = recorded.evidence.kind is not EvidenceKind.DSA_METADATA or recorded.field in TABLES
     if is_row:
         check_tensor("expected", expected, [None], INDEX)
     rows = 1 if is_row else len(expected)
@@ -88,6 +91,33 @@ def _reproduce_v4_metadata(recorded: VerificationError) -> Reproduction:
     error = first_difference(place, recorded.field, expected[None], actual[None])
     is_right = torch.equal(v4_metadata.rebuild_row(recorded, build_window_metadata), expected)
     return Reproduction(error and replace(error, row=recorded.row), is_right)
+
+
+def _reproduce_gathered_blocks(recorded: VerificationError) -> Reproduction:
+    """The kernel attends to a cache of zeros, which is one row repeated."""
+    tensors, settings = recorded.evidence.tensors, recorded.evidence.settings
+    blocks, starts, actual = tensors["blocks"], tensors["page_starts"], tensors["actual"]
+    sizes: dict = {name: settings[name] for name in ("block_size", "page_size")}
+    check_int("page_size", sizes["page_size"], 1, 2**16)
+    check_int("block_size", sizes["block_size"], 1, sizes["page_size"])
+    check_int("position", settings["position"], 0, _MAX_TOKENS)
+    check_int("cache_slots", settings["cache_slots"], 1, 2**31 - 1)
+    check_tensor("page_starts", starts, [settings["position"] // sizes["page_size"] + 1], INT32)
+    check_tensor("blocks", blocks, actual.shape, INT32)
+    check_int("the count of tokens", len(blocks) * sizes["block_size"], 1, _MAX_GATHERED_TOKENS)
+
+    slots = starts[:, None] + torch.arange(sizes["page_size"], dtype=torch.int32)
+    lengths = torch.tensor([settings["position"] + 1])
+    request = (blocks[None, None], slots.view(1, -1), None, lengths)
+    expected = gather_block_slots(*request, settings["cache_slots"], **sizes, token_table=True)
+    q, gathered = torch.zeros(1, 1, 128, dtype=torch.bfloat16), torch.empty_like(expected)
+    cache = q.expand(settings["cache_slots"], -1, -1)
+    block_sparse_attention(
+        q, cache, cache, *request, 1.0, **sizes, token_table=True, gathered=gathered
+    )
+    place = Place(recorded.mode, recorded.batch_size, recorded.draft_step)
+    error = first_difference(place, recorded.field, expected[0], actual[None])
+    return Reproduction(error and replace(error, row=recorded.row), torch.equal(gathered, expected))
 
 
 def _check_sizes(recorded: VerificationError) -> None:

@@ -43,33 +43,42 @@ class Stripes:
     Shares are equal, and never empty: the last row is repeated to fill them.
     """
 
-    def __init__(self, rows: int, group: Group, device: torch.device) -> None:
-        self.rows, self._group = rows, group
-        self._rounds = cdiv(rows, STRIPE * group.size)
-        self._places = torch.arange(self._rounds * group.size * STRIPE, device="cpu")
-        own = self.rows_of(group.rank)
-        sources = self._places.view(group.size, self._rounds, STRIPE).transpose(0, 1).flatten()
-        both = to_device(torch.cat([own, sources[:rows]]), device)
+    def __init__(
+        self, rows: int, group: Group, device: torch.device, sharers: int | None = None
+    ) -> None:
+        """Each run of so many `sharers` among the ranks deals all rows, and by default all do.
+
+        The whole group still joins one collective, since a communicator of their own would take
+        memory on every rank.
+        """
+        self.rows, self._group, self._sharers = rows, group, sharers or group.size
+        self._rank = group.rank % self._sharers
+        self._rounds = cdiv(rows, STRIPE * self._sharers)
+        self._places = torch.arange(self._rounds * self._sharers * STRIPE, device="cpu")
+        own = self.rows_of(self._rank)
+        sources = self._places.view(self._sharers, self._rounds, STRIPE).transpose(0, 1).flatten()
+        first_source = (group.rank - self._rank) * len(own)
+        both = to_device(torch.cat([own, sources[:rows] + first_source]), device)
         self.own, self._sources = Rows(own, both[: len(own)]), both[len(own) :]
         self.has_others = bool(self.others_rows(1))
         """Whether any other rank has a real row."""
 
     def rows_of(self, rank: int) -> torch.Tensor:
-        """Return a rank's rows, ascending and on the host."""
-        dealt = self._places.view(self._rounds, self._group.size, STRIPE)
+        """Return the rows of one of the sharers, ascending and on the host."""
+        dealt = self._places.view(self._rounds, self._sharers, STRIPE)
         return dealt[:, rank].clamp(max=self.rows - 1).flatten()
 
     def gather(self, share: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        """Return every rank's results as [rows, width]. `share` has those of `own`."""
-        whole = share.new_empty(self._places.shape[0], share.shape[1])
+        """Return every sharer's results as [rows, width]. `share` has those of `own`."""
+        whole = share.new_empty(self._group.size * share.shape[0], share.shape[1])
         self._group.all_gather(whole, share)
         return torch.index_select(whole, 0, self._sources, out=out)
 
     def others_rows(self, count: int) -> list[int]:
-        """Return up to `count` rows that other ranks own, spread over the ranks and the batch."""
-        size, rows = self._group.size, set()
+        """Return up to `count` rows that other sharers own, spread over them and the batch."""
+        size, rows = self._sharers, set()
         for index in range(count):
-            rank = (self._group.rank + 1 + index % (size - 1)) % size
+            rank = (self._rank + 1 + index % (size - 1)) % size
             turn = (self._rounds - 1) * (index + 1) // count
             row = (turn * size + rank) * STRIPE + index % STRIPE
             rows.add(row if row < self.rows else row - size * STRIPE)

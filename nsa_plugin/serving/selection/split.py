@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from nsa_plugin.serving.batch import Batch
 from nsa_plugin.serving.feature import Feature, M
-from nsa_plugin.serving.launch import TWO_BATCH_OVERLAP
+from nsa_plugin.serving.launch import TWO_BATCH_OVERLAP, Conflict
 from nsa_plugin.serving.ranks.group import Group
 from nsa_plugin.serving.ranks.shares import Rows, Stripes
 from nsa_plugin.serving.selection.checksum import SlotChecksum
@@ -41,10 +41,17 @@ class SplitSelection(Feature[M]):
     """A family supplies `wins` and `cut`, and its own sample or comparison where those differ."""
 
     name, switch = "indexer rows split across ranks", "split"
-    conflicts = (TWO_BATCH_OVERLAP,)
+    conflicts: ClassVar[tuple[Conflict, ...]] = (TWO_BATCH_OVERLAP,)
+    exchanges_slots: ClassVar[bool] = True
+    """Whether a selection names KV slots, which then must be the same on all ranks."""
 
     def applies(self) -> bool:
         return self.model.group is not None
+
+    @property
+    def sharers(self) -> int:
+        """How many neighbouring ranks would each make the same selection."""
+        return self.group.size
 
     def wins(self, batch: Any) -> bool:
         """Whether the split saves more than the link costs. Every rank must answer alike."""
@@ -78,7 +85,7 @@ class SplitSelection(Feature[M]):
         if not self.wins(batch):
             return
         checksum = None
-        if not self.model.launch.is_draft:  # the draft's slots are the target's
+        if self.exchanges_slots and not self.model.launch.is_draft:  # it has the target's slots
             checksum = SlotChecksum(self.model.backend.req_to_token, forward_batch, batch.longest)
         batch.split = RowSplit(checksum)
 
@@ -94,7 +101,7 @@ class SplitSelection(Feature[M]):
         split = batch.split
         assert split is not None, "the batch was routed here"
         if split.stripes is None:
-            split.stripes = Stripes(rows, self.group, self.model.device)
+            split.stripes = Stripes(rows, self.group, self.model.device, self.sharers)
             split.own = self.cut(batch, split.stripes.own)
             if split.checksum:
                 split.checksum.exchange(self.group)

@@ -35,8 +35,7 @@ class RegistryEntry:
 
     def hook(self, serve: Serve) -> None:
         def create(stock_create: Callable[[ModelRunner], object], runner: ModelRunner) -> object:
-            role = "draft_prefill" if getattr(runner, "is_draft_worker", False) else "target"
-            return _served(serve, lambda: stock_create(runner), runner, role)
+            return _served(serve, lambda: stock_create(runner), runner, role_of(runner))
 
         if self.name in REGISTRY.get():
             changes.wrap_entry(REGISTRY, self.name, create)
@@ -65,6 +64,11 @@ class DraftMethod:
             return _served(serve, lambda: stock_create(factory), runner, self.role)
 
         changes.wrap(self.seam, create)
+
+
+def role_of(runner: ModelRunner) -> str:
+    """Return the role of the backend that a runner builds for itself."""
+    return "draft_prefill" if getattr(runner, "is_draft_worker", False) else "target"
 
 
 def _served(serve: Serve, create: Callable[[], object], runner: ModelRunner, role: str) -> object:

@@ -45,6 +45,7 @@ class ResolvedFlags(Protocol):
     dp_size: int
     pp_size: int
     attn_cp_size: int
+    dcp_size: int
     moe_a2a_backend: str
     enable_lora: bool | None
     lora_paths: object
@@ -52,6 +53,7 @@ class ResolvedFlags(Protocol):
     enable_torch_compile: bool
     enable_memory_saver: bool
     enable_hisparse: bool
+    enable_nvidia_megakernel: bool
     enable_multi_layer_eagle: bool
     enable_deepseek_v4_fp4_indexer: bool
     dsa_topk_backend: str
@@ -99,9 +101,11 @@ class ForwardBatch(Protocol):
     req_pool_indices: torch.Tensor
     out_cache_loc: torch.Tensor
     seq_lens_cpu: torch.Tensor
+    extend_seq_lens: torch.Tensor
     extend_seq_lens_cpu: list[int]
     extend_prefix_lens_cpu: list[int]
     global_num_tokens_cpu: list[int] | None
+    spec_info: Any
 
     def contains_mm_inputs(self) -> bool: ...
 

@@ -1,0 +1,1 @@
+"""MiniMax-M3 and M3.1, whose sparse backend both selects and attends."""
