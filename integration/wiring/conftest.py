@@ -4,11 +4,13 @@ import os
 import pickle
 
 import pytest
+import torch
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
 from integration.wiring.scoring import scoring  # noqa: F401 (fixture)
 from integration.wiring.served import hopper, start, watcher  # noqa: F401 (fixtures)
+from integration.wiring.served_blocks import start_blocks  # noqa: F401 (fixture)
 from integration.wiring.served_fast import route, start_fast  # noqa: F401 (fixtures)
 from integration.wiring.served_flash import start_flash  # noqa: F401 (fixture)
 from integration.wiring.served_v4 import start_v4  # noqa: F401 (fixture)
@@ -17,6 +19,9 @@ from integration.wiring.v4_prefill import v4_prefill  # noqa: F401 (fixture)
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving import log
 from nsa_plugin.serving.graphs import default
+
+# Their oracle is the torch code that stock runs on a CPU. On a GPU, integration/live has them.
+collect_ignore = ["test_block_sparse.py"] if torch.cuda.is_available() else []
 
 
 @pytest.fixture
