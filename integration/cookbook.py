@@ -17,10 +17,11 @@ class Line(NamedTuple):
     env: dict[str, str]
 
 
-def hopper_lines():
+def hopper_lines(models=("DeepSeek-V4", "GLM-5")):
+    """Yield the lines of the models whose names begin with one of these."""
     for path in sorted((Path(sglang.__file__).parent / "cli/_commands").glob("*.json")):
         model = path.stem.rpartition("--")[2]
-        is_ours = model.startswith(("DeepSeek-V4", "GLM-5"))
+        is_ours = model.startswith(models)
         for index, line in enumerate(json.loads(path.read_text()) if is_ours else ()):
             if re.fullmatch(r"h\d+", line["hw"]):
                 yield Line(f"{path.stem}-{line['hw']}-{index}", model, _flags(line), line["env"])
@@ -29,6 +30,10 @@ def hopper_lines():
 def tensor_parallel_lines():
     """Return the lines that the plugin speeds up. In the others, each rank has all heads."""
     return [line for line in hopper_lines() if "--attn-dp-size" not in line.flags]
+
+
+def block_sparse_lines():
+    return list(hopper_lines(("MiniMax-M3", "Qwen3.8-Flash-Next", "Qwen4")))
 
 
 def _flags(line):

@@ -94,7 +94,7 @@ def engram(
     A row takes 264 bytes. `distinct_tokens` is how many tokens of the tokenizer still differ once
     case, accents and spacing are ignored. SGLang counts them too, and stops if it disagrees.
     """
-    primes, hashes = _primes_from(rows), _ENGRAM_HEADS * (_LONGEST_NGRAM - 1)
+    primes, hashes = primes_from(rows), _ENGRAM_HEADS * (_LONGEST_NGRAM - 1)
     return {
         "engram_layer_ids": list(layer_ids),
         "engram_num_embeddings": [sum(itertools.islice(primes, hashes)) for _ in layer_ids],
@@ -107,7 +107,7 @@ def engram(
     }
 
 
-def _primes_from(least: int) -> Iterator[int]:
+def primes_from(least: int) -> Iterator[int]:
     for number in itertools.count(max(least, 2)):
         if all(number % divisor for divisor in range(2, math.isqrt(number) + 1)):
             yield number

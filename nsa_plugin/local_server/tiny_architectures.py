@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from nsa_plugin.local_server import published_block_sparse as block_sparse
 from nsa_plugin.local_server import published_features as published
 
 VOCABULARY, HIDDEN, EXPERTS, EXPERT_WIDTH, HEADS = 4096, 1024, 16, 256, 64
@@ -158,6 +159,40 @@ _V41_FLASH = published.nested(
     | published.vision_tower(layers=1, image_token_id=IMAGE_TOKEN)
     | {"rms_norm_eps": 1e-20}
 )
+_TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1}
+_MINIMAX_SIZES = _TOKENS | {
+    "hidden_size": HIDDEN,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "intermediate_size": EXPERT_WIDTH,
+    "shared_intermediate_size": EXPERT_WIDTH,
+    "dense_intermediate_size": HIDDEN,
+    "num_local_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+}
+_QWEN_SIZES = _TOKENS | {
+    "hidden_size": 2048,  # Qwen4's, since SGLang compiles kernels for each width
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": EXPERT_WIDTH,
+    "shared_expert_intermediate_size": EXPERT_WIDTH,
+    "ple_embed_dim": 512,
+    "ngram_vocab_size_base": 1000,
+    "split_ngram_parts": 2,
+}
+_BLOCK_SPARSE = {
+    "minimax-m3": block_sparse.MINIMAX_M3
+    | _MINIMAX_SIZES
+    | block_sparse.minimax_layers(3, dense_mlps=1, dense_attentions=1, index_heads=2),
+    "minimax-m3.1": block_sparse.MINIMAX_M31
+    | _MINIMAX_SIZES
+    | block_sparse.minimax_layers(2, dense_mlps=1, dense_attentions=0, index_heads=2),
+    "qwen3.8-flash-next": block_sparse.QWEN_FLASH_NEXT | _QWEN_SIZES | block_sparse.qwen_layers(4),
+    "qwen4": block_sparse.QWEN4_INFERRED
+    | _QWEN_SIZES
+    | block_sparse.qwen_layers(4, interval=2)  # so that two layers are sparse
+    | {"ple_layer_ids": [3], "index_share_for_mtp_iteration": False},  # its draft always selects
+}
 CONFIGS: dict[str, dict[str, Any]] = {
     "v32": _V32,
     "glm": _GLM,
@@ -169,7 +204,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "v4-flash": _V4_FLASH,
     "v4-pro": _V4_PRO,
     "v4.1-flash": _V41_FLASH,
+    **{name: block_sparse.nested_for_text(config) for name, config in _BLOCK_SPARSE.items()},
 }
-"""The last four have the features and the formats of the published checkpoints. The others have
-bf16 weights and little besides their attention. SGLang 0.5.17 has neither GLM-5.3-Flash nor V4.1.
+"""The first six have bf16 weights and little besides their attention. The next four have the
+features and the formats of the published checkpoints. MiniMax and Qwen have the published language
+models' features, in bf16, and need SGLang 1.0.1. SGLang 0.5.17 has neither GLM-5.3-Flash nor V4.1.
 """

@@ -16,7 +16,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from nsa_plugin.local_server import published_features as published
-from nsa_plugin.local_server import tiny_formats
+from nsa_plugin.local_server import tiny_block_sparse, tiny_formats
+from nsa_plugin.local_server.published_block_sparse import is_block_sparse, nested_for_text
 from nsa_plugin.local_server.published_features import Config
 from nsa_plugin.local_server.tiny_architectures import CONFIGS, EXPERTS, IMAGE_TOKEN, VOCABULARY
 from nsa_plugin.local_server.tiny_shapes import tensor_shapes
@@ -34,7 +35,7 @@ def _tensor(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
 
     The exceptions are tensors that a server could otherwise mislay without changing its output.
     """
-    dtype = torch.bfloat16 if name.endswith(".weight") else torch.float32
+    dtype = torch.bfloat16 if name.endswith((".weight", "_proj")) else torch.float32
     random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     if name.endswith("attn_sink"):
         return torch.rand(shape, generator=random) * _LARGEST_SINK
@@ -54,6 +55,22 @@ def _with_sharper_attention(tensors: dict[str, torch.Tensor]) -> dict[str, torch
     return {name: 3 * own if "kv_a_layernorm" in name else own for name, own in tensors.items()}
 
 
+def _tensors(config: Config, seed: int) -> dict[str, torch.Tensor]:
+    if is_block_sparse(config):
+        return {
+            name: tiny_block_sparse.rescaled(name, _tensor(name, shape, seed), config)
+            for name, shape in tiny_block_sparse.tensor_shapes(config).items()
+        }
+    tensors = {name: _tensor(name, shape, seed) for name, shape in tensor_shapes(config).items()}
+    return _with_sharper_attention(tensors) if "linear_num_heads" in config else tensors
+
+
+def _as_published(config: Config, arch: str) -> Config:
+    if is_block_sparse(config):
+        return nested_for_text(config)
+    return published.nested(config) if "text_config" in CONFIGS[arch] else config
+
+
 def read_config(directory: Path) -> Config:
     """Return a tiny model's config, flat."""
     return published.flattened(json.loads((directory / "config.json").read_text()))
@@ -62,11 +79,15 @@ def read_config(directory: Path) -> Config:
 def read_weights(directory: Path) -> dict[str, torch.Tensor]:
     """Return a tiny model's tensors as an unquantised checkpoint would hold the same values."""
     config, stored = read_config(directory), load_file(directory / "model.safetensors")
+    if "quantization_config" not in config:
+        return stored
     return tiny_formats.restored(stored, tensor_shapes(config), config)
 
 
 def _with_heads(config: Config, heads: int | None, tp: int) -> Config:
-    if heads and "o_groups" in config:
+    if heads and is_block_sparse(config):
+        config = tiny_block_sparse.with_heads(config, heads)
+    elif heads and "o_groups" in config:
         if heads % (_GROUP_HEADS * tp):
             raise ValueError(f"each rank of DeepSeek-V4 needs whole groups of {_GROUP_HEADS} heads")
         config = config | {"num_attention_heads": heads, "o_groups": heads // _GROUP_HEADS}
@@ -75,6 +96,9 @@ def _with_heads(config: Config, heads: int | None, tp: int) -> Config:
         config |= {"linear_num_heads": heads} if "linear_num_heads" in config else {}
     if config["num_attention_heads"] % tp:
         raise ValueError(f"{tp} ranks cannot share {config['num_attention_heads']} heads")
+    kv_heads = config["num_key_value_heads"]
+    if kv_heads % tp and tp % kv_heads:
+        raise ValueError(f"{tp} ranks can neither share nor repeat {kv_heads} KV heads")
     return config
 
 
@@ -88,6 +112,8 @@ def _with_fp8_weights(config: Config) -> Config:
         )
     if "index_kpool" in config:
         raise ValueError("the tiny GLM-5.3-Flash's bf16 weights cannot be changed")
+    if is_block_sparse(config):
+        raise ValueError("the tiny MiniMax's and Qwen's bf16 weights cannot be changed")
     return config | published.V32_QUANTISATION
 
 
@@ -139,20 +165,17 @@ def write_tiny_model(
 ) -> Path:
     """Write the checkpoint of one of `CONFIGS`, and return its directory.
 
-    `heads` replaces the attention heads, and GLM-5.3-Flash's 8 linear ones. `fp8` quantises V3.2's
-    or GLM's weights by blocks, as the real checkpoints' are. `tp` is the most ranks that will share
-    the model. With bf16 weights any of 1, 2, 4 and 8 can. With quantised weights the experts are
-    widened to give each rank whole blocks.
+    `heads` replaces the attention heads, and GLM-5.3-Flash's 8 linear ones. MiniMax's and Qwen's
+    other heads change in proportion. `fp8` quantises V3.2's or GLM's weights by blocks, as the real
+    checkpoints' are. `tp` is the most ranks that will share the model. With bf16 weights any of 1,
+    2, 4 and 8 can. With quantised weights the experts are widened to give each rank whole blocks.
     """
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise ValueError(f"{directory} exists and is not an empty directory")
     config = _config(arch, heads, fp8, tp)
-    tensors = {name: _tensor(name, shape, seed) for name, shape in tensor_shapes(config).items()}
-    if "linear_num_heads" in config:
-        tensors = _with_sharper_attention(tensors)
-    tensors = tiny_formats.stored(tensors, config)
+    tensors = tiny_formats.stored(_tensors(config, seed), config)
     files = {
-        "config.json": published.nested(config) if "text_config" in CONFIGS[arch] else config,
+        "config.json": _as_published(config, arch),
         "tokenizer.json": _tokenizer(has_images="image_token_id" in config),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",

@@ -1,4 +1,4 @@
-"""The names and shapes of a tiny model's tensors, before any quantisation."""
+"""The names and shapes of a tiny DeepSeek's or GLM's tensors, before any quantisation."""
 
 from __future__ import annotations
 
@@ -9,29 +9,29 @@ from nsa_plugin.local_server.tiny_architectures import EXPERTS, HIDDEN, VOCABULA
 Shapes = dict[str, tuple[int, ...]]
 
 
-def _under(prefix: str, shapes: Shapes) -> Shapes:
+def under(prefix: str, shapes: Shapes) -> Shapes:
     return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
 
 
-def _weights(**shapes: tuple[int, ...]) -> Shapes:
+def weights(**shapes: tuple[int, ...]) -> Shapes:
     return {f"{name}.weight": shape for name, shape in shapes.items()}
 
 
-def _mlp(width: int) -> Shapes:
-    return _weights(gate_proj=(width, HIDDEN), up_proj=(width, HIDDEN), down_proj=(HIDDEN, width))
+def gated_mlp(width: int, hidden: int = HIDDEN) -> Shapes:
+    return weights(gate_proj=(width, hidden), up_proj=(width, hidden), down_proj=(hidden, width))
 
 
 def _experts(width: int) -> Shapes:
     shapes: Shapes = {"gate.weight": (EXPERTS, HIDDEN), "gate.e_score_correction_bias": (EXPERTS,)}
     for name in ("shared_experts", *(f"experts.{index}" for index in range(EXPERTS))):
-        shapes |= _under(name, _mlp(width))
+        shapes |= under(name, gated_mlp(width))
     return shapes
 
 
 def _latent_attention(config: dict[str, Any], index: int) -> Shapes:
     rank, plain, value = config["q_lora_rank"], config["qk_nope_head_dim"], config["v_head_dim"]
     heads, rope = config["num_attention_heads"], config["qk_rope_head_dim"]
-    indexer = _weights(
+    indexer = weights(
         wq_b=(config["index_n_heads"] * 128, rank),
         wk=(128, HIDDEN),
         k_norm=(128,),
@@ -42,7 +42,7 @@ def _latent_attention(config: dict[str, Any], index: int) -> Shapes:
         indexer["index_kpool_compress_gate"] = (128, HIDDEN)
     indexer["k_norm.bias"] = (128,)
     only_reuses = dict(enumerate(config.get("indexer_types", ()))).get(index) == "shared"
-    return _under("indexer", {} if only_reuses else indexer) | _weights(
+    return under("indexer", {} if only_reuses else indexer) | weights(
         q_a_proj=(rank, HIDDEN),
         q_a_layernorm=(rank,),
         q_b_proj=(heads * (plain + rope), rank),
@@ -63,19 +63,19 @@ def _linear_attention(config: dict[str, Any]) -> Shapes:
     for gate in "fg":
         shapes[f"{gate}_a_proj.weight"] = (128, HIDDEN)
         shapes[f"{gate}_b_proj.weight"] = (width, 128)
-    return shapes | _weights(b_proj=(heads, HIDDEN), o_norm=(128,), o_proj=(HIDDEN, width))
+    return shapes | weights(b_proj=(heads, HIDDEN), o_norm=(128,), o_proj=(HIDDEN, width))
 
 
 def _compressor(ratio: int, head: int) -> Shapes:
     width = head * (2 if ratio == 4 else 1)
-    shapes = _weights(wkv=(width, HIDDEN), wgate=(width, HIDDEN), norm=(head,))
-    return _under("compressor", shapes | {"ape": (ratio, width)})
+    shapes = weights(wkv=(width, HIDDEN), wgate=(width, HIDDEN), norm=(head,))
+    return under("compressor", shapes | {"ape": (ratio, width)})
 
 
 def _window_attention(config: dict[str, Any]) -> Shapes:
     rank, low = config["q_lora_rank"], config["o_groups"] * config["o_lora_rank"]
     heads = config["num_attention_heads"]
-    return {"attn_sink": (heads,)} | _weights(
+    return {"attn_sink": (heads,)} | weights(
         wq_a=(rank, HIDDEN),
         q_norm=(rank,),
         wq_b=(heads * 512, rank),
@@ -91,8 +91,8 @@ def _compressed_attention(config: dict[str, Any], ratio: int) -> Shapes:
     if ratio:
         shapes |= _compressor(ratio, 512)
     if ratio == 4:
-        indexer = _weights(wq_b=(64 * 128, rank), weights_proj=(64, HIDDEN))
-        shapes |= _under("indexer", indexer | _compressor(4, 128))
+        indexer = weights(wq_b=(64 * 128, rank), weights_proj=(64, HIDDEN))
+        shapes |= under("indexer", indexer | _compressor(4, 128))
     return shapes
 
 
@@ -100,13 +100,13 @@ def _sharing_attention(config: dict[str, Any], index: int) -> Shapes:
     """In V4.1 only some layers compress, and only some select."""
     shapes, heads = _window_attention(config), config["index_n_heads"]
     if index in config["kv_source_layer_ids"]:
-        shapes |= _under("compressor", _weights(wkv=(512, HIDDEN), norm=(512,)))
-        shapes |= _under("indexer", _weights(wk=(128, 512), k_norm=(128,)))
+        shapes |= under("compressor", weights(wkv=(512, HIDDEN), norm=(512,)))
+        shapes |= under("indexer", weights(wk=(128, 512), k_norm=(128,)))
         if config["compress_ratios"][index] > 1:
             shapes["compressor.wgate.weight"] = (512, HIDDEN)
     if index in config["index_source_layer_ids"]:
-        query = _weights(wq_b=(heads * 128, config["q_lora_rank"]), weights_proj=(heads, HIDDEN))
-        shapes |= _under("indexer", query)
+        query = weights(wq_b=(heads * 128, config["q_lora_rank"]), weights_proj=(heads, HIDDEN))
+        shapes |= under("indexer", query)
     return shapes
 
 
@@ -115,26 +115,26 @@ def _engram(config: dict[str, Any], index: int) -> Shapes:
     width = config["engram_head_dim"]
     hashes = config["engram_n_heads"] * (config["engram_max_ngram_size"] - 1)
     # The projection gives a key for each of the four residual streams, and one value.
-    shapes = _weights(embed=(rows, width), wkv=(5 * HIDDEN, hashes * width))
-    return _under("engram", shapes | {"q_weight": (4, HIDDEN), "k_weight": (4, HIDDEN)})
+    shapes = weights(embed=(rows, width), wkv=(5 * HIDDEN, hashes * width))
+    return under("engram", shapes | {"q_weight": (4, HIDDEN), "k_weight": (4, HIDDEN)})
 
 
 def _biased(**matrices: tuple[int, int]) -> Shapes:
-    return _weights(**matrices) | {f"{name}.bias": shape[:1] for name, shape in matrices.items()}
+    return weights(**matrices) | {f"{name}.bias": shape[:1] for name, shape in matrices.items()}
 
 
 def _vision_tower(tower: dict[str, Any]) -> Shapes:
     width, inner = tower["hidden_size"], tower["intermediate_size"]
-    block = _weights(norm1=(width,), norm2=(width,))
-    block |= _under("attn", _biased(wqkv=(3 * width, width), wo=(width, width)))
-    block |= _under("mlp", _weights(w1=(2 * inner, width), w2=(width, inner)))
-    shapes = _under("vision.patch_embed", _biased(proj=(width, 3 * tower["patch_size"] ** 2)))
+    block = weights(norm1=(width,), norm2=(width,))
+    block |= under("attn", _biased(wqkv=(3 * width, width), wo=(width, width)))
+    block |= under("mlp", weights(w1=(2 * inner, width), w2=(width, inner)))
+    shapes = under("vision.patch_embed", _biased(proj=(width, 3 * tower["patch_size"] ** 2)))
     for index in range(tower["num_hidden_layers"]):
-        shapes |= _under(f"vision.blocks.{index}", block)
+        shapes |= under(f"vision.blocks.{index}", block)
     merged = width * tower["downsample_ratio"] ** 2
-    shapes |= _under("aligner", _biased(w1=(HIDDEN, merged), w2=(HIDDEN, HIDDEN)))
+    shapes |= under("aligner", _biased(w1=(HIDDEN, merged), w2=(HIDDEN, HIDDEN)))
     markers: Shapes = {f"image_{name}": (HIDDEN,) for name in ("start", "end", "newline")}
-    return shapes | _under("vision", _weights(norm=(width,))) | markers
+    return shapes | under("vision", weights(norm=(width,))) | markers
 
 
 def _mixer(name: str, outputs: int, scales: int) -> Shapes:
@@ -150,7 +150,7 @@ def _layer_mixers() -> Shapes:
 def _layer(config: dict[str, Any], index: int) -> Shapes:
     """The layer after the model's last is the MTP layer."""
     kind, is_draft = config["model_type"], index == config["num_hidden_layers"]
-    shapes = _weights(input_layernorm=(HIDDEN,), post_attention_layernorm=(HIDDEN,))
+    shapes = weights(input_layernorm=(HIDDEN,), post_attention_layernorm=(HIDDEN,))
     if "compress_ratios" in config or (config.get("mhc") and not is_draft):
         shapes |= _layer_mixers()
     if kind == "deepseek_v41":
@@ -162,7 +162,7 @@ def _layer(config: dict[str, Any], index: int) -> Shapes:
     else:
         attention = _latent_attention(config, index)
     dense = index < config.get("first_k_dense_replace", 0)
-    mlp = _mlp(HIDDEN) if dense else _experts(config["moe_intermediate_size"])
+    mlp = gated_mlp(HIDDEN) if dense else _experts(config["moe_intermediate_size"])
     if index < config.get("num_hash_layers", 0):
         del mlp["gate.e_score_correction_bias"]
         mlp["topk.tid2eid"] = (VOCABULARY, config["num_experts_per_tok"])
@@ -170,44 +170,44 @@ def _layer(config: dict[str, Any], index: int) -> Shapes:
         mlp["gate.e_score_correction_bias_vl"] = (EXPERTS,)
     if index in config.get("engram_layer_ids", ()):
         shapes |= _engram(config, index)
-    return shapes | _under("self_attn", attention) | _under("mlp", mlp)
+    return shapes | under("self_attn", attention) | under("mlp", mlp)
 
 
 def _mtp_draft(config: dict[str, Any]) -> Shapes:
     index = config["num_hidden_layers"]
-    shapes = _layer(config, index) | _weights(enorm=(HIDDEN,), hnorm=(HIDDEN,))
+    shapes = _layer(config, index) | weights(enorm=(HIDDEN,), hnorm=(HIDDEN,))
     shapes["shared_head.norm.weight"] = (HIDDEN,)
     if config["model_type"] == "deepseek_v4":
-        shapes |= _weights(e_proj=(HIDDEN, HIDDEN), h_proj=(HIDDEN, HIDDEN)) | _mixer("head", 4, 1)
+        shapes |= weights(e_proj=(HIDDEN, HIDDEN), h_proj=(HIDDEN, HIDDEN)) | _mixer("head", 4, 1)
     else:
-        shapes |= _weights(eh_proj=(HIDDEN, 2 * HIDDEN))
-    return _under(f"model.layers.{index}", shapes)
+        shapes |= weights(eh_proj=(HIDDEN, 2 * HIDDEN))
+    return under(f"model.layers.{index}", shapes)
 
 
 def _dspark_draft(config: dict[str, Any]) -> Shapes:
     """DSPARK has a stage for each layer that it reads. SGLang takes only DeepSeek's names here."""
     stages, rank = len(config["dspark_target_layer_ids"]), config["dspark_markov_rank"]
-    stage = _weights(attn_norm=(HIDDEN,), ffn_norm=(HIDDEN,)) | _layer_mixers()
-    stage |= _under("attn", _window_attention(config))
-    stage |= _under("ffn", _experts(config["moe_intermediate_size"]))
-    first = _weights(main_proj=(HIDDEN, stages * HIDDEN), main_norm=(HIDDEN,))
-    markov = _weights(markov_w1=(VOCABULARY, rank), markov_w2=(VOCABULARY, rank))
-    last = _weights(norm=(HIDDEN,)) | _under("markov_head", markov)
+    stage = weights(attn_norm=(HIDDEN,), ffn_norm=(HIDDEN,)) | _layer_mixers()
+    stage |= under("attn", _window_attention(config))
+    stage |= under("ffn", _experts(config["moe_intermediate_size"]))
+    first = weights(main_proj=(HIDDEN, stages * HIDDEN), main_norm=(HIDDEN,))
+    markov = weights(markov_w1=(VOCABULARY, rank), markov_w2=(VOCABULARY, rank))
+    last = weights(norm=(HIDDEN,)) | under("markov_head", markov)
     last["confidence_head.proj.weight"] = (1, HIDDEN + rank)
-    shapes = _under("mtp.0", first) | _under(f"mtp.{stages - 1}", last)
+    shapes = under("mtp.0", first) | under(f"mtp.{stages - 1}", last)
     for index in range(stages):
-        shapes |= _under(f"mtp.{index}", stage)
+        shapes |= under(f"mtp.{index}", stage)
     return shapes
 
 
 def tensor_shapes(config: dict[str, Any]) -> Shapes:
     """Return every tensor of a flat config's checkpoint, its draft's included."""
-    shapes = _weights(lm_head=(VOCABULARY, HIDDEN))
-    shapes |= _under("model", _weights(embed_tokens=(VOCABULARY, HIDDEN), norm=(HIDDEN,)))
+    shapes = weights(lm_head=(VOCABULARY, HIDDEN))
+    shapes |= under("model", weights(embed_tokens=(VOCABULARY, HIDDEN), norm=(HIDDEN,)))
     if config["model_type"] == "deepseek_v4":
-        shapes |= _under("model", _mixer("head", 4, 1))
+        shapes |= under("model", _mixer("head", 4, 1))
     if config["model_type"] == "deepseek_v41" and "vision_config" in config:
         shapes |= _vision_tower(config["vision_config"])
     for index in range(config["num_hidden_layers"]):
-        shapes |= _under(f"model.layers.{index}", _layer(config, index))
+        shapes |= under(f"model.layers.{index}", _layer(config, index))
     return shapes | (_dspark_draft(config) if "dspark_block_size" in config else _mtp_draft(config))
