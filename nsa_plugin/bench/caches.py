@@ -23,8 +23,10 @@ def spread(pool: Any, is_draft: bool) -> None:
 
     A draft may have no indexer, as V4's has none.
     """
-    values = sum(map(spread_values, _buffers(pool, "kv_buffer")))
+    values = sum(map(spread_values, _buffers(pool, "kv_buffer", "v_buffer")))
     keys = sum(map(spread_index_keys, _buffers(pool, "index_k_with_scale_buffer")))
+    # The keys of MiniMax and Qwen have no scales, and neither have their index keys.
+    keys += sum(map(spread_values, _buffers(pool, "k_buffer", "qsa_compressed_k_buffer_pool")))
     if not (is_draft or (values and keys)):
         raise RuntimeError(
             f"bench found no KV and index keys to imitate in a {type(pool).__name__}: "
@@ -84,9 +86,10 @@ def _parts(buffer: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return buffer[1:].split(max(1, _WORDS_AT_ONCE // buffer.shape[1]))
 
 
-def _buffers(pool: Any, name: str) -> list[torch.Tensor]:
-    """Return each layer's buffer of this name once, though layers and pools may share it."""
-    found = (buffer for each in _pools(pool) for buffer in getattr(each, name, None) or ())
+def _buffers(pool: Any, *names: str) -> list[torch.Tensor]:
+    """Return each layer's buffers of these names once, though layers and pools may share them."""
+    by_layer = (getattr(each, name, None) or () for each in _pools(pool) for name in names)
+    found = (buffer for buffers in by_layer for buffer in buffers)
     return list({buffer.data_ptr(): buffer for buffer in found if len(buffer) > 1}.values())
 
 

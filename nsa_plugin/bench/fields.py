@@ -34,6 +34,13 @@ def optional_list(config: Mapping[str, Any], name: str, kind: type) -> list[Any]
     return value or []
 
 
+def one_for_each_layer(config: Mapping[str, Any], name: str, kind: type, depth: int) -> list[Any]:
+    """Return a list that the config must have."""
+    if len(optional_list(config, name, kind)) != depth:
+        _refuse(name, f"a list with an entry for each of the {depth} layers", config.get(name))
+    return config[name]
+
+
 def layer_ids(config: Mapping[str, Any], name: str) -> list[int]:
     """Return a list of the model's layers, which is empty where the config has none."""
     layers, depth = optional_list(config, name, int), count(config, "num_hidden_layers")

@@ -19,9 +19,18 @@ from nsa_plugin.bench.weights import fill_weights
 from nsa_plugin.settings import verify_every
 
 
+def fuse_projections(model: torch.nn.Module) -> None:
+    """Do what MiniMax's and Qwen's loaders do last, which SGLang skips for dummy weights."""
+    for module in list(model.modules()):
+        for name in ("maybe_build_fused_qkv_index", "finalize_fused_in_proj"):
+            if fuse := getattr(module, name, None):
+                fuse()
+
+
 def prepare_model(model: torch.nn.Module) -> None:
     """Finish a target or a draft that SGLang has just built."""
     fill_weights(model)
+    fuse_projections(model)
     print(handshake.FILLED, flush=True)
     if ranks := os.environ.get(handshake.PAD_VARIABLE):
         print(handshake.PADDED, pad_heads(model, int(ranks)), flush=True)

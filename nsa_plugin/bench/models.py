@@ -26,8 +26,19 @@ _FORMAT_KEYS = (
 _SGLANG_ON, _SGLANG_OFF = ("1", "true", "yes", "y"), ("0", "false", "no", "n")
 
 BUILT_IN = {name: config for family in FAMILIES for name, config in family.published.items()}
-_SAME_SHAPE = {"v32exp": "v32", "glm5": "glm", "glm52": "glm53", "v41flash": "v41"}
-_NO_PART_OF_A_NAME = re.compile(r"^(deepseek-ai/|zai-org/)?(deepseek)?|[-_. ]")
+_SAME_SHAPE = {
+    "v32exp": "v32",
+    "glm5": "glm",
+    "glm52": "glm53",
+    "v41flash": "v41",
+    "m31flash": "m31",
+    "qwen435ba3b": "qwen4",
+}
+_NO_PART_OF_A_NAME = re.compile(
+    r"^(deepseek-ai/|zai-org/|minimaxai/|qwen/)?(deepseek|minimax)?|[-_. ]"
+)
+_COOKBOOK_TP = {"qwen3.8-flash-next": 4, "qwen4": 1}
+_USUAL_TP = 8
 
 
 def known_name(typed: str, names: Collection[str]) -> str:
@@ -39,6 +50,11 @@ def known_name(typed: str, names: Collection[str]) -> str:
 
     by_letters, wanted = {letters(name): name for name in names}, letters(typed)
     return by_letters.get(wanted) or by_letters.get(_SAME_SHAPE.get(wanted, ""), typed)
+
+
+def default_tp(model: str) -> int:
+    """Return how many ranks serve a model in SGLang's cookbook."""
+    return _COOKBOOK_TP.get(model, _USUAL_TP)
 
 
 def default_draft_steps(model: str, config: Config) -> int:

@@ -45,6 +45,12 @@ class Plan:
     real_prefills: bool = False
     """Whether the model prefills every cached prefix, though its weights are random."""
 
+    backend: str | None = None
+    """The backend that every server gets for its dense layers, in a family that has none of its
+    own. Without one, SGLang chooses."""
+    ranks_with_one_selection: int | None = None
+    """So many of the `tp` ranks select alike, unless all of them do."""
+
     def family(self) -> Family:
         return family_of(self.rank)
 
@@ -82,7 +88,8 @@ class Plan:
         """Return among how many ranks the fast path in a lone worker splits rows, or 0."""
         parts = Settings.from_env().fast  # if there are none, the fast column has them all
         splits = not parts or "split" in parts
-        return self.tp if splits and not self.real and self.tp > 1 else 0
+        ranks = self.ranks_with_one_selection or self.tp
+        return ranks if splits and not self.real and ranks > 1 else 0
 
     def pads_heads(self) -> bool:
         """Say whether the launcher must pad the heads, as stock would on a real rank."""
@@ -99,6 +106,9 @@ class Plan:
         flags.append(
             "--skip-tokenizer-init --skip-server-warmup --random-seed 0 --watchdog-timeout 1800"
         )
+        flags += self.family().flags(self.rank)
+        if self.backend:
+            flags.append(f"--attention-backend {shlex.quote(self.backend)}")
         pool_tokens = self.family().pool_tokens(self.kv_tokens())
         if self.real:  # batch sizes stay the deployment's
             flags.append(f"--tp-size {self.tp}")

@@ -13,12 +13,6 @@ _SIZES = (
     "hidden_size",
     "max_position_embeddings",
     "num_attention_heads",
-    "q_lora_rank",
-    "index_n_heads",
-    "index_head_dim",
-    "index_topk",
-    "n_routed_experts",
-    "moe_intermediate_size",
 )
 """Every family has these."""
 _VOCABULARY_STEP = 64
@@ -36,8 +30,6 @@ def language_model(config: Config) -> Config:
     family = family_of(flat)
     for name in _SIZES:
         fields.count(flat, name)
-    if family.has_rope or flat.get("qk_rope_head_dim") != 0:
-        fields.count(flat, "qk_rope_head_dim")
     for name in ("n_shared_experts", "num_nextn_predict_layers", "dspark_block_size"):
         fields.optional_count(flat, name)
     family.check(flat)

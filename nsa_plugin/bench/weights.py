@@ -15,6 +15,8 @@ _FP4_DEVIATION = 2.93
 _EXPONENT_BIAS = 127
 _VALUES_AT_ONCE = 2**28
 """Engram's tables are too large to have a second copy in bf16."""
+_GAIN_LESS_ONE = ("GemmaRMSNorm", "GroupedGemmaRMSNorm", "Qwen4ExpPLEGroupedNorm")
+"""SGLang's norms of these classes add 1 to their weights."""
 
 
 @torch.no_grad()
@@ -39,6 +41,9 @@ def fill_weights(model: torch.nn.Module) -> None:
             _fill_normal(tensor, tensor.shape[-1] ** -0.5 if carries_scale else 1, dice)
         elif tensor.is_floating_point():
             tensor.fill_(not name.endswith(("bias", "bias_vl")))
+    for module in model.modules():
+        if type(module).__name__ in _GAIN_LESS_ONE:
+            module.get_parameter("weight").zero_()
 
 
 def _is_fp4(tensor: torch.Tensor) -> bool:

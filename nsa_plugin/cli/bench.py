@@ -28,7 +28,6 @@ from nsa_plugin.bench.table import render
 from nsa_plugin.settings import Settings, expanded, verify_every
 
 _DEFAULT_COLUMNS = ("stock", "fast")
-_DEFAULT_TP = 8
 _LEAST_PROMPT_TOKENS = 2**16
 """So much of a prompts file is read even for short loads, so that their runs differ."""
 _PAGE_TOKENS = 256
@@ -73,7 +72,8 @@ def run(
     loads = _choose_loads({"--first-token": first_token, "--turns": turns, "--rounds": rounds})
     line = LaunchLine.read(sglang_flags, real)
     notes = list(line.notes)
-    model, tp = _choose_model(model, notes), _choose_tp(tp, line.tp, real)
+    model = _choose_model(model, notes)
+    tp = _choose_tp(tp, line.tp, real) or models.default_tp(model)
     plan = Plan(
         rank={},
         first_tokens=loads["--first-token"],
@@ -98,7 +98,11 @@ def run(
         raise ValueError("SGLang is not installed. It is this package's sglang extra")
     whole = rank.language_model(models.load_config(model))
     _check_release(family_of(whole))
-    _check_backend(family_of(whole), line.backend)
+    plan = dataclasses.replace(
+        plan,
+        backend=_dense_backend(family_of(whole), line.backend),
+        ranks_with_one_selection=family_of(whole).ranks_with_one_selection(whole, tp),
+    )
     columns = _choose_columns(family_of(whole), columns, real)
     _check_verifier(plan, columns)
     plan = _with_model(plan, whole, models.model_directory(model), layers, notes)
@@ -172,20 +176,26 @@ def _choose_model(typed: str, notes: list[str]) -> str:
     return model
 
 
-def _choose_tp(own: int | None, in_line: int | None, real: bool) -> int:
+def _choose_tp(own: int | None, in_line: int | None, real: bool) -> int | None:
     """With `real`, SGLang's own flag has the last word."""
     if own and in_line and own != in_line and not real:
         raise ValueError(f"--tp is {own}, but the flags after -- ask for {in_line}: give only one")
-    return in_line or own or _DEFAULT_TP
+    return in_line or own
 
 
-def _check_backend(family: Family, named: str | None) -> None:
-    """A launch line may name the backend of either column. "nsa" is SGLang's old name for "dsa"."""
-    if {"nsa": "dsa"}.get(named or "", named) not in (None, family.backend, "nsa_plugin"):
+def _dense_backend(family: Family, named: str | None) -> str | None:
+    """Return the backend that a launch line names for both columns.
+
+    It may also name that of either column. "nsa" is SGLang's old name for "dsa".
+    """
+    if {"nsa": "dsa"}.get(named or "", named) in (None, family.backend, "nsa_plugin"):
+        return None
+    if family.backend:
         raise ValueError(
             f"--attention-backend {named} cannot be passed to SGLang: for {family.name}, bench "
             f"compares {family.backend} with nsa_plugin"
         )
+    return named
 
 
 def _checkpoint(model: str) -> Path | None:

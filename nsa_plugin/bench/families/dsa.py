@@ -11,6 +11,7 @@ from nsa_plugin.bench.families.family import (
     Config,
     Family,
     block_width,
+    check_latent_sizes,
     divided,
     weight_bytes,
 )
@@ -99,11 +100,16 @@ class Dsa(Family):
         "glm-5.3": _BOTH | _GLM | _GLM_5_3,
     }
     backend = "dsa"
+    has_rope: ClassVar[bool] = True
+    """Whether a key has rotary channels."""
 
     def recognises(self, architecture: str, config: Config) -> bool:
         return architecture in _ARCHITECTURES
 
     def check(self, config: Config) -> None:
+        check_latent_sizes(config)
+        if self.has_rope or config.get("qk_rope_head_dim") != 0:
+            fields.count(config, "qk_rope_head_dim")
         for name in (*_WIDTHS, "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"):
             fields.count(config, name)
         fields.optional_count(config, "first_k_dense_replace")

@@ -14,20 +14,27 @@ Config = dict[str, Any]
 
 COLUMNS = ("stock", "plugin", "fast", "deterministic")
 FP8_WEIGHTS: Config = V32_QUANTISATION["quantization_config"]
+_LATENT_SIZES = (
+    "q_lora_rank",
+    "index_n_heads",
+    "index_head_dim",
+    "index_topk",
+    "n_routed_experts",
+    "moe_intermediate_size",
+)
 
 
 class Family(ABC):
     name: ClassVar[str]
     published: ClassVar[Mapping[str, Config]]
     """These are the built-in models' shapes, by the name that bench takes."""
-    backend: ClassVar[str]
-    """This is stock's name for the family's attention backend."""
+    backend: ClassVar[str | None]
+    """This is stock's name for the family's attention backend. It has none where SGLang adds the
+    sparse attention to whichever backend is named."""
     columns: ClassVar[tuple[str, ...]] = COLUMNS
     """In the columns that are left out, nothing would run of what their names promise."""
     oldest_sglang: ClassVar[str] = "0"
     least_layers: ClassVar[int] = 1
-    has_rope: ClassVar[bool] = True
-    """Whether a key has rotary channels."""
     pads_heads: ClassVar[bool] = False
     """Whether stock pads a rank's heads only where it knows of other ranks."""
     has_fp4_experts: ClassVar[bool] = False
@@ -53,6 +60,10 @@ class Family(ABC):
     def layer_bytes(self, rank: Config, tokens: int, fp8_kv: bool) -> int:
         """Estimate the weights and the KV cache of all layers, the draft's included."""
 
+    def ranks_with_one_selection(self, whole: Config, tp: int) -> int:
+        """Return how many of `tp` ranks make the same selection, and so can split its rows."""
+        return tp
+
     def cut(self, config: Config, layers: int) -> Config:
         """Return the family's own fields that change when the model has fewer layers."""
         return {}
@@ -73,6 +84,10 @@ class Family(ABC):
         """Return the KV cache's size for these loads, unless it should take what is free."""
         return None
 
+    def flags(self, config: Config) -> list[str]:
+        """Return the flags that every server of this family needs."""
+        return []
+
     def prefix_flags(self, cached: Sequence[Load]) -> list[str]:
         """Return the flags with which the prefix cache can hold each of these loads."""
         return []
@@ -80,6 +95,12 @@ class Family(ABC):
     def differences(self, whole: Config, served: Config, tp: int) -> list[str]:
         """Say how the config that is served differs from that of a true rank of `tp`."""
         return []
+
+
+def check_latent_sizes(config: Config) -> None:
+    """Raise `ValueError` unless the config has the sizes that DeepSeek and GLM all have."""
+    for name in _LATENT_SIZES:
+        fields.count(config, name)
 
 
 def divided(config: Config, tp: int, *names: str) -> dict[str, int]:
@@ -93,6 +114,11 @@ def block_width(config: Config) -> int:
     """Return the width of the weights' FP8 blocks, which is 1 if they have none."""
     quantisation = fields.optional_object(config, "quantization_config")
     return max([1, *fields.optional_list(quantisation, "weight_block_size", int)])
+
+
+def whole_blocks(width: int, block: int) -> int:
+    """Return the nearest width that is a whole number of blocks."""
+    return max(1, round(width / block)) * block
 
 
 def weight_bytes(config: Config) -> int:

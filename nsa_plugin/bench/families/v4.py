@@ -10,8 +10,10 @@ from nsa_plugin.bench.families.family import (
     Config,
     Family,
     block_width,
+    check_latent_sizes,
     divided,
     weight_bytes,
+    whole_blocks,
 )
 from nsa_plugin.bench.loads import Load
 from nsa_plugin.kernels.layouts import INDEX_FP8, V4_FP8
@@ -99,7 +101,8 @@ class V4(Family):
         return architecture == "DeepseekV4ForCausalLM" and not is_v41
 
     def check(self, config: Config) -> None:
-        for name in ("head_dim", "o_groups", "o_lora_rank"):
+        check_latent_sizes(config)
+        for name in ("head_dim", "qk_rope_head_dim", "o_groups", "o_lora_rank"):
             fields.count(config, name)
         fields.optional_count(config, "dspark_n_routed_experts")
         depth = config["num_hidden_layers"]
@@ -114,9 +117,8 @@ class V4(Family):
     def share(self, config: Config, tp: int) -> Config:
         """The sinks follow the heads. The indexer and both compressors are whole on every rank."""
         sizes = divided(config, tp, "num_attention_heads", "o_groups", "moe_intermediate_size")
-        block = block_width(config)
-        blocks = max(1, round(sizes["moe_intermediate_size"] / block))
-        return sizes | {"moe_intermediate_size": blocks * block}
+        width = whole_blocks(sizes["moe_intermediate_size"], block_width(config))
+        return sizes | {"moe_intermediate_size": width}
 
     def cut(self, config: Config, layers: int) -> Config:
         """Keep the first layers and the draft's. DSPARK reads the last layers that are left."""
