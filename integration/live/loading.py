@@ -108,7 +108,8 @@ def has_poison(parameter):
 def main(rendezvous, rank, *flags):
     arguments = start_rank(rendezvous, int(rank), flags)
     tensors = load_file(Path(arguments.model_path) / "model.safetensors")
-    loaded = dict(load(arguments, tensors, is_draft) for is_draft in (False, True))
+    roles = (False, True) if arguments.speculative_algorithm else (False,)
+    loaded = dict(load(arguments, tensors, is_draft) for is_draft in roles)
     print(json.dumps({"unfilled": loaded, "unread": sorted(tensors.keys() - READ)}))
 
 

@@ -35,10 +35,14 @@ def exact_logprobs(checkpoint, sequences, device):
     return [own for own, _ in exact_and_best_logprobs(checkpoint, sequences, device)]
 
 
-@torch.no_grad()
 def exact_and_best_logprobs(checkpoint, sequences, device):
     """Pair each result of `exact_logprobs` with that of the likeliest token at each place."""
-    model, results = exact_model(checkpoint).to(device), []
+    return own_and_best_logprobs(exact_model(checkpoint).to(device), sequences)
+
+
+@torch.no_grad()
+def own_and_best_logprobs(model, sequences):
+    device, results = model.device, []
     for sequence in sequences:
         tokens = torch.tensor(sequence, device=device)
         logprobs = model(tokens[None], use_cache=False).logits[0, :-1].log_softmax(1)

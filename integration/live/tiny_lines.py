@@ -41,12 +41,17 @@ def for_the_model(tiny):
     return flags + images if tiny.startswith("v4.1") else flags
 
 
+def shrunk(flags, dropped=()):
+    """Return a line's flags for at most two ranks, without those that a tiny model cannot take."""
+    flags = re.sub(rf"--({'|'.join((*_DROPPED, *dropped))}) \S+", "", flags)
+    flags = re.sub(r"(--(tp|tp-size|ep-size|attn-dp-size)) (?!1\b)\d+", r"\1 2", flags)
+    return " ".join(flags.split())
+
+
 def on_two_ranks(model, part, dropped=()):
     """Return the flags and the variables of a model's first line that has `part`."""
     line = next(line for line in hopper_lines() if line.model == model and part in line.flags)
-    flags = re.sub(rf"--({'|'.join((*_DROPPED, *dropped))}) \S+", "", line.flags)
-    flags = re.sub(r"(--(tp|tp-size|ep-size|attn-dp-size)) \d+", r"\1 2", flags)
-    return " ".join(flags.split()), line.env
+    return shrunk(line.flags, dropped), line.env
 
 
 def published_line(kind):

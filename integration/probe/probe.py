@@ -8,6 +8,7 @@ PROBE_BESIDE_STOCK also runs each V4 compressor call through stock, and compares
 PROBE_STREAMS counts the layers of captured graphs whose top-k ran on another stream than attention.
 PROBE_JUDGE judges V4.1's selections: see `v41_selections`.
 PROBE_SWITCHES names a file of words that a test rewrites between requests: see `switches`.
+PROBE_BLOCK_SPARSE is for MiniMax and Qwen, whose switches are those of `block_sparse_faults`.
 """
 
 import functools
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import attention_faults
 import batch_log
+import block_sparse_faults
 import metadata_fault
 import torch
 import triton
@@ -40,6 +42,9 @@ def install():
 
     for name in ("dsa", "dsv4"):
         ATTENTION_BACKENDS[name] = functools.partial(create, ATTENTION_BACKENDS[name])
+    if os.environ.get("PROBE_BLOCK_SPARSE"):
+        for name in ("triton", "fa3", "flashinfer"):
+            ATTENTION_BACKENDS[name] = functools.partial(create_dense, ATTENTION_BACKENDS[name])
     if FAULT == "settings":
         around("nsa_plugin.settings._demanded_switches", off_on_rank_1)
 
@@ -57,12 +62,25 @@ def around(path, hook):
     setattr(owner, name, wrapper)
 
 
+def watch(backend):
+    around("torch.cuda.CUDAGraph.replay", functools.partial(replay, backend))
+    around("sglang.srt.managers.scheduler.Scheduler.get_internal_state", report)
+    batch_log.plant(around)
+
+
+def create_dense(factory, runner):
+    """SGLang builds a block-sparse model's own backend after this one."""
+    backend = factory(runner)
+    if not runner.is_draft_worker:
+        watch(backend)
+        block_sparse_faults.plant(around, switches)
+    return backend
+
+
 def create(factory, runner):
     backend = factory(runner)
     if not runner.is_draft_worker:
-        around("torch.cuda.CUDAGraph.replay", functools.partial(replay, backend))
-        around("sglang.srt.managers.scheduler.Scheduler.get_internal_state", report)
-        batch_log.plant(around)
+        watch(backend)
         around(f"{ATTENTION}.dsa.dsa_topk_backend.DSATopKBackend.topk_transform", stable_topk)
         around(f"{ATTENTION}.dsv4.indexer.C4IndexerBackendMixin.forward_c4_indexer", sorted_v4_topk)
         triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: COUNTS["compiles"].append(

@@ -10,6 +10,7 @@ from nsa_plugin.bench.models import BUILT_IN
 V32 = BUILT_IN["v32"]
 BF16 = {name: value for name, value in V32.items() if name != "quantization_config"}
 ODD_VALUES = (None, True, -1, 0, 6, 1.5, "", "128", [], [None], [[1]], {}, {"a": 1})
+ALWAYS_TRIED = ("text_config", "layer_types", "quantization_config", "n_shared_experts")
 
 
 def prepare(config, directory=None):
@@ -79,15 +80,17 @@ def test_a_pattern_that_is_a_period_is_passed_on():
 @pytest.mark.parametrize("model", BUILT_IN)
 def test_any_value_in_any_field_gives_a_rank_or_a_cause(model):
     whole, refused = rank.language_model(BUILT_IN[model]), set()
-    quantisation = whole["quantization_config"]
     for value in ODD_VALUES:
-        changed = {name: {name: value} for name in (*whole, "text_config", "layer_types")}
-        for name in quantisation:
-            changed[name] = {"quantization_config": quantisation | {name: value}}
+        changed = {name: {name: value} for name in (*whole, *ALWAYS_TRIED)}
+        for outer in ("quantization_config", "sparse_attention_config"):
+            for name in whole.get(outer, ()):
+                changed[name] = {outer: whole[outer] | {name: value}}
         for name, changes in changed.items():
             try:
                 prepare(whole | changes)
             except ValueError:
                 refused.add(name)
-    assert refused >= {"quantization_config", "n_shared_experts", "text_config", "index_topk"}
-    assert not refused & {"layer_types", "rope_theta", "hidden_act"}
+    assert refused >= {"quantization_config", "n_shared_experts", "text_config"}
+    assert refused & {"index_topk", "sparse_num_index_heads", "indexer_n_heads"}
+    assert not refused & {"rope_theta", "hidden_act"}
+    assert ("layer_types" in refused) == model.startswith("qwen")

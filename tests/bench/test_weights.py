@@ -43,3 +43,11 @@ def test_an_engram_table_is_filled_in_parts_and_a_table_of_experts_is_left(monke
     rows = table.weight.float() * table.scale.float().repeat_interleave(32, dim=-1)
     assert rows.std().item() == pytest.approx(1, abs=0.05) and len(rows.unique(dim=0)) == 100
     assert table.tid2eid.flatten().tolist() == list(range(6))
+
+
+def test_a_norm_that_adds_one_to_its_weight_gets_a_gain_of_one():
+    model = torch.nn.Module()
+    model.plain = torch.nn.RMSNorm(8)
+    model.gemma = type("GemmaRMSNorm", (torch.nn.RMSNorm,), {})(8)
+    fill_weights(model)
+    assert (model.plain.weight.tolist(), model.gemma.weight.tolist()) == ([1] * 8, [0] * 8)

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from nsa_plugin.bench import handshake
 
-IS_PLUGIN = "nsa_plugin" in sys.argv
+IS_PLUGIN = "nsa_plugin" in sys.argv or os.environ["NSA_PLUGIN_SELECT"] == "1"
 IS_FAST = IS_PLUGIN and os.environ.get("NSA_PLUGIN_FAST") != "0"
 IMITATED = os.environ[handshake.IMITATE_VARIABLE]
 ACCEPTS = "--speculative-algorithm" in sys.argv and os.environ["SGLANG_SIMULATE_ACC_LEN"] == "-1"

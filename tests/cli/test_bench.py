@@ -1,6 +1,7 @@
 """The command, against a stand-in for SGLang. integration/ runs it against the real one."""
 
 import importlib.util
+import itertools
 import json
 import os
 import shlex
@@ -79,6 +80,24 @@ def test_the_fast_column_is_the_flag_alone(inherited, fast, imitated, started, c
     run("v32 --first-token 300 --rounds --columns stock plugin fast", capsys)
     found = [(server["fast"], server["imitated"]) for server in started()]
     assert found == [(None, ""), ("0", ""), (fast, imitated)]
+
+
+@pytest.mark.parametrize(
+    ("line", "backends", "imitated"),
+    [
+        ("minimax-m3 -- --attention-backend triton", [["triton"], ["triton"]], "2"),
+        ("qwen3.8-flash-next --", [[], ["nsa_plugin"]], "4"),
+    ],
+)
+def test_a_block_sparse_model_has_any_dense_backend_in_both_columns(
+    line, backends, imitated, started, capsys, monkeypatch
+):
+    monkeypatch.setattr(bench, "version", lambda _: "1.0.1")
+    report = run(f"--layers 4 --rounds --first-token 300 --runs 1 {line}", capsys)
+    assert [bool(result["active"]) for result in report["results"].values()] == [False, True]
+    pairs = [itertools.pairwise(server["argv"]) for server in started()]
+    assert [[b for a, b in own if a == "--attention-backend"] for own in pairs] == backends
+    assert [server["imitated"] for server in started()] == ["", imitated]
 
 
 def test_the_verifier_is_refused_for_rows_that_are_made_up(started, capsys, monkeypatch):

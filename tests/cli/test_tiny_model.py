@@ -102,6 +102,16 @@ def test_v41_flash_is_nested_and_has_a_vision_tower_and_engram(tmp_path):
     assert stored["vision.blocks.0.mlp.w1.weight"].dtype == torch.bfloat16
 
 
+def test_minimaxs_index_heads_follow_its_heads_and_its_norms_store_their_gain_less_one(tmp_path):
+    write_tiny_model(tmp_path, "minimax-m3.1", heads=16)
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    index_heads = text["sparse_attention_config"]["sparse_num_index_heads"]
+    assert (text["num_attention_heads"], text["num_key_value_heads"], index_heads) == (16, 1, 1)
+    stored, layer = read_weights(tmp_path), "language_model.model.layers.0"
+    assert stored[f"{layer}.self_attn.index_q_proj.weight"].shape == (128, 1024)
+    assert not stored[f"{layer}.input_layernorm.weight"].any()
+
+
 def test_engrams_tables_at_full_size_are_those_of_the_published_v41():
     assert published_features.engram()["engram_num_embeddings"] == [384_006_168, 384_016_682]
 
@@ -117,6 +127,9 @@ def test_engrams_tables_at_full_size_are_those_of_the_published_v41():
         ("--arch v4-pro --heads 24 --tp 2", "whole groups of 8 heads"),
         ("--arch glm-5.3 --heads 8 --tp 8", "even count of heads"),
         ("--arch glm-flash --fp8", "cannot be changed"),
+        ("--arch MiniMax-M3 --fp8", "cannot be changed"),
+        ("--arch minimax-m3 --heads 24", "16 heads for each KV head"),
+        ("--arch minimax-m3 --heads 48 --tp 2", "neither share nor repeat 3 KV heads"),
     ],
 )
 def test_a_model_that_could_not_be_served_is_not_written(flags, message, tmp_path, capsys):
