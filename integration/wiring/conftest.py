@@ -8,6 +8,7 @@ import torch
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
+from integration.wiring.prefill_layer import start_layer  # noqa: F401 (fixture)
 from integration.wiring.scoring import scoring  # noqa: F401 (fixture)
 from integration.wiring.served import hopper, start, watcher  # noqa: F401 (fixtures)
 from integration.wiring.served_blocks import start_blocks  # noqa: F401 (fixture)
