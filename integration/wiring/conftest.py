@@ -22,7 +22,9 @@ from nsa_plugin.serving import log
 from nsa_plugin.serving.graphs import default
 
 # Their oracle is the torch code that stock runs on a CPU. On a GPU, integration/live has them.
-collect_ignore = ["test_block_sparse.py"] if torch.cuda.is_available() else []
+collect_ignore = (
+    ["test_block_sparse.py", "test_block_sparse_split.py"] if torch.cuda.is_available() else []
+)
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ from nsa_plugin.check.cases.metadata import shuffled_pool
 from nsa_plugin.check.standin import model_runner
 from nsa_plugin.serving import entry, log, model
 from nsa_plugin.serving.flags import SELECTED
+from nsa_plugin.serving.ranks import agreement
 from nsa_plugin.settings import FAST_SWITCHES, Settings
 from nsa_plugin.verify.replays import ReplayVerifier
 
@@ -257,6 +258,30 @@ class QwenLayer(Layer):
         return self.attention(*inputs, topk_indices=selection)
 
 
+def prefix_of(twins, lengths):
+    """Have stock cache prefixes, and give our layer the same caches."""
+    stock, ours = twins
+    stock.run([(request, 0, length) for request, length in enumerate(lengths, 1)])
+    for request, length in enumerate(lengths, 1):
+        slots = stock.slots[request, :length].long()
+        places = (slots, slots, slots[: length // 4 * 4 : 4] // 4)
+        for theirs, own, place in zip(stock.caches, ours.caches, places, strict=True):
+            own.view(torch.uint8)[place] = theirs.view(torch.uint8)[place]
+    pools = [layer.runner.token_to_kv_pool for layer in twins]
+    pools[1].get_qsa_key_state_buffer(LAYER).copy_(pools[0].get_qsa_key_state_buffer(LAYER))
+    pools[1].qsa_rope_position_buffer.copy_(pools[0].qsa_rope_position_buffer)
+
+
+def worst_error(actual, expected):
+    """Return the largest relative error of a row."""
+    expected = expected.double()
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(9).max())
+
+
+def assert_close(actual, expected):
+    assert worst_error(actual, expected) < 0.02
+
+
 @pytest.fixture
 def start_blocks(hopper, arena, watcher, monkeypatch, tmp_path):
     """Return a function that gives a `Layer`, whose backend was built as a worker builds it."""
@@ -273,22 +298,23 @@ def start_blocks(hopper, arena, watcher, monkeypatch, tmp_path):
     watcher.verifier = ReplayVerifier(1, tmp_path)
     log.warn_once.cache_clear()
 
-    def start_blocks(
-        kind, *, selected=True, fast=FAST_SWITCHES, fp8=False, edit=None, flags=(), **shape
-    ):
-        arena.random.manual_seed(0)
+    def start_blocks(kind, *, selected=True, fp8=False, flags=(), rank=None, **options):
+        """Each `rank` has its own pages. `options` may have `fast`, `verify` and a shape."""
+        fast, verify = frozenset(options.pop("fast", FAST_SWITCHES)), options.pop("verify", True)
+        arena.random.manual_seed(rank.rank if rank else 0)
         slots = shuffled_pool(arena, REQUESTS + 1, kind.WIDTH, kind.PAGE).clone()
         slots[0] = 0
         flags = {"cuda_graph_config": default_cuda_graph_config(), **dict(flags)}
         runner = stack.enter_context(
             model_runner(slots, DRAFTS, fp8=fp8, heads=4, attention_backend="triton", **flags)
         )
-        layer = kind(runner, 0, **shape)
-        if edit:
-            edit(runner)
+        layer = kind(runner, options.pop("seed", 0), **options)
+        monkeypatch.setattr(agreement, "attention_group", lambda: rank)
         if selected:
-            settings = Settings(1, True, False, tmp_path, frozenset(fast))
-            layer.runtime = start_runtime(monkeypatch, runner, settings, watcher)
+            settings = Settings(int(verify), True, False, tmp_path, fast)
+            layer.runtime = start_runtime(
+                monkeypatch, runner, settings, watcher if verify else None
+            )
             SELECTED.put(runner.server_args, True)
             for cache in getattr(layer, "caches", ()):  # stock's torch code cannot bear NaN
                 poison(cache)

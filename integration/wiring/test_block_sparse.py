@@ -6,7 +6,16 @@ import pytest
 import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from integration.wiring.served_blocks import DRAFTS, LAYER, REQUESTS, MiniMaxLayer, QwenLayer
+from integration.wiring.served_blocks import (
+    DRAFTS,
+    LAYER,
+    REQUESTS,
+    MiniMaxLayer,
+    QwenLayer,
+    assert_close,
+    prefix_of,
+    worst_error,
+)
 from nsa_plugin import VerificationError, counters
 from nsa_plugin.cli import main
 from nsa_plugin.serving.block_sparse import sparse
@@ -14,16 +23,6 @@ from nsa_plugin.serving.block_sparse import sparse
 pytestmark = pytest.mark.sglang("1.0.1")
 DECODE, VERIFY = ForwardMode.DECODE, ForwardMode.TARGET_VERIFY
 OURS = {("top-k", "blocks"), ("attention", "block_sparse")}
-
-
-def worst_error(actual, expected):
-    """Return the largest relative error of a row."""
-    expected = expected.double()
-    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(9).max())
-
-
-def assert_close(actual, expected):
-    assert worst_error(actual, expected) < 0.02
 
 
 @pytest.fixture
@@ -89,20 +88,6 @@ def test_rows_that_pad_a_prefill_give_zeros_in_the_graphs_own_buffer(minimax):
     assert layer.forward_on(layer.hybrid, batch).data_ptr() == batch._attn_output.data_ptr()
     assert_close(batch._attn_output[:7], layer.expected(TURNS))
     assert not batch._attn_output[7:].any()
-
-
-def prefix_of(twins, lengths):
-    """Have stock cache prefixes, and give our layer the same caches."""
-    stock, ours = twins
-    stock.run([(request, 0, length) for request, length in enumerate(lengths, 1)])
-    for request, length in enumerate(lengths, 1):
-        slots = stock.slots[request, :length].long()
-        places = (slots, slots, slots[: length // 4 * 4 : 4] // 4)
-        for theirs, own, place in zip(stock.caches, ours.caches, places, strict=True):
-            own.view(torch.uint8)[place] = theirs.view(torch.uint8)[place]
-    pools = [layer.runner.token_to_kv_pool for layer in twins]
-    pools[1].get_qsa_key_state_buffer(LAYER).copy_(pools[0].get_qsa_key_state_buffer(LAYER))
-    pools[1].qsa_rope_position_buffer.copy_(pools[0].qsa_rope_position_buffer)
 
 
 def test_qwen_equals_stock_in_every_mode(qwen, watcher):
@@ -187,10 +172,12 @@ def test_qwens_drafts_equal_stocks_at_every_count_accepted(reuses, in_graph, sta
     assert set(ours.runtime.backends) == {"target", "draft", "draft_extend"}
     assert ("attention", "stock") not in counters.BATCHES.counts
     ours.runtime.is_selected = False
+    counted = counters.BATCHES.counts
     assert_close(actual, draft_round(stock, reuses, False))
+    assert counters.BATCHES.counts == counted
 
 
-def test_a_phase_that_is_switched_off_is_stocks(qwen, start_blocks):
+def test_a_phase_that_is_switched_off_is_stocks(start_blocks):
     stock = start_blocks(QwenLayer, selected=False)
     ours = start_blocks(QwenLayer, fast=["decode"])
     for cache in ours.caches:

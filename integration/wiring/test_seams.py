@@ -21,7 +21,7 @@ from nsa_plugin.serving.dsa.backend import PluginDraftBackend, PluginDsaBackend
 from nsa_plugin.serving.dsa.indexer.fused_indexer import FusedIndexer
 from nsa_plugin.serving.dsa.indexer.routed import RoutedMetadata
 from nsa_plugin.serving.flags import SELECTED
-from nsa_plugin.serving.stock import digests, flags, flashmla, seam
+from nsa_plugin.serving.stock import digests, flags, flashmla, release, seam
 from nsa_plugin.serving.v4.backend import PluginV4Backend, PluginV4DraftBackend
 
 DECLARED = seam_records.declared()
@@ -34,6 +34,14 @@ OUR_CLASSES = [
     PluginV4Backend,
     PluginV4DraftBackend,
 ]
+if not release.is_before("1.0.1"):
+    from nsa_plugin.serving.block_sparse.minimax.backend import PluginMiniMaxBackend
+    from nsa_plugin.serving.block_sparse.qwen import backend as qwen
+    from nsa_plugin.serving.block_sparse.qwen.indexer import PluginQwenIndexer
+    from nsa_plugin.serving.block_sparse.qwen.reuse import ReusedBlocks
+
+    OUR_CLASSES += [PluginMiniMaxBackend, qwen.PluginQwenBackend, qwen.PluginQwenDraftBackend]
+    OUR_CLASSES += [PluginQwenIndexer, ReusedBlocks]
 
 
 def test_every_seam_fits_this_release():

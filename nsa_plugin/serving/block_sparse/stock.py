@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,6 +49,23 @@ def _architecture(model_config: ModelConfig) -> str:
     return (model_config.hf_config.architectures or [""])[0]
 
 
+def build_hybrid(
+    serve: Serve, stock_build: Callable[..., object], runner: ModelRunner, full_attn_backend: Any
+) -> object:
+    """Return what stock builds. For one of our models, `serve` gets the sparse backend in it."""
+    if not (is_minimax(runner.model_config) or is_qwen(runner.model_config)):
+        return stock_build(runner, full_attn_backend)
+    hybrid = None
+
+    def build() -> object:
+        nonlocal hybrid
+        hybrid = stock_build(runner, full_attn_backend)
+        return getattr(hybrid, "sparse", getattr(hybrid, "full_attn_backend", hybrid))
+
+    serve(build, runner, role_of(runner))
+    return hybrid
+
+
 @dataclass(frozen=True)
 class HybridWrapper:
     """It builds a backend that routes each layer to a sparse backend, or a dense or linear one."""
@@ -55,22 +73,9 @@ class HybridWrapper:
     seam: Seam = WRAPPER
 
     def hook(self, serve: Serve) -> None:
-        def create(stock_create: Callable[..., object], runner: ModelRunner, dense: Any) -> object:
-            if not (is_minimax(runner.model_config) or is_qwen(runner.model_config)):
-                return stock_create(runner, dense)
-            hybrid = None
-
-            def build() -> object:
-                nonlocal hybrid
-                hybrid = stock_create(runner, dense)
-                return getattr(hybrid, "sparse", getattr(hybrid, "full_attn_backend", hybrid))
-
-            serve(build, runner, role_of(runner))
-            return hybrid
-
         def wrap() -> None:
             if not self.seam.misfit():  # resolving the flags then says so
-                changes.wrap(self.seam, create)
+                changes.wrap(self.seam, partial(build_hybrid, serve))
 
         with contextlib.suppress(ImportError):  # only workers need that large module
             changes.once_imported(_SETUP, wrap)
