@@ -29,16 +29,17 @@ def tiny_model(tmp_path_factory, worker_id):
     """Return a function that gives a checkpoint, written once for all workers.
 
     It takes an architecture, or with a count of heads "v32:16", or with FP8 weights "v32:16:fp8".
+    A fourth part is the count of ranks, as in "qwen4:::2".
     """
     root = tmp_path_factory.getbasetemp()
     root = root if worker_id == "master" else root.parent
 
     def get(name, seed=0):
-        arch, heads, fp8 = f"{name}::".split(":")[:3]
-        path = root / f"{arch}{heads}{fp8}-{seed}"
+        arch, heads, fp8, tp = f"{name}:::".split(":")[:4]
+        path = root / f"{arch}{heads}{fp8}{tp and f'-tp{tp}'}-{seed}"
         with filelock.FileLock(f"{path}.lock"):
             if not path.exists():
-                write_tiny_model(path, arch, seed, heads=int(heads or 0), fp8=bool(fp8))
+                write_tiny_model(path, arch, seed, int(heads or 0), bool(fp8), int(tp or 1))
         return path
 
     return get

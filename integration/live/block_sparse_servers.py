@@ -87,8 +87,8 @@ class Case(NamedTuple):
         )
 
     def yardstick_flags(self):
-        """Stock only shows what rounding costs. It has the same number formats, and no more."""
-        formats = " ".join(re.findall(r"--\S+-dtype \S+", self.flags))
+        """Stock only shows what rounding costs. It has the same ranks and number formats."""
+        formats = " ".join(re.findall(r"--(?:tp|\S+-dtype) \S+", self.flags))
         return f"{formats} {self.common_flags()} {NO_PREFILL_GRAPHS}"
 
 
@@ -98,7 +98,7 @@ CASES = {
         "minimax-m3.1:16", f"{FP8} {eagle(3).replace('EAGLE', 'EAGLE3')}", "MiniMax-M3.1-Flash"
     ),
     "flash-next": Case("qwen3.8-flash-next", NO_PREFILL_GRAPHS, backend=DENSE),
-    "flash-next-line": Case("qwen3.8-flash-next:12", "", "Qwen3.8-Flash-Next"),
+    "flash-next-line": Case("qwen3.8-flash-next:12::2", "", "Qwen3.8-Flash-Next"),
     "qwen4-line": Case("qwen4", "", "Qwen4-35B-A3B"),
 }
 """On two ranks, each has the heads that it has under the cookbook's line, and both select alike."""

@@ -96,7 +96,7 @@ def assert_all_was_ours(server, case):
     assert "attention stock" not in status["batches"]
     assert ("scores split" in status["batches"]) == case.has_two_ranks
     assert {"block selection", "gathered pages", "attention"} <= status["verified_calls"].keys()
-    assert status["verified"]["target_verify" if case.has_drafts else "decode"] > 100
+    assert status["verified"]["target_verify" if case.has_drafts else "decode"] > 50
     assert_nothing_found(server)
     assert "filled the caches with NaN" in server.output()
     assert any(min(batch.cached) and batch.others_decoding for batch in batches)

@@ -33,12 +33,15 @@ def test_the_cookbook_has_nine_lines_of_these_four_models():
 def test_a_line_turns_the_plugin_on_and_is_otherwise_as_for_stock(
     line, resolve_on_h200, monkeypatch
 ):
+    from sglang.srt.runtime_context import override_platform
+
     on_a_gpu = "sglang.srt.arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer"
     monkeypatch.setattr(on_a_gpu, lambda: True)
     os.environ.update(line.env)
     flags, config = f"{line.flags} --random-seed 0", models.BUILT_IN[built_in(line)]
-    stocks_args = resolve_on_h200(flags, config)
-    server_args = resolve_on_h200(f"{flags} --attention-backend nsa_plugin", config)
+    with override_platform(is_cuda=True, is_sm90=True):
+        stocks_args = resolve_on_h200(flags, config)
+        server_args = resolve_on_h200(f"{flags} --attention-backend nsa_plugin", config)
     assert SELECTED.of(server_args) and not SELECTED.of(stocks_args)
     stock, ours = resolved_view(stocks_args), resolved_view(server_args)
     fields = type(server_args).__struct_fields__

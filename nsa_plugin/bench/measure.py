@@ -13,7 +13,7 @@ from nsa_plugin.bench.client import Client, Source
 from nsa_plugin.bench.plan import Plan
 from nsa_plugin.bench.result import Result
 from nsa_plugin.local_server.server import FP4_EXPERTS, Server
-from nsa_plugin.settings import Settings
+from nsa_plugin.settings import SELECT, Settings
 
 LAUNCHER = ("-m", launcher.__name__)
 WITHOUT_FAST_PATH = ("stock", "plugin")
@@ -34,19 +34,22 @@ def start(column: str, plan: Plan, scratch: Path, logs: Path, gate: Path | None 
 
     `scratch` holds the config that is served without a checkpoint, and gets temporary files.
     """
-    imitates = column not in WITHOUT_FAST_PATH and plan.imitated_ranks()
+    imitated = 0 if column in WITHOUT_FAST_PATH else plan.imitated_ranks()
     env = _plugin_variables(column) | _sglang_variables(plan)
     env |= {
         "TMPDIR": str(scratch),
         handshake.GATE_VARIABLE: str(gate or ""),
         handshake.PAD_VARIABLE: str(plan.tp) if plan.pads_heads() else "",
-        handshake.IMITATE_VARIABLE: str(plan.tp) if imitates else "",
+        handshake.IMITATE_VARIABLE: str(imitated or ""),
         handshake.BATCHES_VARIABLE: str(_batches_file(column, scratch)),
     }
     _batches_file(column, scratch).unlink(missing_ok=True)
-    flags = "--attention-backend nsa_plugin"
+    backend = plan.family().backend if column == "stock" else "nsa_plugin"
+    flags = f"--attention-backend {backend}" if backend and not plan.backend else ""
     if column == "stock":
-        flags = f"--attention-backend {plan.family().backend} {shlex.join(plan.stock_flags)}"
+        flags += f" {shlex.join(plan.stock_flags)}"
+    elif plan.backend:  # that flag is taken, so the variable turns the plugin on
+        env[SELECT] = "1"
     if column == "deterministic":
         flags += " --enable-deterministic-inference"
     model, log = plan.checkpoint or scratch, logs / f"{column}.log"

@@ -172,6 +172,8 @@ _MINIMAX_SIZES = _TOKENS | {
 }
 _QWEN_SIZES = _TOKENS | {
     "hidden_size": 2048,  # Qwen4's, since SGLang compiles kernels for each width
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
     "num_experts": EXPERTS,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": EXPERT_WIDTH,

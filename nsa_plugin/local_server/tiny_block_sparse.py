@@ -29,9 +29,13 @@ def with_heads(config: Config, heads: int) -> Config:
     changes: Config = {"num_attention_heads": heads, "num_key_value_heads": heads // group}
     if sparse := config.get("sparse_attention_config"):
         changes["sparse_attention_config"] = sparse | {"sparse_num_index_heads": heads // group}
-    for name in config.keys() & {"linear_num_key_heads", "linear_num_value_heads"}:
-        changes[name] = config[name] * heads // config["num_attention_heads"]
     return config | changes
+
+
+def with_linear_heads_for(config: Config, ranks: int) -> Config:
+    """Give every rank the config's count. SGLang takes minutes to tune its kernels for another."""
+    names = config.keys() & {"linear_num_key_heads", "linear_num_value_heads"}
+    return config | {name: config[name] * ranks for name in names}
 
 
 def tensor_shapes(config: Config) -> Shapes:

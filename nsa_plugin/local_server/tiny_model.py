@@ -121,7 +121,7 @@ def _config(arch: str, heads: int | None, fp8: bool, tp: int) -> Config:
     """Return the flat config of the model that is asked for."""
     if tp not in (1, 2, 4, 8):
         raise ValueError(f"a tiny model can be shared by 1, 2, 4 or 8 ranks, not by {tp}")
-    config = published.flattened(CONFIGS[arch])
+    config = tiny_block_sparse.with_linear_heads_for(published.flattened(CONFIGS[arch]), tp)
     config = _with_heads(_with_fp8_weights(config) if fp8 else config, heads, tp)
     if "quantization_config" not in config:
         return config
@@ -166,9 +166,9 @@ def write_tiny_model(
     """Write the checkpoint of one of `CONFIGS`, and return its directory.
 
     `heads` replaces the attention heads, and GLM-5.3-Flash's 8 linear ones. MiniMax's and Qwen's
-    other heads change in proportion. `fp8` quantises V3.2's or GLM's weights by blocks, as the real
-    checkpoints' are. `tp` is the most ranks that will share the model. With bf16 weights any of 1,
-    2, 4 and 8 can. With quantised weights the experts are widened to give each rank whole blocks.
+    KV heads change in proportion. `fp8` quantises V3.2's or GLM's weights by blocks, as the real
+    checkpoints' are. `tp` is the most ranks that will share the model, which is 1, 2, 4 or 8. It
+    widens quantised experts to give each rank whole blocks, and multiplies Qwen's linear heads.
     """
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise ValueError(f"{directory} exists and is not an empty directory")
