@@ -64,6 +64,11 @@ class Case(NamedTuple):
         return NO_PREFILL_GRAPHS not in self.flags
 
     @property
+    def is_all_bf16(self):
+        """FP8 and Qwen4's FP4 move the output by about as much as a wrong block does, or more."""
+        return "fp8" not in self.flags and self.tiny != "qwen4"
+
+    @property
     def has_drafts(self):
         return "--speculative" in self.flags
 

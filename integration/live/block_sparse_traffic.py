@@ -18,6 +18,7 @@ BUDGET = 2048
 """Both families attend to about so many tokens. Shorter requests select all that they have."""
 CHUNK = 2048
 THREE_CHUNKS = text(2 * CHUNK + 300, "aborted")
+LONG_TURNS = "later prompts, past the budget"
 LONG_PROMPTS, LONG_REPLIES = "long prompts", "replays of 4 and 3"
 
 
@@ -50,16 +51,19 @@ def conversations(server):
     for stretch in STRETCHES:
         each = [Scored(own.tokens, own.logprobs[stretch]) for own in held]
         groups[f"{stretch}, under the budget"] = [own.within(0, BUDGET) for own in each]
-        groups[f"{stretch}, past it"] = [own.within(BUDGET) for own in each]
+        groups[f"{stretch}, past the budget"] = [own.within(BUDGET) for own in each]
     return groups
 
 
-def shrinking_batch(server):
-    """One graph replays 4 long requests, then 3, and at last 1. Their tails have every length."""
+def shrinking_batch(server, together):
+    """One graph replays 4 long requests, then 3, and at last 1. Their tails have every length.
+
+    `together` is how many tokens the 3 generate before two of them end.
+    """
     server.flush_cache()
-    lengths, together = (2704, 3101, 2902, 3303), 48
+    lengths = (2704, 3101, 2902, 3303)
     prompts = [text(length, length) for length in lengths]
-    each = scored(server, prompts, [24, together, together, 2 * together], logprob_start_len=0)
+    each = scored(server, prompts, [16, together, together, together + 32], logprob_start_len=0)
     by_request = list(zip(each, lengths, strict=True))
     return {
         LONG_PROMPTS: [own.within(BUDGET + 256, length) for own, length in by_request],
@@ -79,7 +83,7 @@ def edges_of_blocks(server):
 def growing_past_the_budget(server):
     """These prompts need no selection, but their index keys are needed later."""
     server.flush_cache()
-    _, growing = scored(server, [text(30, "short"), text(BUDGET - 4, "growing")], [8, 96])
+    _, growing = scored(server, [text(30, "short"), text(BUDGET - 4, "growing")], [8, 64])
     return {"a reply that passes the budget": [growing.within(BUDGET + 16)]}
 
 
