@@ -59,7 +59,7 @@ class Comparison:
         self.too_far |= self.far_from_transformers(groups)
 
     def yardstick(self, name):
-        """Return stock's error. In a small group, neither its luck nor a fault of its own counts."""
+        """Return stock's error. In a small group, its luck and its own faults are capped."""
         errors, usual = self.stocks_errors[name], self.stocks_errors[traffic.LONG_TURNS].median()
         if len(errors) < FEW_TOKENS:
             return errors.median().clamp(0.7 * usual, 1.5 * usual)
