@@ -114,7 +114,8 @@ def run(
         plan = _with_prompts(plan, prompts, models.model_directory(model))
     if not torch.cuda.is_available():
         raise ValueError("no GPU is visible, and bench times real servers on one")
-    if not real:
+    is_sized_by_operator = layers and _given(plan.extra_flags, ["max-total-tokens"])
+    if not (real or is_sized_by_operator):
         plan = _cut_to_fit(plan, notes)
     if not plan.checkpoint:
         notes += plan.family().differences(whole, plan.rank, 1 if real else tp)
@@ -216,11 +217,17 @@ def _check_verifier(plan: Plan, columns: Sequence[str]) -> None:
 
 
 def _refuse(flags: Sequence[str], names: Sequence[str], reason: str) -> None:
-    """SGLang takes any beginning of a flag's name for the whole."""
+    if given := _given(flags, names):
+        raise ValueError(f"{given} cannot be passed to SGLang: {reason}")
+
+
+def _given(flags: Sequence[str], names: Sequence[str]) -> str | None:
+    """Return the first flag that has one of these names. SGLang takes any beginning of a name."""
     for flag in flags:
         given = flag.partition("=")[0]
         if len(given) > 2 and any(f"--{name}".startswith(given) for name in names):
-            raise ValueError(f"{given} cannot be passed to SGLang: {reason}")
+            return given
+    return None
 
 
 def _check_release(family: Family) -> None:

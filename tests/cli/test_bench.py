@@ -95,6 +95,19 @@ def test_the_table_has_each_load_and_says_what_is_left_out(started, capsys):
         assert text in table
 
 
+@pytest.mark.parametrize(
+    ("sizes", "is_cut"),
+    [
+        ("--layers 61 -- --max-total-tokens 9000", False),
+        ("--layers 61", True),
+        ("-- --max-total-tokens 9000", True),
+    ],
+)
+def test_layers_are_kept_if_the_cache_has_a_size_too(sizes, is_cut, started, capsys):
+    report = run(f"v32 --columns stock --first-token 300 --rounds {sizes}", capsys)
+    assert (report["layers"] < 61) == is_cut
+
+
 def test_a_plugin_that_did_not_serve_gives_no_figures(started, capsys, monkeypatch):
     monkeypatch.setenv("FAKE_IDLE", "1")
     monkeypatch.setenv("FAKE_SLOW", "1")
