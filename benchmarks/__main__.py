@@ -14,6 +14,7 @@ NAMES = (
     "attention",
     "invariant",
     "window",
+    "block_sparse_attention",
     "indexer",
     "fp4_scores",
     "topk",

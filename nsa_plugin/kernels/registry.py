@@ -109,6 +109,17 @@ _OPS = (
         "window",
         ("union_kernel", "band_kernel", "_portable_window_kernel"),
     ),
+    Op(
+        "block_sparse_attention",
+        "block_sparse.attention",
+        "block_sparse_attention",
+        (
+            *("gather_pairs_kernel", "count_pairs_kernel", "place_bins_kernel"),
+            *("list_pairs_kernel", "by_block_kernel", "merge_blocks_kernel"),
+            *("list_union_kernel", "by_union_kernel", "by_row_kernel"),
+            "_portable_block_sparse_kernel",
+        ),
+    ),
     Op("store_fp8_kv", "attention.store", "sparse_mla", ("_store_kernel",)),
     Op(
         "masked_attention",

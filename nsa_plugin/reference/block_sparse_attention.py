@@ -1,12 +1,14 @@
-"""Block-sparse grouped-query attention in float64, one row and KV head at a time."""
+"""Block-sparse grouped-query attention in float64."""
 
 from __future__ import annotations
 
 import torch
 
+_VALUES_AT_ONCE = 2**24
+
 
 def _owners(
-    rows: int, cu_rows: torch.Tensor | None, seq_lens: torch.Tensor
+    rows: int, cu_rows: torch.Tensor | None, seq_lens: torch.Tensor, longest: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return each row's request and its position there. Both are -1 where no request owns it."""
     lengths = seq_lens.tolist()
@@ -18,7 +20,7 @@ def _owners(
     for request, length in enumerate(lengths):
         first, end = bounds[request : request + 2]
         requests[first:end] = request
-        positions[first:end] = torch.arange(first - end, 0) + max(length, 0)
+        positions[first:end] = torch.arange(first - end, 0) + min(max(length, 0), longest)
     return requests.to(seq_lens.device), positions.to(seq_lens.device)
 
 
@@ -37,13 +39,14 @@ def gather_block_slots(
     """Return what `block_sparse_attention` leaves in `gathered`."""
     if not page_table.numel() or not len(seq_lens):
         return torch.full_like(blocks, -1)
-    requests, positions = _owners(blocks.shape[1], cu_rows, seq_lens)
+    span = 1 if token_table else page_size
+    requests, positions = _owners(blocks.shape[1], cu_rows, seq_lens, page_table.shape[1] * span)
     own = (requests if table_rows is None else table_rows.long()[requests])[:, None]
-    tokens, span = blocks.long() * block_size, 1 if token_table else page_size
-    known = (tokens >= 0) & (tokens <= positions[:, None]) & (tokens < page_table.shape[1] * span)
-    known &= (own >= 0) & (own < len(page_table))
+    tokens = blocks.long() * block_size
+    known = (tokens >= 0) & (tokens <= positions[:, None]) & (own >= 0) & (own < len(page_table))
     slots = page_table[own * known, tokens // span * known].long() * span + tokens % span
-    return slots.where(known & (slots >= 0) & (slots + block_size <= cache_slots), -1).int()
+    known &= (slots >= 0) & (slots + block_size <= cache_slots) & (slots % block_size == 0)
+    return slots.where(known, -1).int()
 
 
 def block_sparse_attention(
@@ -76,23 +79,29 @@ def block_sparse_attention(
         table_rows=table_rows,
         token_table=token_table,
     ).long()
-    last_token = page_table.shape[1] * (1 if token_table else page_size) - 1
-    positions = _owners(len(q), cu_rows, seq_lens)[1].clamp(max=last_token).tolist()
-    wanted = range(len(q)) if only_rows is None else only_rows
-    inside, group = torch.arange(block_size, device=q.device), q.shape[1] // k_cache.shape[1]
+    longest = page_table.shape[1] * (1 if token_table else page_size)
+    positions = _owners(len(q), cu_rows, seq_lens, longest)[1]
+    wanted = torch.tensor(range(len(q)) if only_rows is None else only_rows, device=q.device).long()
+    inside, (_, kv_heads, width) = torch.arange(block_size, device=q.device), k_cache.shape
     out = torch.zeros(len(wanted), *q.shape[1:], dtype=torch.float64, device=q.device)
-    for place, row in enumerate(wanted):
-        for kv_head in range(k_cache.shape[1]):
-            first = first_slots[kv_head, row, :, None]
-            tokens = blocks[kv_head, row, :, None].long() * block_size + inside
-            slots = (first + inside)[(first >= 0) & (tokens <= positions[row])]
-            keys, values = (_read(cache[:, kv_head], slots) for cache in (k_cache, v_cache))
-            heads = slice(kv_head * group, (kv_head + 1) * group)
-            weights = torch.softmax(q[row, heads].double() @ keys.T * (scale * k_scale), 1)
-            out[place, heads] = weights @ values * v_scale
+    if not k_cache.numel():
+        return out
+    at_once = max(_VALUES_AT_ONCE // max(blocks.shape[2] * block_size * width, 1), 1)
+    for rows, results in zip(wanted.split(at_once), out.split(at_once), strict=True):
+        queries = q[rows].double().unflatten(1, (kv_heads, -1))
+        for kv_head, result in enumerate(results.unflatten(1, (kv_heads, -1)).unbind(1)):
+            first = first_slots[kv_head, rows, :, None]
+            tokens = blocks[kv_head, rows, :, None].long() * block_size + inside
+            seen = ((first >= 0) & (tokens <= positions[rows, None, None])).flatten(1)
+            slots = (first + inside).flatten(1)
+            keys, values = (_read(cache[:, kv_head], slots, seen) for cache in (k_cache, v_cache))
+            scores = queries[:, kv_head] @ keys.mT * (scale * k_scale)
+            weights = scores.masked_fill(~seen[:, None], -torch.inf).softmax(2)
+            result.copy_(weights.masked_fill(~seen[:, None], 0) @ values * v_scale)
     return out
 
 
-def _read(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    """Torch cannot index FP8 everywhere, so this moves bytes."""
-    return cache.view(torch.uint8)[slots].view(cache.dtype).double()
+def _read(cache: torch.Tensor, slots: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+    """Unseen tokens become zeros. Torch cannot index FP8 everywhere, so this takes bytes."""
+    tokens = cache.view(torch.uint8)[slots * seen] * seen[..., None]
+    return tokens.view(cache.dtype).double()

@@ -6,10 +6,12 @@ from dataclasses import replace
 import torch
 
 from nsa_plugin import Metadata, SparsePagedDecode, compress_attention
+from nsa_plugin.check.cases.block_sparse_attention import expected_slots
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
 from nsa_plugin.reference import (
     attention,
+    block_sparse_attention,
     blocks,
     fp4_scores,
     metadata,
@@ -416,6 +418,48 @@ def scores_all_of_the_newest_block(q, weights, cache, page_size, table, lengths,
 def rounds_differently_through_blocks(*args, blocks=None, out=None):
     scores = torch_fp4_scores(*args, blocks=blocks, out=out)
     return scores if blocks is None else scores.mul_(1 + 2**-23)
+
+
+def torch_block_sparse(invariant=False, gathered=None, out=None, **named):
+    result = block_sparse_attention.block_sparse_attention(**named).bfloat16()
+    if gathered is not None:
+        gathered.copy_(expected_slots(named))
+    return result if out is None else out.copy_(result)
+
+
+@wrong("block_sparse_attention", "out")
+def drops_one_block(blocks, **named):
+    fewer = blocks.clone()
+    fewer[:, -1:, :1] = -1
+    return torch_block_sparse(blocks=fewer, **named)
+
+
+@wrong("block_sparse_attention", "NaN")
+def sees_one_token_too_many(seq_lens, **named):
+    return torch_block_sparse(seq_lens=seq_lens + 1, **named)
+
+
+@wrong("block_sparse_attention", "the needles")
+def takes_rows_for_kv_heads(blocks, **named):
+    is_square = blocks.shape[0] == blocks.shape[1]
+    return torch_block_sparse(blocks=blocks.transpose(0, 1) if is_square else blocks, **named)
+
+
+@wrong("block_sparse_attention", "gathered")
+def reports_pages_for_slots(gathered, **named):
+    out = torch_block_sparse(gathered=gathered, **named)
+    gathered //= named["page_size"]
+    return out
+
+
+@wrong("block_sparse_attention", "the result for 1 rows")
+def rounds_differently_for_one_row(**named):
+    out = torch_block_sparse(**named)
+    return out.mul_(1 + 2**-7) if len(out) == 1 and named.get("invariant") else out
+
+
+for ignored in ("k_scale", "v_scale"):
+    ignores("block_sparse_attention", torch_block_sparse, ignored, "out")
 
 
 if torch.cuda.is_available():

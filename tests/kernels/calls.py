@@ -7,13 +7,22 @@ import torch
 
 import nsa_plugin
 from nsa_plugin.check.arena import expect_close, expect_equal
+from nsa_plugin.check.cases.block_sparse_attention import QWEN
+from nsa_plugin.check.cases.block_sparse_attention import Batch as BlockSparse
 from nsa_plugin.check.cases.compress import random_weights
 from nsa_plugin.check.cases.fp4_scores import Requests
 from nsa_plugin.check.cases.masked import Prefill, Request
 from nsa_plugin.check.cases.select import SELECTIONS
 from nsa_plugin.check.cases.sparse_mla import Gather
 from nsa_plugin.check.cases.window import Batch
-from nsa_plugin.reference import attention, compress, fp4_scores, select, window
+from nsa_plugin.reference import (
+    attention,
+    block_sparse_attention,
+    compress,
+    fp4_scores,
+    select,
+    window,
+)
 
 
 class Call(NamedTuple):
@@ -74,6 +83,17 @@ def _fp4_scores(arena):
     return _with_twin("fp4_index_scores", fp4_scores.fp4_index_scores, *inputs)
 
 
+def _block_sparse(arena):
+    named = BlockSparse(QWEN._replace(selected=5), [(2, 70)]).arguments(arena)
+    names = ("q", "k_cache", "v_cache", "blocks", "page_table", "cu_rows", "seq_lens", "scale")
+
+    def op(*arguments, out=None):
+        return nsa_plugin.block_sparse_attention(*arguments, block_size=4, page_size=64, out=out)
+
+    expected = block_sparse_attention.block_sparse_attention(**named)
+    return Call(op, tuple(named[name] for name in names), expected)
+
+
 CALLS = {
     "softmax": _softmax("softmax", "softmax"),
     "log_softmax": _softmax("log_softmax", "log_softmax"),
@@ -85,6 +105,7 @@ CALLS = {
     ),
     "select_topk": _topk,
     "fp4_index_scores": _fp4_scores,
+    "block_sparse_attention": _block_sparse,
     "sparse_mla_attention": lambda arena: _with_twin(
         "sparse_mla_attention",
         attention.sparse_mla_attention,

@@ -46,6 +46,7 @@ VARIANTS = {
         "a request of 3 tokens",
         "one head and one entry",
     ),
+    "block_sparse_attention": ("MiniMax, no blocks", "Qwen, draft rows, FP8"),
     "store_fp8_kv": ("int64 slots",),
     "select_topk": ("slots of named rows", "offsets"),
     "fp4_index_scores": ("float32 weights", "one block"),
@@ -80,6 +81,7 @@ def main():
     launching.pdl_options = lambda device: {"PDL": True, "launch_pdl": True}
 
     from nsa_plugin.check.cases import (
+        block_sparse_attention,
         blocks,
         compress,
         exchange,
@@ -99,7 +101,15 @@ def main():
     from nsa_plugin.kernels.registry import OPS
 
     modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
-    for module in (*modules, blocks, fp4_scores, parts, window, v4_metadata):
+    for module in (
+        *modules,
+        block_sparse_attention,
+        blocks,
+        fp4_scores,
+        parts,
+        window,
+        v4_metadata,
+    ):
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right

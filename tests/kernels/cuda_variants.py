@@ -1,6 +1,7 @@
 """Every variant of the CUDA kernels that a launcher may compile."""
 
 from nsa_plugin.kernels.attention import masked, sparse_mla, v4_prefill, window
+from nsa_plugin.kernels.block_sparse import attention_by_block, attention_by_row, attention_by_union
 from nsa_plugin.kernels.select import fp4_scores, topk
 
 
@@ -14,4 +15,10 @@ def cuda_variants():
     builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]
     for plan in (fp4_scores.SINGLE_ROWS, fp4_scores.GROUPED_ROWS):
         builds += [(fp4_scores.SOURCE, {**plan.variant(), "ADDS": adds}) for adds in (0, 1)]
+    for fp8 in (0, 1):
+        builds += [(attention_by_block.SOURCE, {"FP8": fp8})]
+        for width in (128, 256):
+            builds += [(attention_by_union.SOURCE, {"WIDTH": width, "FP8": fp8})]
+            variants = [attention_by_row.choose_variant(width, fp8, group) for group in (8, 16)]
+            builds += [(attention_by_row.SOURCE, variant.macros()) for variant in variants]
     return builds

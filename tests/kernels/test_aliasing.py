@@ -12,6 +12,7 @@ WRITTEN = {
     "sparse_mla_attention": ("out",),
     "masked_attention": ("out",),
     "fp4_index_scores": ("out",),
+    "block_sparse_attention": ("gathered", "out"),
     "merge_parts": ("out",),
     "store_fp8_kv": ("kv_cache",),
     "store_index_keys": ("cache",),

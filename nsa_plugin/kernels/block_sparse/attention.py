@@ -1,11 +1,25 @@
-"""Grouped-query attention to the blocks of tokens that each row has selected."""
+"""Grouped-query attention to the blocks of tokens that each row has selected.
+
+Hopper has three kernels, which differ in who shares the reading of a block:
+
+- by block: all rows that selected it. This is for prefill with MiniMax's blocks of 128 tokens.
+- by union: neighbouring rows. This is for prefill with other blocks, such as Qwen's of 4 tokens.
+- by row: nobody. This is for decode, and for the rows whose neighbours select other blocks.
+"""
 
 from __future__ import annotations
 
 import torch
 
-from nsa_plugin.kernels.block_sparse import attention_portable
+from nsa_plugin.kernels.block_sparse import (
+    attention_batch,
+    attention_by_block,
+    attention_by_row,
+    attention_by_union,
+    attention_portable,
+)
 from nsa_plugin.kernels.block_sparse.attention_inputs import Attending
+from nsa_plugin.kernels.common import cuda
 from nsa_plugin.kernels.common.checks import (
     BF16,
     INT32,
@@ -49,11 +63,13 @@ def block_sparse_attention(
     cu_rows: [requests + 1] int32 or int64, ascending. Request r owns the rows from `cu_rows[r]` up
         to `cu_rows[r + 1]`. With None, each request has `rows / requests` consecutive rows.
     seq_lens: [requests] int32 or int64, with any stride. A request's rows are the last of so many
-        tokens. Later tokens, and pages that it does not own, may hold anything, NaN included.
+        tokens, or of as many as its table holds. Later tokens, and pages that it does not own, may
+        hold anything, NaN included.
     block_size: the tokens in a block. It divides `page_size`.
     table_rows: [requests], like `seq_lens`: each request's row of `page_table`, if not its own.
-    token_table: `page_table` holds the slot of each token, like SGLang's `req_to_token`. A block's
-        slots must be consecutive, since only the entry of its first token is read.
+    token_table: `page_table` holds the slot of each token, like SGLang's `req_to_token`. Only the
+        entry of a block's first token is read. The block is skipped unless that is a multiple of
+        `block_size`, and its other tokens must lie in the following slots.
     invariant: a row's bits then depend only on its query, its list of blocks and their tokens, and
         not on the batch or on the row's place in it. That can cost time.
     gathered: [kv_heads, rows, n] int32. It receives the first slot of each block, as the kernel
@@ -91,6 +107,35 @@ def block_sparse_attention(
     if outputs:
         claim_outputs(outputs, inputs.tensors())
 
-    if out.numel():
+    if not out.numel():
+        return out
+    if cuda.is_hopper(q.device):
+        attend_on_hopper(inputs, invariant, gathered, out)
+    else:
         attention_portable.attend(inputs, gathered, out)
     return out
+
+
+def attend_on_hopper(
+    inputs: Attending, invariant: bool, gathered: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    """Choose among the kernels by shapes alone, so that the host never waits for the GPU."""
+    batch = attention_batch.pack(inputs, gathered, out)
+    if block_plan := attention_by_block.choose_plan(inputs, invariant):
+        attention_by_block.run_plan(block_plan, inputs, batch)
+        return
+    unions = None
+    if not invariant and (union_plan := attention_by_union.choose_plan(inputs)):
+        unions = attention_by_union.run_plan(union_plan, inputs, batch)
+    row_plan = attention_by_row.choose_plan(inputs, invariant)
+    attention_by_row.run_plan(row_plan, inputs, batch, unions)
+
+
+def load_kernels(group: int, width: int, fp8: bool, block_size: int, device: torch.device) -> None:
+    """Compile all that a model's batches can need on Hopper, with `group` heads to a KV head."""
+    if not cuda.is_hopper(device):
+        return
+    attention_by_row.load(attention_by_row.choose_variant(width, fp8, group), device)
+    if (width, block_size) == (attention_by_block.WIDTH, attention_by_block.BLOCK_SIZE):
+        attention_by_block.load(fp8, device)
+    attention_by_union.load(width, fp8, device)

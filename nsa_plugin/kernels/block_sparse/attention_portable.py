@@ -86,7 +86,7 @@ def _portable_block_sparse_kernel(
     kv_head = tl.program_id(1).to(tl.int64)
     request, later = _find_request(row, cu_rows, rows, requests)
     length = tl.load(seq_lens + request * seq_lens_stride, request >= 0, 0).to(tl.int64)
-    position = tl.minimum(tl.maximum(length, 0) - later, table_width * ENTRY_TOKENS) - 1
+    position = tl.minimum(tl.maximum(length, 0), table_width * ENTRY_TOKENS) - later - 1
     table_row = request
     if table_rows is not None:
         table_row = tl.load(table_rows + request * table_rows_stride, request >= 0, -1).to(tl.int64)
@@ -109,7 +109,8 @@ def _portable_block_sparse_kernel(
         first_token = tl.where(is_owned & (first_token <= position), first_token, -1)
         table = page_table + table_row * table_stride
         first_slot = slots_of(table, first_token, table_width, ENTRY_TOKENS)
-        first_slot = tl.where(first_slot + BLOCK_SIZE <= cache_slots, first_slot, -1)
+        is_cached = (first_slot + BLOCK_SIZE <= cache_slots) & (first_slot % BLOCK_SIZE == 0)
+        first_slot = tl.where(is_cached, first_slot, -1)
         if gathered is not None:
             is_new = (inside == 0) & (entry < selected) & (tl.program_id(2) == 0)
             tl.store(gathered + (kv_head * rows + row) * selected + entry, first_slot, is_new)

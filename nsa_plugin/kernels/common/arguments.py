@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterator
 
 POINTER, INT64, INT32, FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int32, ctypes.c_float
 _CPP_TYPES = {POINTER: "void*", INT64: "long long", INT32: "int", FLOAT: "float"}
@@ -23,8 +24,14 @@ def structure(name: str = "Arguments", /, **fields: type) -> type[ctypes.Structu
 
 def assertions(arguments: type[ctypes.Structure]) -> str:
     """Return C++ that compiles only after structs of these names, with just these fields."""
-    nested = {kind for _, kind, *_ in arguments._fields_ if issubclass(kind, ctypes.Structure)}
-    return "\n".join([_TRAITS, *map(_assert_fields, [*nested, arguments])])
+    return "\n".join([_TRAITS, *map(_assert_fields, dict.fromkeys(_with_nested(arguments)))])
+
+
+def _with_nested(struct: type[ctypes.Structure]) -> Iterator[type[ctypes.Structure]]:
+    for _, kind, *_ in struct._fields_:
+        if issubclass(kind, ctypes.Structure):
+            yield from _with_nested(kind)
+    yield struct
 
 
 def _assert_fields(struct: type[ctypes.Structure]) -> str:

@@ -56,6 +56,13 @@ DEVICE u32 pack_fp16(float low, float high) {
 DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 
+DEVICE float2 unpack_fp16(u32 pair) {
+  float2 values;
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+  return values;
+}
+
 DEVICE u32 multiply_fp16(u32 a, u32 b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -161,6 +168,12 @@ DEVICE void copy_sixteen_bytes_if(bool is_wanted, u32 to, const void* from) {
                :: "r"(to), "l"(from), "r"((int)is_wanted) : "memory");
 }
 
+// Where the bytes are not wanted, this reads nothing and writes zeros.
+DEVICE void copy_sixteen_bytes_or_zeros(bool is_wanted, u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(to), "l"(from), "r"(is_wanted ? 16 : 0) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int STILL_RUNNING>
@@ -246,6 +259,12 @@ DEVICE void load_transposed(u32 (&m)[4], u32 row) {
 DEVICE void store_matrices(u32 row, const u32 (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :: "r"(row), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+}
+
+// One 8 x 8 matrix of 16-bit values, in registers.
+DEVICE u32 transposed(u32 matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
 }
 
 // c[16 x 8] += a[16 x 16] b[16 x 8]
