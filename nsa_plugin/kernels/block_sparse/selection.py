@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from nsa_plugin.kernels.block_sparse import selection_portable
+from nsa_plugin.kernels.block_sparse import selection_hopper, selection_portable
 from nsa_plugin.kernels.block_sparse.selection_inputs import Selecting
+from nsa_plugin.kernels.common import cuda
 from nsa_plugin.kernels.common.checks import INT32, check_tensor, claim_outputs
 from nsa_plugin.kernels.common.operators import operator
 
@@ -109,5 +110,8 @@ def _select(inputs: Selecting, out: torch.Tensor | None) -> torch.Tensor:
 
     if not (out.numel() and inputs.seq_lens.numel() and inputs.page_table.numel()):
         return out.fill_(-1)
-    selection_portable.select(inputs, out)
+    if cuda.is_hopper(q.device):
+        selection_hopper.select(inputs, out, selection_hopper.choose_plan(inputs))
+    else:
+        selection_portable.select(inputs, out)
     return out
