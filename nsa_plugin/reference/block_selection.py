@@ -45,12 +45,12 @@ def seen_tokens(
     most = _table_tokens(page_table, page_size, token_table) if len(page_table) else 0
     seen = torch.zeros(rows, dtype=torch.int64, device=seq_lens.device)
     for request, first, end in _requests(rows, cu_rows, len(seq_lens)):
-        length = seq_lens[request].long().clamp(min=0)
+        length = seq_lens[request].long().clamp(0, most)
         if positions is None:
             seen[first:end] = length + torch.arange(first - end + 1, 1, device=seen.device)
         else:
-            seen[first:end] = torch.minimum(positions[first:end].long().clamp(max=most) + 1, length)
-    return seen.clamp(0, most)
+            seen[first:end] = torch.minimum(positions[first:end], length - 1) + 1
+    return seen.clamp(min=0)
 
 
 def _products(

@@ -81,12 +81,12 @@ struct Request {
 
   DEVICE Request(const Arguments& a, int index)
       : first_row(first_row_of(a, index)), end_row(first_row_of(a, index + 1)),
-        length(a.seq_lens[index]) {}
+        length(min(a.seq_lens[index], a.table_tokens)) {}
 
   // The tokens that one of its rows sees.
   DEVICE int tokens(const Arguments& a, int row) const {
     int seen = a.positions.words ? min(a.positions[row] + 1, length) : length - (end_row - 1 - row);
-    return min(max(seen, 0), a.table_tokens);
+    return max(seen, 0);
   }
 };
 

@@ -75,10 +75,11 @@ def _portable_block_scores_kernel(
     row = first_row + place
     request, later = _find_request(row, cu_rows, rows, requests)
     length = tl.load(seq_lens + request * seq_lens_stride, request >= 0, 0).to(tl.int64)
-    tokens = tl.maximum(length, 0) - later
+    length = tl.minimum(tl.maximum(length, 0), table_tokens)
+    tokens = length - later
     if positions is not None:
-        tokens = tl.minimum(tl.minimum(tl.load(positions + row), table_tokens) + 1, length)
-    tokens = tl.where(request >= 0, tl.minimum(tl.maximum(tokens, 0), table_tokens), 0)
+        tokens = tl.minimum(tl.load(positions + row), length - 1) + 1
+    tokens = tl.where(request >= 0, tl.maximum(tokens, 0), 0)
     table_row = request
     if table_rows is not None:
         table_row = tl.load(table_rows + request * table_rows_stride, request >= 0, -1).to(tl.int64)
