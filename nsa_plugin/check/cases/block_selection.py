@@ -153,7 +153,7 @@ class Batch:
         whole, (first, end) = kernel(**named), named["cu_rows"][-2:].tolist()
         alone = {name: named[name][-1:] for name in ("page_table", "seq_lens")} | {"cu_rows": None}
         for own in (slice(first, end, 3), slice(end - 2, end - 1)):
-            positions = torch.arange(-end, 0, device=arena.device)[own] + alone["seq_lens"]
+            positions = torch.arange(-end, 0, device=arena.device)[own] + named["seq_lens"][-1]
             fewer = kernel(**named | alone | {"q": named["q"][own], "positions": positions})
             expect_equal(f"the result for {len(positions)} of the rows", fewer, whole[:, own])
 
@@ -227,7 +227,7 @@ BATCHES = {
 
 
 def _pooled(batch: Batch, **changes: Any) -> Batch:
-    usual = {"pooled": True, "k": 512, "heads": 4, "page_size": 64, "block_size": 4}
+    usual: dict[str, Any] = {"pooled": True, "k": 512, "heads": 4, "page_size": 64, "block_size": 4}
     return replace(batch, **usual | changes)
 
 
