@@ -1,6 +1,9 @@
 // What the two kernels of block selection share: their arguments, which blocks compete for a row,
 // and how scores lie in the scratch memory. selection_hopper.py adds RUN and TILE_KEYS.
 //
+// POOLED chooses Qwen's rule, or else MiniMax-M3's. FEW_ROWS is for decode, where every instruction
+// before the first load counts: there is no `cu_rows` or `positions`, and a request is one group.
+//
 // A query is one selection: a head of a row, or with pooled keys all its heads. Its scores are kept
 // as unsigned integers that order as the scores do. With pooled keys the largest of each run of 16
 // scores follows them, so that the search can leave most runs unread.
@@ -50,10 +53,11 @@ struct Arguments {
   Integers cu_rows, seq_lens, positions, table_rows;
   i64 q_row_bytes, q_head_bytes, table_row_stride, out_head_stride, out_row_stride;
   Divisor request_rows, request_groups;  // without `cu_rows`
-  Divisor row_queries, group_rows, scoring_blocks, block_size, page_keys, tile_copies;
+  Divisor row_queries, group_rows, scoring_blocks, searching_quads;
+  Divisor block_size, page_keys, tile_copies;
   int first_row, end_row;  // of the slice that this launch takes
   int rows, requests, table_count, table_tokens, token_table, page_size, cache_keys;
-  int pooled, k, first_blocks, last_blocks;
+  int k, first_blocks, last_blocks, unforced;  // the last three make up k
   int query_words, maxima_offset;
 };
 
@@ -71,8 +75,11 @@ DEVICE int last_at_most(int bound, int count, Value value) {
   return low;
 }
 
+DEVICE bool has_bounds(const Arguments& a) { return !FEW_ROWS && a.cu_rows.words; }
+DEVICE bool has_positions(const Arguments& a) { return !FEW_ROWS && a.positions.words; }
+
 DEVICE int first_row_of(const Arguments& a, int request) {
-  if (!a.cu_rows.words) return request * a.request_rows.value;
+  if (!has_bounds(a)) return request * a.request_rows.value;
   return min(max(a.cu_rows[request], 0), a.rows);
 }
 
@@ -85,20 +92,19 @@ struct Request {
 
   // The tokens that one of its rows sees.
   DEVICE int tokens(const Arguments& a, int row) const {
-    int seen = a.positions.words ? min(a.positions[row] + 1, length) : length - (end_row - 1 - row);
+    int seen = has_positions(a) ? min(a.positions[row] + 1, length) : length - (end_row - 1 - row);
     return max(seen, 0);
   }
 };
 
 // The blocks that a row with so many tokens selects from.
 DEVICE int blocks_in(const Arguments& a, int tokens) {
-  return (a.pooled ? tokens : tokens + a.block_size.value - 1) / a.block_size;
+  return POOLED ? tokens / a.block_size : ceil_div(tokens, TILE_KEYS);
 }
 
 // How many of those compete, from `first_blocks` on. It is 0 where scores would decide nothing.
 DEVICE int candidates_among(const Arguments& a, int blocks) {
-  int forced = a.first_blocks + a.last_blocks;
-  return blocks > a.k && a.k > forced ? blocks - forced : 0;
+  return blocks > a.k && a.unforced ? blocks - a.k + a.unforced : 0;
 }
 
 // Within a run, scores lie as the tensor cores leave them: 0 1 8 9, 2 3 10 11, and so on.
@@ -106,16 +112,16 @@ DEVICE constexpr int place_of(int index) {
   return index & ~(RUN - 2) | (index & 6) << 1 | (index & 8) >> 2;
 }
 
-// Return the sum of `own` over the block's earlier threads, and set `total` to that over all.
+// Return the sum of `own` over earlier threads, and set `total` to that over all `threads`.
 // Another barrier must come before `warp_sums` is written again.
-DEVICE u32 sum_before(u32 own, u32* warp_sums, u32& total) {
+DEVICE u32 sum_before(u32 own, int threads, u32* warp_sums, u32& total) {
   u32 through = own;
   UNROLL for (int distance = 1; distance < 32; distance *= 2)
     if (u32 earlier = __shfl_up_sync(ALL_LANES, through, distance); lane() >= distance)
       through += earlier;
   if (lane() == 31) warp_sums[warp()] = through;
   __syncthreads();
-  u32 of_warp = 32 * lane() < blockDim.x ? warp_sums[lane()] : 0;
+  u32 of_warp = 32 * lane() < threads ? warp_sums[lane()] : 0;
   total = __reduce_add_sync(ALL_LANES, of_warp);
   return through - own + __reduce_add_sync(ALL_LANES, lane() < warp() ? of_warp : 0);
 }

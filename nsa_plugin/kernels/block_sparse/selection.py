@@ -111,7 +111,7 @@ def _select(inputs: Selecting, out: torch.Tensor | None) -> torch.Tensor:
     if not (out.numel() and inputs.seq_lens.numel() and inputs.page_table.numel()):
         return out.fill_(-1)
     if cuda.is_hopper(q.device):
-        selection_hopper.select(inputs, out, selection_hopper.choose_plan(inputs))
+        selection_hopper.select(inputs, out)
     else:
         selection_portable.select(inputs, out)
     return out

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,47 +17,61 @@ from nsa_plugin.kernels.block_sparse.selection_inputs import CHANNELS, POOLED_HE
 from nsa_plugin.kernels.common import arguments, cuda
 
 _TILE_KEYS, _RUN = 128, 16
-_THREAD_RUNS, _THREAD_BIN_BYTES = 2, 16
-_FP8_TILE_BYTES = _TILE_KEYS * CHANNELS
+_QUAD_RUNS, _THREAD_BIN_BYTES = 8, 16
+_SM_WARPS, _QUICKEST_WARPS = 32, 16
+"""An SM holds so many searching warps. More than so many on one query lose time at barriers."""
+_BARRIER_BYTES = 256
+_LAYOUT = {"RUN": _RUN, "TILE_KEYS": _TILE_KEYS}
 
 
 class Plan(NamedTuple):
-    """A variant of the scorer. For one rule and type of keys, it never changes the result."""
+    """A variant of the kernels."""
 
     pooled: bool
+    few_rows: bool
+    """Memory sets the pace then, and otherwise the tensor cores do. It never changes the result."""
     fp8_keys: bool
-    warpgroups: int
-    """With one, an SM runs two thread blocks."""
-    parts: int
-    """A warpgroup holds 64 query heads in each."""
-    stages: int
-    """There is room for so many tiles of keys."""
-    turns: int = 1
 
-    def variant(self) -> dict[str, int]:
-        return {name.upper(): int(value) for name, value in self._asdict().items()}
+    @property
+    def warpgroups(self) -> int:
+        """An SM has two that multiply, so with few rows it runs two thread blocks."""
+        return 1 if self.few_rows else 2
 
+    @property
+    def parts(self) -> int:
+        """A warpgroup holds 64 query heads in each."""
+        return 1 if self.few_rows and not self.pooled else 2
+
+    @property
     def group_queries(self) -> int:
-        """Return how many selections share the reading of their keys."""
+        """So many selections share the reading of their keys."""
         return self.warpgroups * self.parts * 64 // (POOLED_HEADS if self.pooled else 1)
 
+    @property
     def wide_stages(self) -> int:
+        """There is room for so many tiles of keys that have been widened."""
         return self.warpgroups + 1 if self.fp8_keys and not self.pooled else 0
 
+    @property
+    def stages(self) -> int:
+        """There is room for so many tiles of keys as the cache has them."""
+        if self.fp8_keys:
+            return 3 if self.few_rows and self.wide_stages else 6
+        return 3 if self.few_rows else 4
+
+    @property
     def shared_bytes(self) -> int:
-        fp8_tiles = self.stages * (1 if self.fp8_keys else 2) + 2 * self.wide_stages()
-        return fp8_tiles * _FP8_TILE_BYTES + 256
+        fp8_tiles = self.stages * (1 if self.fp8_keys else 2) + 2 * self.wide_stages
+        return fp8_tiles * _TILE_KEYS * CHANNELS + _BARRIER_BYTES
+
+    def search_variant(self) -> dict[str, int]:
+        return {"POOLED": self.pooled, "FEW_ROWS": self.few_rows}
+
+    def scores_variant(self) -> dict[str, int]:
+        return self.search_variant() | {"FP8_KEYS": self.fp8_keys}
 
 
-@functools.cache
-def plans(pooled: bool, fp8_keys: bool) -> tuple[Plan, Plan]:
-    """Return the plan for decode and drafts, where memory sets the pace, and that for prefill."""
-    few_stages = 6 if pooled and fp8_keys else 3
-    return (
-        Plan(pooled, fp8_keys, warpgroups=1, parts=2 if pooled else 1, stages=few_stages),
-        Plan(pooled, fp8_keys, warpgroups=2, parts=2, stages=6 if fp8_keys else 4),
-    )
-
+PLANS = tuple(Plan(*choices) for choices in itertools.product((False, True), repeat=3))
 
 _Integers = arguments.structure(
     "Integers", words=arguments.POINTER, word_stride=arguments.INT64, is_wide=arguments.INT32
@@ -77,6 +92,7 @@ _Arguments = arguments.structure(
     row_queries=_Divisor,
     group_rows=_Divisor,
     scoring_blocks=_Divisor,
+    searching_quads=_Divisor,
     block_size=_Divisor,
     page_keys=_Divisor,
     tile_copies=_Divisor,
@@ -89,10 +105,10 @@ _Arguments = arguments.structure(
     token_table=arguments.INT32,
     page_size=arguments.INT32,
     cache_keys=arguments.INT32,
-    pooled=arguments.INT32,
     k=arguments.INT32,
     first_blocks=arguments.INT32,
     last_blocks=arguments.INT32,
+    unforced=arguments.INT32,
     query_words=arguments.INT32,
     maxima_offset=arguments.INT32,
 )
@@ -101,16 +117,17 @@ _NO_INTEGERS = _Integers()
 
 def _scores_macros(variant: Mapping[str, int]) -> dict[str, int]:
     plan = Plan._make(variant[name.upper()] for name in Plan._fields)
-    sizes = {"WIDE_STAGES": plan.wide_stages(), "LAUNCH_SHARED_BYTES": plan.shared_bytes()}
-    return {"RUN": _RUN, "TILE_KEYS": _TILE_KEYS} | sizes
+    return _LAYOUT | {
+        "WARPGROUPS": plan.warpgroups,
+        "PARTS": plan.parts,
+        "STAGES": plan.stages,
+        "WIDE_STAGES": plan.wide_stages,
+        "LAUNCH_SHARED_BYTES": plan.shared_bytes,
+    }
 
 
 def _best_macros(variant: Mapping[str, int]) -> dict[str, int]:
-    return {
-        "RUN": _RUN,
-        "LAUNCH_THREAD_RUNS": _THREAD_RUNS,
-        "LAUNCH_THREAD_BYTES": _THREAD_BIN_BYTES,
-    }
+    return _LAYOUT | {"QUAD_RUNS": _QUAD_RUNS, "LAUNCH_THREAD_BYTES": _THREAD_BIN_BYTES}
 
 
 SCORES_SOURCE = cuda.Source(
@@ -120,22 +137,22 @@ BEST_SOURCE = cuda.Source(Path(__file__).with_name("selection_best.cu"), _Argume
 
 
 @functools.cache
-def _load_scorer(plan: Plan, device: torch.device) -> cuda.CudaKernel:
-    cubin = cuda.compile_for_hopper(SCORES_SOURCE, **plan.variant())
-    return cuda.CudaKernel(cubin, "block_scores_kernel", device)
-
-
-@functools.cache
-def _load_search(device: torch.device) -> cuda.CudaKernel:
-    return cuda.CudaKernel(cuda.compile_for_hopper(BEST_SOURCE), "best_blocks_kernel", device)
+def _load(plan: Plan, device: torch.device) -> tuple[cuda.CudaKernel, cuda.CudaKernel]:
+    scorer = cuda.compile_for_hopper(SCORES_SOURCE, **plan.scores_variant())
+    search = cuda.compile_for_hopper(BEST_SOURCE, **plan.search_variant())
+    return (
+        cuda.CudaKernel(scorer, "block_scores_kernel", device),
+        cuda.CudaKernel(search, "best_blocks_kernel", device),
+    )
 
 
 def choose_plan(inputs: Selecting) -> Plan:
-    """With `cu_rows` the host knows only the most rows that a request is likely to have."""
-    few, many = plans(inputs.pooled, inputs.keys.itemsize == 1)
-    rows, requests = inputs.q.shape[0], inputs.seq_lens.shape[0]
-    most_rows = rows // requests if inputs.cu_rows is None else rows - requests + 1
-    return few if most_rows * inputs.selections <= few.group_queries() else many
+    plan = Plan(inputs.pooled, few_rows=True, fp8_keys=inputs.keys.itemsize == 1)
+    request_queries = inputs.q.shape[0] // inputs.seq_lens.shape[0] * inputs.selections
+    is_regular = inputs.cu_rows is None and inputs.positions is None
+    if is_regular and request_queries <= plan.group_queries:
+        return plan
+    return plan._replace(few_rows=False)
 
 
 def search_threads(inputs: Selecting, queries: int) -> int:
@@ -143,8 +160,9 @@ def search_threads(inputs: Selecting, queries: int) -> int:
     runs = cdiv(inputs.table_blocks, _RUN)
     if inputs.pooled and runs > inputs.k:
         runs = max(inputs.k, cdiv(runs, _RUN))
-    thread_runs = 1 if queries <= cuda.sms(inputs.q.device) else _THREAD_RUNS
-    return 32 * min(cdiv(runs, 32 * thread_runs), 32)
+    spare_warps = _SM_WARPS * cuda.sms(inputs.q.device) // queries
+    quickest = min(cdiv(inputs.table_blocks, 32), spare_warps, _QUICKEST_WARPS)
+    return 32 * max(cdiv(runs, 8 * _QUAD_RUNS), quickest)
 
 
 def _integers(tensor: torch.Tensor | None) -> ctypes.Structure:
@@ -161,10 +179,11 @@ def _divisor(value: int) -> ctypes.Structure:
     return _Divisor(value, cdiv(1 << shift, value), shift)
 
 
-def select(inputs: Selecting, out: torch.Tensor, plan: Plan) -> None:
+def select(inputs: Selecting, out: torch.Tensor) -> None:
     """Launch both kernels for each slice of rows, on arguments that have been checked."""
     q, keys, table, device = inputs.q, inputs.keys, inputs.page_table, out.device
     rows, requests, row_queries = q.shape[0], inputs.seq_lens.shape[0], inputs.selections
+    plan = choose_plan(inputs)
     if inputs.pooled:  # both the scores and their maxima fill whole lines of the L2 cache
         width = cdiv(inputs.table_blocks, 32 * _RUN) * 32 * _RUN
         query_words, table_tiles = width + width // _RUN, width // _TILE_KEYS
@@ -175,9 +194,10 @@ def select(inputs: Selecting, out: torch.Tensor, plan: Plan) -> None:
     page_keys = inputs.page_size // inputs.key_tokens
     copy_keys = math.gcd(page_keys, _TILE_KEYS)
     tile_map = cuda.tile_map(keys.view(torch.bfloat16) if plan.fp8_keys else keys, copy_keys)
-    request_rows, group_rows = cdiv(rows, requests), plan.group_queries() // row_queries
+    request_rows, group_rows = cdiv(rows, requests), plan.group_queries // row_queries
     most_tiles = (slice_rows // group_rows + requests) * table_tiles
     grid = (min(most_tiles, 2 // plan.warpgroups * cuda.sms(device)), 1, 1)
+    threads = search_threads(inputs, slice_rows * row_queries)
     packed = _Arguments(
         q=q.data_ptr(),
         page_table=table.data_ptr(),
@@ -197,6 +217,7 @@ def select(inputs: Selecting, out: torch.Tensor, plan: Plan) -> None:
         row_queries=_divisor(row_queries),
         group_rows=_divisor(group_rows),
         scoring_blocks=_divisor(grid[0]),
+        searching_quads=_divisor(threads // 4),
         block_size=_divisor(inputs.block_size),
         page_keys=_divisor(page_keys),
         tile_copies=_divisor(_TILE_KEYS // copy_keys),
@@ -207,23 +228,22 @@ def select(inputs: Selecting, out: torch.Tensor, plan: Plan) -> None:
         token_table=inputs.token_table,
         page_size=inputs.page_size,
         cache_keys=keys.shape[0],
-        pooled=inputs.pooled,
         k=inputs.k,
         first_blocks=inputs.first_blocks,
         last_blocks=inputs.last_blocks,
+        unforced=inputs.k - inputs.first_blocks - inputs.last_blocks,
         query_words=query_words,
         maxima_offset=width,
     )
-    scorer, search = _load_scorer(plan, device), _load_search(device)
-    threads = search_threads(inputs, slice_rows * row_queries)
+    scorer, search = _load(plan, device)
     for first, end in inputs.slices(slice_rows):
         packed.first_row, packed.end_row = first, end
         scorer.launch(
-            grid, 128 * (1 + plan.warpgroups), [packed, tile_map], shared_bytes=plan.shared_bytes()
+            grid, 128 * (1 + plan.warpgroups), [packed, tile_map], shared_bytes=plan.shared_bytes
         )
         search.launch(
             ((end - first) * row_queries, 1, 1),
             threads,
             [packed],
-            shared_bytes=threads * _THREAD_BIN_BYTES + 4 * inputs.k,
+            shared_bytes=threads * _THREAD_BIN_BYTES + 8 * inputs.k,
         )

@@ -1,8 +1,7 @@
 // Block scores, straight from paged keys: each tile of keys is read once for a group of rows.
 //
-// POOLED (Qwen's rule, or else MiniMax-M3's), FP8_KEYS, WARPGROUPS (that multiply), PARTS (of 64
-// query heads in each) and STAGES choose a variant. selection_hopper.py adds WIDE_STAGES and
-// LAUNCH_SHARED_BYTES.
+// POOLED, FEW_ROWS and FP8_KEYS choose a variant. selection_hopper.py adds WARPGROUPS (that
+// multiply), PARTS (of 64 query heads in each), STAGES, WIDE_STAGES and LAUNCH_SHARED_BYTES.
 //
 // A group is neighbouring rows of one request. Every thread block prices all groups by their live
 // lengths, and takes an equal stretch of their tiles. One warp has the TMA copy those. Queries stay
@@ -73,17 +72,17 @@ DEVICE int in_slice(const Arguments& a, int row) { return min(max(row, a.first_r
 // With `cu_rows` a request may get one group more than it needs, so that no sum over requests is
 // needed to number them.
 DEVICE int first_group_of(const Arguments& a, int request) {
-  if (!a.cu_rows.words) return request * a.request_groups.value;
+  if (!has_bounds(a)) return FEW_ROWS ? request : request * a.request_groups.value;
   return (in_slice(a, first_row_of(a, request)) - a.first_row) / a.group_rows + request;
 }
 
 DEVICE int count_groups(const Arguments& a) {
-  if (!a.cu_rows.words) return first_group_of(a, a.requests);
+  if (!has_bounds(a)) return first_group_of(a, a.requests);
   return (a.end_row - a.first_row) / a.group_rows + a.requests;
 }
 
 DEVICE int owner_of(const Arguments& a, int group) {
-  if (!a.cu_rows.words) return group / a.request_groups;
+  if (!has_bounds(a)) return FEW_ROWS ? group : group / a.request_groups;
   return last_at_most(group, a.requests, [&](int request) { return first_group_of(a, request); });
 }
 
@@ -96,8 +95,8 @@ struct Group {
   DEVICE Group(const Arguments& a, int index) : owner(owner_of(a, index)), request(a, owner) {
     int skipped = (index - first_group_of(a, owner)) * a.group_rows.value;
     first_row = in_slice(a, request.first_row) + skipped;
-    end_row = min(first_row + a.group_rows.value, in_slice(a, request.end_row));
-    if (skipped < 0) end_row = first_row;
+    end_row = in_slice(a, request.end_row);
+    if (!FEW_ROWS) end_row = skipped < 0 ? first_row : min(end_row, first_row + a.group_rows.value);
   }
 
   DEVICE int candidates(const Arguments& a, int row) const {
@@ -107,7 +106,7 @@ struct Group {
 
   // A whole warp finds the most that any row has.
   DEVICE int most_candidates(const Arguments& a) const {
-    if (!a.positions.words) return candidates(a, end_row - 1);
+    if (!has_positions(a)) return candidates(a, end_row - 1);
     int most = 0;
     for (int row = first_row + lane(); row < end_row; row += 32)
       most = max(most, candidates(a, row));
@@ -125,17 +124,20 @@ struct Group {
   }
 };
 
-// Set `s.stretch`. Each thread prices some neighbouring groups, and looks for both marks in those.
+// Await the lengths, and set `s.stretch`. Each thread prices some neighbouring groups, and looks for
+// both marks in those.
 DEVICE void mark_stretch(const Arguments& a, Shared& s) {
   int groups = count_groups(a), each = ceil_div(groups, THREADS);
   int first = each * threadIdx.x, end = min(first + each, groups);
   if (threadIdx.x < 2) s.stretch[threadIdx.x] = {groups, 0};
-  u32 own = 0, total;
-  ROLLED for (int group = first; group < end; ++group) own += Group(a, group).cost(a);
-  u32 before = sum_before(own, s.warp_sums, total);
+  await_previous();
+  u32 own = first < end ? Group(a, first).cost(a) : 0, total;
+  if (each > 1)
+    ROLLED for (int group = first + 1; group < end; ++group) own += Group(a, group).cost(a);
+  u32 before = sum_before(own, THREADS, s.warp_sums, total);
   int share = total / a.scoring_blocks, remainder = total % a.scoring_blocks;
 
-  ROLLED for (u32 side = 0; side < 2; ++side) {
+  UNROLL for (u32 side = 0; side < 2; ++side) {
     int shares = blockIdx.x + side;
     u32 spent = share * shares + remainder * shares / a.scoring_blocks - before;
     if (spent >= own) continue;
@@ -168,8 +170,9 @@ DEVICE void each_piece(const Arguments& a, const Shared& s, Visit visit) {
 
 // A copy brings keys of one page. Each lane looks up one copy, a round ahead.
 DEVICE void fetch_keys(const Arguments& a, Shared& s, const TileMap& map) {
-  int round_tiles = 32 / a.tile_copies;
-  int own_tile = lane() / a.tile_copies, own_key = lane() * TILE_KEYS / a.tile_copies % TILE_KEYS;
+  int round_tiles = POOLED ? 32 / a.tile_copies : 32;
+  int own_tile = POOLED ? lane() / a.tile_copies : lane();
+  int own_key = POOLED ? lane() * TILE_KEYS / a.tile_copies % TILE_KEYS : 0;
   u32 passed = 0;
   each_piece(a, s, [&](const Group& group, int candidates, int first, int end) {
     int table_row = a.table_rows.words ? a.table_rows[group.owner] : group.owner;
@@ -367,21 +370,6 @@ struct SumOfPositiveParts {
   }
 };
 
-// Two warpgroups start their products in turn, so that one's run while the other reduces its own.
-struct Turns {
-  int own = warp() / 4;  // 1 or 2, which also names its barrier
-
-  DEVICE Turns() {
-    if (own == 2) pass();
-  }
-  DEVICE void await() {
-    if (WARPGROUPS == 2 && TURNS) asm volatile("bar.sync %0, 256;" :: "r"(own) : "memory");
-  }
-  DEVICE void pass() {
-    if (WARPGROUPS == 2 && TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(3 - own) : "memory");
-  }
-};
-
 DEVICE void score_tiles(const Arguments& a, Shared& s) {
 #if WIDE_STAGES
   auto& ring = s.widening;
@@ -390,7 +378,6 @@ DEVICE void score_tiles(const Arguments& a, Shared& s) {
   auto& ring = s.copying;
   auto& tiles = s.copied;
 #endif
-  Turns turns;
   u32 passed = 0;
   each_piece(a, s, [&](const Group& group, int, int first, int end) {
     Part parts[PARTS];
@@ -404,11 +391,9 @@ DEVICE void score_tiles(const Arguments& a, Shared& s) {
     ROLLED for (int tile = first; tile < end; ++tile) {
       int stage = ring.await_full(passed++);
       float products[PARTS][64];
-      turns.await();
       begin_products();
       UNROLL for (int part = 0; part < PARTS; ++part)
         start_products(products[part], parts[part], offset_of(tiles[stage]));
-      turns.pass();
 #if POOLED
       SumOfPositiveParts rule;
 #else
@@ -442,7 +427,6 @@ block_scores_kernel(const __grid_constant__ Arguments a, const __grid_constant__
   }
   if (blockIdx.x == 0 && threadIdx.x < a.requests)
     a.seq_lens.prefetch(threadIdx.x), a.table_rows.prefetch(threadIdx.x);
-  await_previous();
   mark_stretch(a, s);
 
   if (warp() < 4) {
