@@ -17,6 +17,7 @@ NAMES = (
     "block_sparse_attention",
     "indexer",
     "fp4_scores",
+    "block_selection",
     "topk",
     "metadata",
     "v4_metadata",

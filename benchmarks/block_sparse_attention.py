@@ -82,7 +82,7 @@ class Batch:
             tail = torch.where(is_partial, self.positions // model.block_size, -1)
             self.blocks = torch.cat([self.selection, tail[:, None].int()], 1)
         layers = max(min(MAX_LAYERS, REQUESTS // requests, 2048 // rows), 1)
-        self.table_rows = torch.arange(layers * requests, device="cuda").view(layers, requests)
+        self.table_rows = [ints(*range(requests)).long() + requests * n for n in range(layers)]
         self.seq_lens = ints(length).repeat(requests)
 
     def ours(self, invariant=False):
@@ -107,7 +107,7 @@ class Batch:
         return [partial(attend, table_rows=own) for own in self.table_rows]
 
     def row_requests(self):
-        return self.table_rows.repeat_interleave(self.request_rows, 1)
+        return [own.repeat_interleave(self.request_rows) for own in self.table_rows]
 
 
 def minimax_prefill(batch):

@@ -21,6 +21,10 @@ if TYPE_CHECKING:  # for type checkers alone; a test keeps it in step with `__al
     from nsa_plugin.kernels.block_sparse.attention import (
         block_sparse_attention as block_sparse_attention,
     )
+    from nsa_plugin.kernels.block_sparse.selection import select_blocks as select_blocks
+    from nsa_plugin.kernels.block_sparse.selection import (
+        select_pooled_blocks as select_pooled_blocks,
+    )
     from nsa_plugin.kernels.compress import compress_attention as compress_attention
     from nsa_plugin.kernels.compress.plan import CompressPlan as CompressPlan
     from nsa_plugin.kernels.compress.plan import plan_compress as plan_compress
@@ -47,6 +51,8 @@ _MODULES = {
     "window_sparse_attention": "kernels.attention.window",
     "window_prefill_attention": "kernels.attention.v4_prefill",
     "block_sparse_attention": "kernels.block_sparse.attention",
+    "select_blocks": "kernels.block_sparse.selection",
+    "select_pooled_blocks": "kernels.block_sparse.selection",
     "compress_attention": "kernels.compress",
     "CompressPlan": "kernels.compress.plan",
     "plan_compress": "kernels.compress.plan",

@@ -42,6 +42,7 @@ class Op:
 
 
 _SOFTMAX_KERNELS = ("_reduce_kernel", "_write_kernel")
+_SELECTION_KERNELS = ("block_scores_kernel", "best_blocks_kernel", "_portable_block_scores_kernel")
 _OPS = (
     Op(
         "build_metadata",
@@ -82,6 +83,8 @@ _OPS = (
         "fp4_scores",
         ("fp4_scores_kernel", "_portable_fp4_scores_kernel"),
     ),
+    Op("select_blocks", "block_sparse.selection", "block_selection", _SELECTION_KERNELS),
+    Op("select_pooled_blocks", "block_sparse.selection", "block_selection", _SELECTION_KERNELS),
     Op("index_queries", "select.indexer", "indexer", ("_index_queries_kernel",)),
     Op("store_index_keys", "select.indexer", "indexer", ("_index_keys_kernel",)),
     Op(

@@ -31,7 +31,7 @@ def test_every_case_belongs_to_a_registered_op():
 
 def test_every_device_kernel_is_registered():
     sources = "".join(path.read_text() for path in (PACKAGE / "kernels").rglob("*.py"))
-    sources += "".join(path.read_text() for path in (PACKAGE / "kernels").rglob("*.cu"))
+    sources += "".join(path.read_text() for path in (PACKAGE / "kernels").rglob("*.cu*"))
     names = re.findall(r"(?:def (?=_)|__launch_bounds__\(.*\)\s)(\w+_kernel)\(", sources)
     assert sorted(names) == device_kernels()
 

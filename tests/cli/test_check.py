@@ -57,6 +57,8 @@ def test_every_op_that_can_run_here_has_a_wrong_kernel(device):
         "gather_kv_slots=nsa_plugin.reference.select:gather_kv_slots",
         "select_topk=nsa_plugin.reference.select:select_topk",
         "fp4_index_scores=tests.cli.wrong_kernels:torch_fp4_scores",
+        "select_blocks=nsa_plugin.reference.block_selection:select_blocks",
+        "select_pooled_blocks=nsa_plugin.reference.block_selection:select_pooled_blocks",
         "sparse_mla_attention=nsa_plugin.reference.attention:sparse_mla_attention",
         "masked_attention=nsa_plugin.reference.attention:masked_attention",
         "store_fp8_kv=nsa_plugin.reference.attention:store_fp8_kv",

@@ -11,6 +11,7 @@ from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
 from nsa_plugin.reference import (
     attention,
+    block_selection,
     block_sparse_attention,
     blocks,
     fp4_scores,
@@ -460,6 +461,53 @@ def rounds_differently_for_one_row(**named):
 
 for ignored in ("k_scale", "v_scale"):
     ignores("block_sparse_attention", torch_block_sparse, ignored, "out")
+
+
+ignores("select_blocks", block_selection.select_blocks, "first_blocks", "out[")
+ignores("select_blocks", block_selection.select_blocks, "positions", "out[")
+ignores("select_pooled_blocks", block_selection.select_pooled_blocks, "table_rows", "out[")
+
+
+def changes_block_scores(change):
+    def kernel(q, keys, page_table, cu_rows, seq_lens, k, out=None, **options):
+        scores = block_selection.block_scores(q, keys, page_table, cu_rows, seq_lens, **options)
+        best = block_selection.best_blocks(change(scores), k)
+        return best if out is None else out.copy_(best)
+
+    kernel.__name__ = change.__name__
+    return kernel
+
+
+@wrong("select_blocks", "out[")
+@changes_block_scores
+def gives_ties_to_the_higher_block(scores):
+    return scores + 1e-9 * torch.arange(scores.shape[2], device=scores.device)
+
+
+@wrong("select_blocks", "out[")
+@changes_block_scores
+def ranks_blocks_of_nan_first(scores):
+    return scores.masked_fill(scores == -torch.inf, 1e30)
+
+
+@wrong("select_blocks", "of the rows")
+@changes_block_scores
+def rounds_differently_in_a_small_batch(scores):
+    return scores + 1e-7 * torch.randn_like(scores) if scores.shape[1] == 2 else scores
+
+
+@wrong("select_pooled_blocks", "out[")
+def sums_the_heads_before_the_positive_part(q, **named):
+    summed = torch.zeros(q.shape, device=q.device)
+    summed[:, 0] = q.float().sum(1)
+    return block_selection.select_pooled_blocks(summed, **named)
+
+
+@wrong("select_pooled_blocks", "out[")
+def forgets_the_unfinished_block(**named):
+    blocks = block_selection.select_pooled_blocks(**named)
+    blocks[..., -1] = -1
+    return blocks
 
 
 if torch.cuda.is_available():

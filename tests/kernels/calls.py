@@ -1,12 +1,14 @@
 """One small call of each public op that returns tensors, with its reference's result."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 import nsa_plugin
 from nsa_plugin.check.arena import expect_close, expect_equal
+from nsa_plugin.check.cases.block_selection import BATCHES, POOLED_BATCHES
 from nsa_plugin.check.cases.block_sparse_attention import QWEN
 from nsa_plugin.check.cases.block_sparse_attention import Batch as BlockSparse
 from nsa_plugin.check.cases.compress import random_weights
@@ -17,6 +19,7 @@ from nsa_plugin.check.cases.sparse_mla import Gather
 from nsa_plugin.check.cases.window import Batch
 from nsa_plugin.reference import (
     attention,
+    block_selection,
     block_sparse_attention,
     compress,
     fp4_scores,
@@ -94,6 +97,16 @@ def _block_sparse(arena):
     return Call(op, tuple(named[name] for name in names), expected)
 
 
+def _selection(batch):
+    def make(arena):
+        named = batch.inputs(arena)
+        expected = getattr(block_selection, batch.op)(**named)
+        tensors = tuple(named.pop(name) for name in list(named)[:5])
+        return Call(partial(getattr(nsa_plugin, batch.op), **named), tensors, expected)
+
+    return make
+
+
 CALLS = {
     "softmax": _softmax("softmax", "softmax"),
     "log_softmax": _softmax("log_softmax", "log_softmax"),
@@ -106,6 +119,8 @@ CALLS = {
     "select_topk": _topk,
     "fp4_index_scores": _fp4_scores,
     "block_sparse_attention": _block_sparse,
+    "select_blocks": _selection(BATCHES["more first and last blocks"]),
+    "select_pooled_blocks": _selection(POOLED_BATCHES["few blocks of many"]),
     "sparse_mla_attention": lambda arena: _with_twin(
         "sparse_mla_attention",
         attention.sparse_mla_attention,

@@ -50,6 +50,8 @@ VARIANTS = {
     "store_fp8_kv": ("int64 slots",),
     "select_topk": ("slots of named rows", "offsets"),
     "fp4_index_scores": ("float32 weights", "one block"),
+    "select_blocks": ("decode as served, FP8",),
+    "select_pooled_blocks": ("rows with positions of their own",),
     "read_kv": ("13 tokens, bf16", "13 tokens, FP8", "13 tokens, no RoPE"),
     "pack_queries": ("19 rows for 2 ranks", "no RoPE"),
     "cut_rows": ("3 rows of 64 heads", "a row filled up to 3"),
@@ -81,6 +83,7 @@ def main():
     launching.pdl_options = lambda device: {"PDL": True, "launch_pdl": True}
 
     from nsa_plugin.check.cases import (
+        block_selection,
         block_sparse_attention,
         blocks,
         compress,
@@ -101,15 +104,8 @@ def main():
     from nsa_plugin.kernels.registry import OPS
 
     modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
-    for module in (
-        *modules,
-        block_sparse_attention,
-        blocks,
-        fp4_scores,
-        parts,
-        window,
-        v4_metadata,
-    ):
+    modules += (block_selection, block_sparse_attention, blocks, fp4_scores, parts, window)
+    for module in (*modules, v4_metadata):
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right

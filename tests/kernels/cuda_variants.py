@@ -1,7 +1,12 @@
 """Every variant of the CUDA kernels that a launcher may compile."""
 
 from nsa_plugin.kernels.attention import masked, sparse_mla, v4_prefill, window
-from nsa_plugin.kernels.block_sparse import attention_by_block, attention_by_row, attention_by_union
+from nsa_plugin.kernels.block_sparse import (
+    attention_by_block,
+    attention_by_row,
+    attention_by_union,
+    selection_hopper,
+)
 from nsa_plugin.kernels.select import fp4_scores, topk
 
 
@@ -21,4 +26,8 @@ def cuda_variants():
             builds += [(attention_by_union.SOURCE, {"WIDTH": width, "FP8": fp8})]
             variants = [attention_by_row.choose_variant(width, fp8, group) for group in (8, 16)]
             builds += [(attention_by_row.SOURCE, variant.macros()) for variant in variants]
+    for pooled in (False, True):
+        for plan in (*selection_hopper.plans(pooled, False), *selection_hopper.plans(pooled, True)):
+            builds.append((selection_hopper.SCORES_SOURCE, plan.variant()))
+    builds.append((selection_hopper.BEST_SOURCE, {}))
     return builds

@@ -13,6 +13,8 @@ WRITTEN = {
     "masked_attention": ("out",),
     "fp4_index_scores": ("out",),
     "block_sparse_attention": ("gathered", "out"),
+    "select_blocks": ("out",),
+    "select_pooled_blocks": ("out",),
     "merge_parts": ("out",),
     "store_fp8_kv": ("kv_cache",),
     "store_index_keys": ("cache",),

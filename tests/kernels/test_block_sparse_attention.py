@@ -142,7 +142,7 @@ SORTED = ["gather_pairs", "count_pairs", "place_bins", "list_pairs", "by_block",
     [
         (MINIMAX, 1, 8192, False, SORTED),
         (MINIMAX, 1, 512, True, SORTED),
-        (MINIMAX, 8, 4, False, ["by_row"]),
+        (MINIMAX, 256, 4, False, ["by_row"]),
         (MINIMAX, 8, 1, True, ["gather_pairs", "by_block", "merge_blocks"]),
         (QWEN, 1, 8192, False, ["list_union", "by_union", "by_row"]),
         (QWEN, 1, 8192, True, ["by_row"]),
@@ -160,7 +160,7 @@ def test_few_rows_are_split_among_the_sms_and_invariant_rows_always_alike(launch
     for invariant in (False, True):
         for requests in (1, 64, 1024):
             attend_without_data(QWEN, requests, 1, invariant=invariant)
-    assert [given.splits for *_, given in launches] == [16, 4, 1, 4, 4, 4]
+    assert [given.splits for *_, given in launches] == [16, 2, 1, 4, 4, 4]
 
 
 def test_a_large_batch_takes_passes_that_cover_it_within_the_limit(launches):

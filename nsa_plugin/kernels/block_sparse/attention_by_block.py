@@ -23,7 +23,9 @@ _PART_BYTES, _WEIGHT_BYTES, _RECORD_BYTES = 8 * WIDTH * 2, 8 * 8, 16
 _THREADS, _PAIR_THREADS, _MERGE_THREADS, _RESIDENT = 256, 256, 128, 2
 _SHARED_BYTES = 2 * WIDTH * (2 * BLOCK_SIZE + _THREADS // 2) + 1024
 _MAX_JOB_OCTETS = 256
-_LEAST_SORTED_PAIRS = 6144
+_FEW_ROWS = 8
+"""Up to so many rows of a request, such as its drafts, do better to read their own blocks."""
+_LEAST_SORTED_PAIRS, _LEAST_SORTED_INVARIANT_PAIRS = 3584, 512
 """With fewer pairs of a row and a block, sorting them takes longer than it saves."""
 
 
@@ -94,11 +96,15 @@ def choose_plan(inputs: Attending, invariant: bool) -> Plan | None:
         return None
     lists, octets = kv_heads * rows, cdiv(inputs.group, 8)
     pass_lists = cdiv(lists, cdiv(lists, MAX_PARTS // (selected * octets)))
-    if rows <= inputs.seq_lens.shape[0] or lists * selected < _LEAST_SORTED_PAIRS:
-        return Plan(0, pass_lists) if invariant else None
+    requests = inputs.seq_lens.shape[0]
+    if invariant:
+        if rows <= requests or lists * selected < _LEAST_SORTED_INVARIANT_PAIRS:
+            return Plan(0, pass_lists)
+    elif kv_heads * (rows - _FEW_ROWS * requests) * selected < _LEAST_SORTED_PAIRS:
+        return None
     # Each thread block should get several jobs, so that all end at about the same time.
     share = pass_lists * selected * octets // (_RESIDENT * cuda.sms(inputs.q.device))
-    job_octets = 16 * min(max(share // 64, 1), 4)
+    job_octets = 16 * min(max(share // 32, 1), 4)
     return Plan(max(job_octets // octets, 1), pass_lists)
 
 

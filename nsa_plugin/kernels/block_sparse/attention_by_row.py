@@ -98,9 +98,10 @@ def choose_plan(inputs: Attending, invariant: bool) -> Plan:
 
 @functools.lru_cache(maxsize=4096)
 def _splits(variant: Variant, clusters: int | None, most: int, device: torch.device) -> int:
-    """Split rows as far as all thread blocks still run at once. None stands for any batch."""
-    room = variant.resident() * cuda.sms(device)
-    wanted = _INVARIANT_SPLITS if clusters is None else room // clusters
+    """Aim for about one thread block on each SM. None stands for any number of clusters."""
+    wanted = _INVARIANT_SPLITS
+    if clusters is not None:
+        wanted = min(3 * cuda.sms(device) // (2 * clusters), 16 if clusters <= 4 else 8)
     widest = load(variant, device).widest_cluster(32 * variant.warps, variant.shared_bytes())
     return 1 << max(min(wanted, most, widest, MAX_SPLITS), 1).bit_length() - 1
 

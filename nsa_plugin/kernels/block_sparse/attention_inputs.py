@@ -99,7 +99,7 @@ class Attending(NamedTuple):
 
     def _check_requests(self) -> None:
         rows, device = self.q.shape[0], self.q.device
-        _check_each_request("seq_lens", self.seq_lens, None, device)
+        check_each_request("seq_lens", self.seq_lens, None, device)
         requests = self.seq_lens.shape[0]
         check_int("the length of seq_lens", requests, 0, MAX_ROWS)
         if self.cu_rows is not None:
@@ -107,14 +107,14 @@ class Attending(NamedTuple):
         elif rows and (not requests or rows % requests):
             raise ValueError(f"seq_lens has {requests} requests, which cannot share {rows} rows")
         if self.table_rows is not None:
-            _check_each_request("table_rows", self.table_rows, requests, device)
+            check_each_request("table_rows", self.table_rows, requests, device)
         shape = (requests if self.table_rows is None else None, None)
         check_tensor("page_table", self.page_table, shape, INT32, device, strided=True)
         check_int("the rows of page_table", self.page_table.shape[0], 0)
         check_int("the tokens in a row of page_table", self.table_tokens, 0, MAX_TOKENS)
 
 
-def _check_each_request(
+def check_each_request(
     name: str, values: torch.Tensor, requests: int | None, device: torch.device
 ) -> None:
     """Any stride is fine, so that a batch with an entry for each draft row needs no copy."""

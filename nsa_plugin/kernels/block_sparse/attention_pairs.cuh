@@ -57,7 +57,8 @@ struct Place {
   }
 };
 
-extern "C" __global__ void gather_pairs_kernel(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(LAUNCH_PAIR_THREADS)
+gather_pairs_kernel(const __grid_constant__ Arguments a) {
   const Batch& b = a.batch;
   Place own(a);
   await_previous();
@@ -79,7 +80,8 @@ extern "C" __global__ void gather_pairs_kernel(const __grid_constant__ Arguments
   }
 }
 
-extern "C" __global__ void count_pairs_kernel(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(LAUNCH_PAIR_THREADS)
+count_pairs_kernel(const __grid_constant__ Arguments a) {
   Place own(a);
   await_previous();
   Pair pair = own.exists ? a.pairs[own.thread] : Pair{-1};
@@ -96,7 +98,8 @@ extern "C" __global__ void count_pairs_kernel(const __grid_constant__ Arguments 
 }
 
 // A bin's first pair finds room for all its readers and jobs.
-extern "C" __global__ void place_bins_kernel(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(LAUNCH_PAIR_THREADS)
+place_bins_kernel(const __grid_constant__ Arguments a) {
   Place own(a);
   await_previous();
   Pair pair = own.exists ? a.pairs[own.thread] : Pair{-1};
@@ -107,7 +110,8 @@ extern "C" __global__ void place_bins_kernel(const __grid_constant__ Arguments a
   bin.first_reader = first_reader;
 }
 
-extern "C" __global__ void list_pairs_kernel(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(LAUNCH_PAIR_THREADS)
+list_pairs_kernel(const __grid_constant__ Arguments a) {
   Place own(a);
   await_previous();
   Pair pair = own.exists ? a.pairs[own.thread] : Pair{-1};

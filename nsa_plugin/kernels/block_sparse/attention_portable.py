@@ -21,7 +21,7 @@ _HEADS = 16
 
 
 @triton.jit
-def _find_request(
+def find_request(
     row: tl.tensor, cu_rows: tl.tensor, rows: tl.tensor, requests: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the request that owns a row, or -1, and how many of its rows follow this one."""
@@ -84,7 +84,7 @@ def _portable_block_sparse_kernel(
 ) -> None:
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     kv_head = tl.program_id(1).to(tl.int64)
-    request, later = _find_request(row, cu_rows, rows, requests)
+    request, later = find_request(row, cu_rows, rows, requests)
     length = tl.load(seq_lens + request * seq_lens_stride, request >= 0, 0).to(tl.int64)
     position = tl.minimum(tl.maximum(length, 0), table_width * ENTRY_TOKENS) - later - 1
     table_row = request

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from nsa_plugin.arithmetic import cdiv
-from nsa_plugin.kernels.block_sparse.attention_inputs import _check_each_request
+from nsa_plugin.kernels.block_sparse.attention_inputs import check_each_request
 from nsa_plugin.kernels.common.checks import (
     BF16,
     INDEX,
@@ -106,7 +106,7 @@ class Selecting(NamedTuple):
 
     def _check_requests(self) -> None:
         rows, device = self.q.shape[0], self.q.device
-        _check_each_request("seq_lens", self.seq_lens, None, device)
+        check_each_request("seq_lens", self.seq_lens, None, device)
         requests = self.seq_lens.shape[0]
         check_int("the length of seq_lens", requests, 0, MAX_ROWS)
         if self.cu_rows is not None:
@@ -116,7 +116,7 @@ class Selecting(NamedTuple):
         if self.positions is not None:
             check_tensor("positions", self.positions, (rows,), INDEX, device)
         if self.table_rows is not None:
-            _check_each_request("table_rows", self.table_rows, requests, device)
+            check_each_request("table_rows", self.table_rows, requests, device)
         shape = (requests if self.table_rows is None else None, None)
         check_tensor("page_table", self.page_table, shape, INT32, device, strided=True)
         check_int("the rows of page_table", self.page_table.shape[0], 0)

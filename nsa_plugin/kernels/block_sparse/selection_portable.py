@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from nsa_plugin.arithmetic import cdiv
-from nsa_plugin.kernels.block_sparse.attention_portable import _find_request
+from nsa_plugin.kernels.block_sparse.attention_portable import find_request
 from nsa_plugin.kernels.block_sparse.selection_inputs import CHANNELS, MAX_HEADS, Selecting
 from nsa_plugin.kernels.common.launch import INTERPRETED, launch, programs_per_row
 from nsa_plugin.kernels.common.rounding import widen_e4m3
@@ -73,7 +73,7 @@ def _portable_block_scores_kernel(
     PAGE_KEYS: tl.constexpr = PAGE_SIZE // KEY_TOKENS
     place = tl.program_id(0).to(tl.int64)
     row = first_row + place
-    request, later = _find_request(row, cu_rows, rows, requests)
+    request, later = find_request(row, cu_rows, rows, requests)
     length = tl.load(seq_lens + request * seq_lens_stride, request >= 0, 0).to(tl.int64)
     length = tl.minimum(tl.maximum(length, 0), table_tokens)
     tokens = length - later
