@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nsa_plugin.serving.dsa import stock
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
+from nsa_plugin.serving.dsa.attention.in_graphs import AttentionInGraphs
 from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
 from nsa_plugin.serving.dsa.attention.parts import AttentionInParts
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
@@ -30,6 +31,7 @@ from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.family import Family
 from nsa_plugin.serving.feature import Feature, Report, refuse_determinism
 from nsa_plugin.serving.launch import (
+    CONTEXT_PARALLELISM,
     HISPARSE,
     UNSEEN_BATCHES,
     Conflict,
@@ -90,13 +92,20 @@ class DsaFamily(Family):
             for name in ("forward_decode", "forward_extend")
         ),
     )
-    conflicts: ClassVar[tuple[Conflict, ...]] = (_untested, not_bfloat16, HISPARSE, UNSEEN_BATCHES)
+    conflicts: ClassVar[tuple[Conflict, ...]] = (
+        _untested,
+        not_bfloat16,
+        CONTEXT_PARALLELISM,
+        HISPARSE,
+        UNSEEN_BATCHES,
+    )
     features: ClassVar[tuple[type[Feature], ...]] = (
         ReplayMetadata,
         DraftMetadata,
         SlotGathering,
         MaskedPrefill,
         GatheredPrefill,
+        AttentionInGraphs,
         GatheredDecode,
         AttentionInParts,
         Fp8Store,
