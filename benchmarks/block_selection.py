@@ -18,7 +18,7 @@ from nsa_plugin.kernels.block_sparse.selection import select_blocks, select_pool
 
 CONTEXT, POOL_TOKENS, MAX_LAYERS, DRAFT_ROWS = 2**18, 2**23, 8, 4
 """Decode has tables as wide as a graph's for that context."""
-PREFILL = [(8192, 2**17), (8192, 2**15), (8192, 2**13), (2048, 2**17), (512, 2**17), (64, 2**17)]
+PREFILL = [(8192, 2**17), (8192, 2**15), (8192, 2**13), (2048, 2**17), (512, 2**17)]
 """Stock tunes its kernels on the first."""
 DECODE = [(1, 2**10), (1, 2**13), (1, 2**17), (8, 2**13), (8, 2**17), (64, 2**13), (64, 2**17)]
 
@@ -41,12 +41,10 @@ class Batch:
             1, min(MAX_LAYERS, POOL_TOKENS // (requests * tokens), 2**28 // (rows * tokens))
         )
         self.q = normal(rows, model.heads, model.query_type)
-        self.seq_lens = ints(tokens).repeat(requests)
-        self.row_lengths = (
-            (tokens - torch.arange(request_rows).flip(0)).repeat(requests).int().cuda()
-        )
+        self.seq_lens = torch.full((requests,), tokens, device="cuda")
+        self.row_lengths = (tokens - torch.arange(request_rows).flip(0)).repeat(requests).cuda()
         self.row_requests = torch.arange(rows, device="cuda") // request_rows
-        self.tables = self.seq_lens.new_zeros(layers, requests, width // model.page_size)
+        self.tables = ints(0).repeat(layers, requests, width // model.page_size)
         chosen = torch.randperm(POOL_TOKENS // model.page_size, device="cuda")
         self.tables[..., :pages] = chosen[: layers * requests * pages].view(layers, requests, pages)
 
@@ -71,7 +69,7 @@ class MiniMax:
         select = partial(
             flash_prefill_with_topk_index,
             *(batch.q, self.keys, None, None, slots_of(table, 128), ints(0).long(), ints(0, rows)),
-            *(batch.seq_lens, ints(tokens - rows), rows, tokens, 1, 128, self.k, 0, 1),
+            *(batch.seq_lens.int(), ints(tokens - rows), rows, tokens, 1, 128, self.k, 0, 1),
             disable_index_value=True,
             cu_seqblocks_q=ints(0, rows),
             max_seqblock_q=rows,
@@ -108,7 +106,7 @@ class Qwen:
 
     def stock_prefill(self, batch, table):
         packed = self.keys.view(torch.uint8)[slots_of(table[0], 16)].view(self.keys.dtype)
-        ends = batch.row_lengths // 4
+        ends = batch.row_lengths.int() // 4
         inputs = (batch.q, packed, torch.zeros_like(ends), ends, None, None, len(packed))
         return partial(
             QSAIndexer.select_prefill_tokens, self.indexer, *inputs, defer_expansion=True
@@ -119,7 +117,7 @@ class Qwen:
         return partial(
             QSAIndexer.select_decode_tokens,
             *(self.indexer, padded.view(batch.q.dtype), self.keys.view(-1, 16, 1, 128)),
-            *(table[batch.row_requests], batch.row_lengths // 4, CONTEXT // 4, None, None),
+            *(table[batch.row_requests], batch.row_lengths.int() // 4, CONTEXT // 4, None, None),
             defer_expansion=True,
             rows_per_request=batch.request_rows,
         )

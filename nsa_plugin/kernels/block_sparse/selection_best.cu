@@ -191,11 +191,11 @@ DEVICE void list_selected(const Team& team, const Held& held, Range range, int* 
   __syncthreads();
 }
 
-// Each thread counts the scores that beat its own. No score of this rule is 0.
+// Each thread counts the scores that beat its own. Beating its own less 1 is tying with it.
 DEVICE void select_by_rank(const Team& team, const u32* scores, int count, int wanted, int* out,
                            int first_block) {
   int index = threadIdx.x, better = 0;
-  u32 own = team.bins[index] = index < count ? scores[place_of(index)] : 0;
+  u32 own = team.bins[index] = index < count ? max(scores[place_of(index)], 1u) : 0;
   __syncthreads();
   _Pragma("unroll 4") for (int other = 0; other < team.threads; other += 4) {
     uint4 four = *(uint4*)&team.bins[other];
@@ -222,19 +222,20 @@ best_blocks_kernel(const __grid_constant__ Arguments a) {
 
   // The last scores to be written are the likeliest to be in L2, and their rows the longest.
   u32 query = gridDim.x - 1 - blockIdx.x;
-  int row = a.first_row + query / a.row_queries;
+  int row = a.first_row + (POOLED ? query : query / a.row_queries);
   // The scorer let this kernel start only after all earlier ones had ended. So until
   // `await_previous`, only the scores must be left alone.
   int tokens = tokens_of(a, row), blocks = blocks_in(a, tokens);
   int candidates = candidates_among(a, blocks), wanted = a.unforced;
-  int* out = a.out + query % a.row_queries * a.out_head_stride + row * a.out_row_stride;
+  int* out = a.out + (POOLED ? 0 : query % a.row_queries * a.out_head_stride) + row * a.out_row_stride;
   if (POOLED && threadIdx.x == 0) out[a.k] = tokens > blocks * a.block_size.value ? blocks : -1;
   // What needs no score is left to the last threads, which are the likeliest to be spare.
   ROLLED for (int i = blockDim.x - 1 - threadIdx.x; i < a.k; i += blockDim.x) {
     if (blocks <= a.k || i < a.first_blocks) out[i] = i < blocks ? i : -1;
     else if (i >= a.k - a.last_blocks) out[i] = blocks - a.k + i;
   }
-  out += a.first_blocks;
+  int first_block = POOLED ? 0 : a.first_blocks;
+  out += first_block;
   const u32* scores = a.scores + (u64)query * a.query_words;
   bool is_ranked = !POOLED && candidates <= min(MOST_RANKED, blockDim.x);
   int threads = 32 * ceil_div(candidates, is_ranked ? 32 : 8 * RUN);
@@ -242,7 +243,7 @@ best_blocks_kernel(const __grid_constant__ Arguments a) {
   if (threadIdx.x >= max(team.threads, 32)) return;
   await_previous();  // even with nothing to search, so that later kernels follow the scorer too
   if (!candidates) return;
-  if (is_ranked) return select_by_rank(team, scores, candidates, wanted, out, a.first_blocks);
+  if (is_ranked) return select_by_rank(team, scores, candidates, wanted, out, first_block);
 
   int* best = (int*)bins + THREAD_BINS * blockDim.x;
   int* best_runs = best + a.k;
@@ -260,6 +261,6 @@ best_blocks_kernel(const __grid_constant__ Arguments a) {
   }
   ROLLED for (int i = threadIdx.x; i < wanted; i += team.threads) {
     u32 index = best[i];
-    out[i] = is_long ? RUN * best_runs[index / RUN] + index % RUN : a.first_blocks + index;
+    out[i] = is_long ? RUN * best_runs[index / RUN] + index % RUN : first_block + index;
   }
 }
