@@ -26,8 +26,9 @@ def cuda_variants():
             builds += [(attention_by_union.SOURCE, {"WIDTH": width, "FP8": fp8})]
             variants = [attention_by_row.choose_variant(width, fp8, group) for group in (8, 16)]
             builds += [(attention_by_row.SOURCE, variant.macros()) for variant in variants]
-    for pooled in (False, True):
-        for plan in (*selection_hopper.plans(pooled, False), *selection_hopper.plans(pooled, True)):
-            builds.append((selection_hopper.SCORES_SOURCE, plan.variant()))
-    builds.append((selection_hopper.BEST_SOURCE, {}))
+    builds += [
+        (selection_hopper.SCORES_SOURCE, plan.scores_variant()) for plan in selection_hopper.PLANS
+    ]
+    searches = (plan for plan in selection_hopper.PLANS if not plan.fp8_keys)
+    builds += [(selection_hopper.BEST_SOURCE, plan.search_variant()) for plan in searches]
     return builds
