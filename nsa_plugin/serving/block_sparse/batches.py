@@ -17,6 +17,9 @@ from nsa_plugin.serving.stock.batches import decode_mode
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.verify.block_rows import RawBatch
 
+_MAX_UNCOUNTED = 256
+"""The host's lengths leave out a round's drafts, and may be a round behind."""
+
 
 class Batches:
     """Tables are made once for all layers, so none of ours reads `req_to_token` after that."""
@@ -51,7 +54,7 @@ class Batches:
             requests = self._requests_of(forward_batch)
             self._fill(batch, requests, self._new_tables(len(requests.lengths)))
         if self._model.watcher:
-            batch.raw = self._raw(batch, forward_batch)
+            batch.raw = self._raw(forward_batch)
         return batch
 
     def enter_graph(self, forward_batch: ForwardBatch, in_capture: bool) -> BlockBatch:
@@ -71,7 +74,7 @@ class Batches:
             if requests > len(self._graph_tables.seq_lens):
                 self._graph_tables = self._new_tables(requests)
         if batch.feature and self._model.watcher:
-            batch.raw = self._raw(batch, forward_batch, in_graph=True)
+            batch.raw = self._raw(forward_batch, in_graph=True)
         return batch
 
     def build_in_graph(self, forward_batch: ForwardBatch) -> None:
@@ -101,9 +104,7 @@ class Batches:
         torch.add(requests.lengths, requests.uncounted, out=seq_lens)
         batch.tables, batch.rows = Tables(pages, seq_lens), count * requests.rows_each
 
-    def _raw(
-        self, batch: BlockBatch, forward_batch: ForwardBatch, in_graph: bool = False
-    ) -> RawBatch:
+    def _raw(self, forward_batch: ForwardBatch, in_graph: bool = False) -> RawBatch:
         """Copy what the scheduler gave, since it may change that as soon as the batch has begun."""
         size, mode = forward_batch.batch_size, decode_mode(forward_batch)
         pool_rows, lengths = forward_batch.req_pool_indices[:size], forward_batch.seq_lens[:size]
@@ -120,6 +121,8 @@ class Batches:
         is_real = pool_rows > 0
         if padding:
             is_real[-padding:] = False
-        pages = None if mode else cdiv(batch.longest, self._page_size)
+        pages = None  # a check scores every page that it is given
+        if (on_host := forward_batch.seq_lens_cpu) is not None:
+            pages = cdiv(int(on_host[:size].max()) + _MAX_UNCOUNTED, self._page_size)
         starts = self._page_starts[:, :pages].index_select(0, pool_rows)
         return RawBatch(starts, self._page_size, lengths.clone(), rows.clone(), is_real)
