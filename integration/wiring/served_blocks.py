@@ -116,7 +116,7 @@ class Layer:
 class MiniMaxLayer(Layer):
     PAGE, WIDTH, TOP_K = 128, 700, 3
 
-    def __init__(self, runner, seed, kv_heads=2, page_size=PAGE, **sparse):
+    def __init__(self, runner, seed, kv_heads=2, **sparse):
         from sglang.srt.mem_cache.memory_pool import MiniMaxSparseKVPool
 
         super().__init__(runner, seed)
@@ -138,7 +138,7 @@ class MiniMaxLayer(Layer):
         )
         vars(runner.model_config).update(hf_config=config, hf_text_config=config, quantization=None)
         runner.token_to_kv_pool = pool = MiniMaxSparseKVPool(
-            *(int(self.slots.max()) // 128 * 128, page_size, runner.kv_cache_dtype, kv_heads),
+            *(int(self.slots.max()) // 128 * 128, 128, runner.kv_cache_dtype, kv_heads),
             *(128, 128, [], [LAYER], runner.device, [LAYER]),
             start_layer=0,
             end_layer=1,
@@ -304,7 +304,9 @@ def start_blocks(hopper, arena, watcher, monkeypatch, tmp_path):
         arena.random.manual_seed(rank.rank if rank else 0)
         slots = shuffled_pool(arena, REQUESTS + 1, kind.WIDTH, kind.PAGE).clone()
         slots[0] = 0
-        flags = {"cuda_graph_config": default_cuda_graph_config(), **dict(flags)}
+        flags = dict(cuda_graph_config=default_cuda_graph_config(), page_size=kind.PAGE) | dict(
+            flags
+        )
         runner = stack.enter_context(
             model_runner(slots, DRAFTS, fp8=fp8, heads=4, attention_backend="triton", **flags)
         )

@@ -65,7 +65,7 @@ DETERMINISTIC = {"flags": {"enable_deterministic_inference": True}}
 @pytest.mark.parametrize(
     ("kind", "options", "reason"),
     [
-        (MiniMaxLayer, {"page_size": 1}, "pass --page-size 128"),
+        (MiniMaxLayer, {"flags": {"page_size": 1}}, "pass --page-size 128"),
         (MiniMaxLayer, {"sparse_score_type": "lse"}, "scores blocks by lse"),
         (MiniMaxLayer, {"sparse_disable_index_value": [0]}, "values of its own"),
         (MiniMaxLayer, {"sparse_local_block": 0}, "need not take its own"),

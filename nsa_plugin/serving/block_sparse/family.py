@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from nsa_plugin.kernels.block_sparse.selection_inputs import BLOCK_TOKENS
 from nsa_plugin.serving.block_sparse import stock
 from nsa_plugin.serving.block_sparse.minimax import stock as minimax
 from nsa_plugin.serving.block_sparse.minimax.model import MiniMaxModel
@@ -67,6 +68,13 @@ class _BlockSparseFamily(Family):
 class MiniMaxFamily(_BlockSparseFamily):
     models, model = "MiniMax-M3 and M3.1", MiniMaxModel
     seams = (*minimax.SEAMS, *stock.SEAMS)
+    conflicts = (
+        *_BlockSparseFamily.conflicts,
+        conflict(
+            f"its pages do not hold whole blocks: pass --page-size {BLOCK_TOKENS}",
+            lambda launch: launch.flags.page_size % BLOCK_TOKENS,
+        ),
+    )
 
     def recognises(self, model_config: ModelConfig) -> bool:
         return stock.is_minimax(model_config)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from nsa_plugin.kernels.block_sparse.attention_inputs import WIDTHS
-from nsa_plugin.kernels.block_sparse.selection_inputs import CHANNELS
+from nsa_plugin.kernels.block_sparse.selection_inputs import CHANNELS, MAX_TOKENS
 from nsa_plugin.serving.model import Model
 from nsa_plugin.verify.block_selection import Rule
 
@@ -75,12 +75,9 @@ class BlockSparseModel(Model):
         return self.unsupported() or self._unsupported_layout()
 
     def _unsupported_layout(self) -> str | None:
-        layout, block_size = self.layout, self.rule.block_size
-        if layout.page_size % block_size:
-            return (
-                f"pages of {layout.page_size} do not hold whole blocks: "
-                f"pass --page-size {block_size}"
-            )
+        layout = self.layout
+        if self.backend.req_to_token.shape[1] > MAX_TOKENS - layout.page_size:
+            return f"the context limit is not below {MAX_TOKENS:,} tokens"
         if layout.kv_dtype not in _DTYPES or layout.index_key_dtype not in _DTYPES:
             return f"the KV cache is {layout.kv_dtype}, and the index keys {layout.index_key_dtype}"
         if layout.width not in WIDTHS or layout.index_width != CHANNELS:

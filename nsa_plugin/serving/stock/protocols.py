@@ -39,6 +39,7 @@ class ResolvedFlags(Protocol):
     cuda_graph_config: GraphConfig
     debug_cuda_graph: bool
     chunked_prefill_size: int
+    page_size: int
     max_total_tokens: int | None
     enable_return_indexer_topk: bool
     tp_size: int
