@@ -41,6 +41,14 @@ def sparse_attention(
     return result.flatten(1, 2)
 
 
+def _probabilities(scores: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+    """Return the softmax of [..., heads, keys] scores. A sink is one more key, without a value."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.double()[:, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
+
+
 def sparse_mla_attention(
     q_nope: torch.Tensor,
     q_rope: torch.Tensor,
@@ -49,6 +57,7 @@ def sparse_mla_attention(
     scale: float,
     *,
     splits: int | None = None,
+    sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     key_dtype: torch.dtype = torch.float64,
     scale_dtype: torch.dtype = torch.float32,
@@ -68,7 +77,8 @@ def sparse_mla_attention(
         keys = keys.view(*own.shape, queries.shape[2])
         keys = keys.to(key_dtype).double().masked_fill_(skipped[..., None], 0)
         scores = (queries[rows] @ keys.mT * scale).masked_fill(skipped[:, None], -torch.inf)
-        result[rows] = scores.softmax(-1).masked_fill(skipped[:, None], 0) @ keys[..., :512]
+        weights = _probabilities(scores, sinks).masked_fill(skipped[:, None], 0)
+        result[rows] = weights @ keys[..., :512]
     return result if out is None else out.copy_(result)
 
 
@@ -82,6 +92,7 @@ def masked_attention(
     scale: float,
     *,
     max_seqlen_k: int | None = None,
+    sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     rows: list[int] | None = None,
 ) -> torch.Tensor:
@@ -97,7 +108,7 @@ def masked_attention(
         own, seen = indices[row].long(), visible.get(row, range(0))
         chosen = own[(own >= seen.start) & (own < seen.stop)].unique()
         scores = torch.einsum("hd,khd->hk", q[row].double(), k[chosen].double()) * scale
-        result[place] = torch.einsum("hk,khd->hd", scores.softmax(-1), v[chosen].double())
+        result[place] = torch.einsum("hk,khd->hd", _probabilities(scores, sinks), v[chosen].double())
     return result if out is None else out.copy_(result)
 
 

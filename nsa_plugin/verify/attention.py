@@ -28,19 +28,28 @@ def compare_gathered(
     out: torch.Tensor,
     key_dtype: torch.dtype = torch.float64,
     scale_dtype: torch.dtype = torch.float32,
+    sinks: torch.Tensor | None = None,
 ) -> list[Comparison]:
     inputs = (q_nope, q_rope, kv_cache, slots, scale)
-    expected = attention.sparse_mla_attention(*inputs, key_dtype=key_dtype, scale_dtype=scale_dtype)
+    expected = attention.sparse_mla_attention(
+        *inputs, sinks=sinks, key_dtype=key_dtype, scale_dtype=scale_dtype
+    )
     is_unknown = ((slots >= 0) & (slots < PADDING_SLOTS)).any(1)
     expected.masked_fill_(is_unknown[:, None, None], torch.nan)
     return [compare_heads(place, name, expected, out)]
 
 
 def compare_masked(
-    place: Place, name: str, inputs: tuple, rows: Sequence[int], out: torch.Tensor
+    place: Place,
+    name: str,
+    inputs: tuple,
+    sinks: torch.Tensor | None,
+    rows: Sequence[int],
+    out: torch.Tensor,
 ) -> list[Comparison]:
     """`inputs` are `masked_attention`'s, whole."""
-    return [compare_heads(place, name, attention.masked_attention(*inputs, rows=list(rows)), out)]
+    expected = attention.masked_attention(*inputs, sinks=sinks, rows=list(rows))
+    return [compare_heads(place, name, expected, out)]
 
 
 def compare_topk(

@@ -12,6 +12,7 @@ import torch
 
 from nsa_plugin.check.arena import Arena, expect_close, expect_equal
 from nsa_plugin.check.cases.case import Case
+from nsa_plugin.check.cases.sparse_mla import sink_options
 from nsa_plugin.reference import attention as reference
 
 ERROR = 7e-3
@@ -42,6 +43,7 @@ class Prefill:
     strided: bool = False
     plain_call: bool = False
     """Give neither `max_seqlen_k` nor `out`."""
+    sink_size: float | None = None
 
     def _indices(self, arena: Arena) -> torch.Tensor:
         rows, first_key = [], 0
@@ -82,17 +84,18 @@ class Prefill:
 
     def attend(self, kernel: Callable, arena: Arena, widths: tuple[int, int]) -> None:
         inputs: tuple = (*self.inputs(arena, widths), self.scale)
+        sinks: dict = sink_options(arena, self.heads, self.sink_size)
         if self.plain_call:
-            result = kernel(*inputs)
+            result = kernel(*inputs, **sinks)
         else:
             shape = (len(inputs[0]), self.heads, widths[1])
             out = arena.output_rows("out", *shape, spare=8 * self.strided)
             longest = max((request.total for request in self.requests), default=0)
-            result = kernel(*inputs, max_seqlen_k=longest, out=out)
+            result = kernel(*inputs, max_seqlen_k=longest, out=out, **sinks)
             expect_equal("out", out, result)
         poisoned = [request.poisoned for request in self.requests for _ in range(request.new)]
         rows = [row for row, skip in enumerate(poisoned + [False] * self.padding) if not skip]
-        expected = reference.masked_attention(*inputs, rows=rows)
+        expected = reference.masked_attention(*inputs, rows=rows, **sinks)
         expect_close("the result", result[rows], expected, ERROR)
 
 
@@ -118,6 +121,9 @@ PREFILLS = {
     "scores above 2**31": Prefill([Request(40, 400)], 200, scale=1e6, query_size=2**10),
     "values near 1e30": Prefill([Request(4, 40)], 20, value_size=1e30),
     "values near 1e-30": Prefill([Request(4, 40)], 20, value_size=1e-30),
+    "sinks": Prefill([Request(70, 200), Request(9, 9)], 48, heads=5, strays=True, sink_size=5),
+    "sinks, and padding rows": Prefill([Request(4, 140)], 32, padding=5, sink_size=4),
+    "sinks far above the scores": Prefill([Request(4, 40)], 20, sink_size=40),
     "no entries": Prefill([Request(4, 9)], 0),
     "no requests": Prefill([], 16),
 }

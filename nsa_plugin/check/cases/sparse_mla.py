@@ -42,6 +42,15 @@ def _repeats(slots: torch.Tensor) -> None:
     slots[:, ::2] = slots[:, :1]
 
 
+def sink_options(arena: Arena, heads: int, size: float | None) -> dict[str, torch.Tensor]:
+    """Return a call's `sinks` unless `size` is None. They lie round it, and one head has none."""
+    if size is None:
+        return {}
+    sinks = size + 2 * arena.normal(heads)
+    sinks[1:2] = -torch.inf
+    return {"sinks": arena.input("sinks", sinks)}
+
+
 @dataclass(frozen=True)
 class Gather:
     rows: int
@@ -56,6 +65,7 @@ class Gather:
     strided: bool = False
     give_out: bool = True
     rotary: bool = True
+    sink_size: float | None = None
 
     def inputs(self, arena: Arena, fp8: bool) -> tuple[torch.Tensor, ...]:
         """Return (q_nope, q_rope, kv_cache, slots), with NaN in every slot that is not selected."""
@@ -88,8 +98,9 @@ class Gather:
     def attend(self, kernel: Callable, arena: Arena, fp8: bool) -> None:
         inputs: tuple = (*self.inputs(arena, fp8), self.scale)
         out = arena.output_rows("out", self.rows, self.heads, 512, spare=8 * self.strided)
-        result = kernel(*inputs, splits=self.splits, out=out if self.give_out else None)
-        expect_close("the result", result, reference.sparse_mla_attention(*inputs), ERROR)
+        sinks: dict = sink_options(arena, self.heads, self.sink_size)
+        result = kernel(*inputs, splits=self.splits, out=out if self.give_out else None, **sinks)
+        expect_close("the result", result, reference.sparse_mla_attention(*inputs, **sinks), ERROR)
         if self.give_out:
             expect_equal("out", out, result)
 
@@ -204,12 +215,23 @@ GATHERS = {
         f"skipped entries, {splits} splits": Gather(5, heads, 700, _holes, splits=splits)
         for splits, heads in ((1, 16), (2, 8), (4, 16), (8, 16), (16, 8))
     },
+    "sinks, a full selection": Gather(2, 8, 2048, sink_size=10),
+    "sinks, 4 heads, strided arguments": Gather(3, 4, 65, strided=True, sink_size=6),
+    "sinks, 21 heads": Gather(9, 21, 33, sink_size=5),
+    "sinks, no entries": Gather(2, 8, 0, sink_size=0),
+    "sinks far above the scores": Gather(2, 8, 40, sink_size=40),
+    "sinks, keys of many sizes": Gather(2, 16, 100, scale=0.002, key_sizes=7, sink_size=5),
+    **{
+        f"sinks, skipped entries, {n} splits": Gather(5, heads, 200, _holes, splits=n, sink_size=7)
+        for n, heads in ((1, 16), (16, 8))
+    },
 }
 WITHOUT_ROPE = {
     "a full selection with its open group": Gather(2, 8, 2051, rotary=False),
     "strided arguments": Gather(3, 16, 65, strided=True, rotary=False),
     "21 heads, and no out": Gather(2, 21, 33, give_out=False, rotary=False),
     "no rows": Gather(0, 8, 64, rotary=False),
+    "sinks": Gather(2, 8, 65, rotary=False, sink_size=6),
     "skipped entries": Gather(5, 16, 700, _holes, splits=1, rotary=False),
     "the open group after the filler": Gather(3, 8, 2051, _open_group, splits=16, rotary=False),
 }

@@ -1,7 +1,7 @@
 // Multi-head attention under a bit mask of each query's selection, and the kernel that builds it.
 //
-// KEY_WIDTH and VALUE_WIDTH (a head's channels) and KEYS (the tokens in a tile) choose a variant.
-// masked.py adds QUERIES, SPAN, STAGES, and its launches' sizes as LAUNCH_*.
+// KEY_WIDTH and VALUE_WIDTH (a head's channels), KEYS (the tokens in a tile) and HAS_SINKS choose a
+// variant. masked.py adds QUERIES, SPAN, STAGES, and its launches' sizes as LAUNCH_*.
 //
 // A block serves 128 queries of one head. One warp copies tiles in by TMA. Two warpgroups, with 64
 // queries each, take turns on the tensor cores, so that one's softmax runs under the other's
@@ -38,6 +38,7 @@ struct Arguments {
   i64 indices_row_stride, out_row_stride, out_head_stride;
   int requests, queries, keys, selected, heads, spans;
   float scale_log2;  // the softmax's scale, times log2(e)
+  const float* sinks;
 };
 
 // Bounds are clamped, so that no value leads outside a tensor. The queries after the last request
@@ -286,8 +287,10 @@ struct Attention {
     if (group == 0) await_turn();  // takes the other group's last pass
   }
 
-  DEVICE void store(int row, u16* to, bool is_query) {
-    float whole = lanes_sum<4>(total[row]), inverse = whole == 0 ? 0 : __fdividef(1, whole);
+  DEVICE void store(int row, u16* to, bool is_query, float sink_log2) {
+    float whole = lanes_sum<4>(total[row]);
+    float sunk = HAS_SINKS ? whole + fast_exp2(sink_log2 - __fmul_rn(highest[row], scale)) : whole;
+    float inverse = whole == 0 ? 0 : __fdividef(1, sunk);
     if (!is_query) return;
     UNROLL for (int h = 0; h < HALVES; ++h) UNROLL for (int eight = 0; eight < 16; ++eight) {
       const float* pair = &sums[h][4 * eight + 2 * row];
@@ -318,10 +321,11 @@ DEVICE void attend(Stages& s, const Arguments& a, const Work& work) {
         else bits[row] = KEYS == SPAN ? *word : ((const u16*)word)[tile % 2];
       }
     });
+  float sink_log2 = HAS_SINKS ? a.sinks[work.head] * LOG2_E : 0;
   UNROLL for (int row = 0; row < 2; ++row)
     attention.store(
         row, a.out + (first_row + 8 * row) * a.out_row_stride + work.head * a.out_head_stride,
-        nth + 8 * row < request.queries);
+        nth + 8 * row < request.queries, sink_log2);
 }
 
 // The grid is (heads that run together, query tiles, sets of such heads). A request's tiles are

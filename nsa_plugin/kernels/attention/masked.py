@@ -49,6 +49,7 @@ _Arguments = arguments.structure(
     heads=arguments.INT32,
     spans=arguments.INT32,
     scale_log2=arguments.FLOAT,
+    sinks=arguments.POINTER,
 )
 
 
@@ -61,6 +62,7 @@ def _shared_bytes(key_width: int, value_width: int, keys: int) -> int:
 def _macros(variant: Mapping[str, int]) -> dict[str, int]:
     shared_bytes = _shared_bytes(variant["KEY_WIDTH"], variant["VALUE_WIDTH"], variant["KEYS"])
     return {
+        "HAS_SINKS": variant.get("HAS_SINKS", False),
         "QUERIES": _QUERIES_PER_TILE,
         "SPAN": _SPAN,
         "STAGES": _STAGES,
@@ -84,6 +86,7 @@ def masked_attention(
     scale: float,
     *,
     max_seqlen_k: int | None = None,
+    sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return softmax(scale * q . k) v, over the keys that each query selected.
@@ -97,6 +100,7 @@ def masked_attention(
         last tokens. Queries after the last request give zeros.
     max_seqlen_k: at least the longest request, by default `total`. The mask is a temporary of
         new * max_seqlen_k bits.
+    sinks: [heads] float32. exp(sink) joins the denominator once, unscaled. -inf means no sink.
     out: [new, heads, dv] bf16.
 
     A request's values must be finite, unselected ones too. Other requests' need not be.
@@ -110,6 +114,8 @@ def masked_attention(
     check_scale("scale", scale)
     if max_seqlen_k is not None:
         check_int("max_seqlen_k", max_seqlen_k, 0)
+    if sinks is not None:
+        check_tensor("sinks", sinks, (heads,), (torch.float32,), device)
     shape = (new, heads, v.shape[2])
     if out is None:
         out = q.new_empty(shape)
@@ -117,14 +123,14 @@ def masked_attention(
         check_tensor("out", out, shape, BF16, device, strided=True)
         check_aligned("out", out, 4)
         bounds = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-        claim_output("out", out, q=q, k=k, v=v, indices=indices, **bounds)
+        claim_output("out", out, q=q, k=k, v=v, indices=indices, sinks=sinks, **bounds)
 
     total = k.shape[0]
     longest = total if max_seqlen_k is None else min(max_seqlen_k, total)
     if not out.numel() or not longest:
         return out.zero_()
     run = _run_on_hopper if cuda.is_hopper(device) else portable.masked
-    run(q, k, v, indices, cu_seqlens_q, cu_seqlens_k, scale, longest, out)
+    run(q, k, v, indices, cu_seqlens_q, cu_seqlens_k, scale, longest, out, sinks)
     return out
 
 
@@ -135,10 +141,11 @@ def constants_for(key_width: int, value_width: int) -> dict[str, int]:
 
 @functools.cache
 def load(
-    key_width: int, value_width: int, device: torch.device
+    key_width: int, value_width: int, device: torch.device, has_sinks: bool
 ) -> tuple[cuda.CudaKernel, cuda.CudaKernel]:
     """Return the kernel that builds the mask, and the one that attends."""
-    cubin = cuda.compile_for_hopper(SOURCE, **constants_for(key_width, value_width))
+    variant = constants_for(key_width, value_width)
+    cubin = cuda.compile_for_hopper(SOURCE, **variant, HAS_SINKS=has_sinks)
     return cuda.CudaKernel(cubin, "mask_kernel", device), cuda.CudaKernel(
         cubin, "masked_kernel", device
     )
@@ -167,6 +174,7 @@ def _run_on_hopper(
     scale: float,
     longest: int,
     out: torch.Tensor,
+    sinks: torch.Tensor | None,
 ) -> None:
     (new, heads, key_width), value_width = q.shape, v.shape[2]
     requests, spans = cu_seqlens_q.shape[0] - 1, cdiv(longest, _SPAN)
@@ -187,10 +195,11 @@ def _run_on_hopper(
         heads=heads,
         spans=spans,
         scale_log2=scale * math.log2(math.e),
+        sinks=None if sinks is None else sinks.data_ptr(),
     )
     keys, together = KEYS_PER_TILE[key_width, value_width], min(heads, _HEADS_TOGETHER)
     maps = [cuda.tile_map(q, _QUERIES_PER_TILE), cuda.tile_map(k, keys), cuda.tile_map(v, keys)]
-    build_mask, attend = load(key_width, value_width, q.device)
+    build_mask, attend = load(key_width, value_width, q.device, sinks is not None)
     build_mask.launch((new, 1, 1), _MASK_THREADS, [packed])
     attend.launch(
         (together, new // _QUERIES_PER_TILE + requests + 1, cdiv(heads, together)),

@@ -47,11 +47,18 @@ def _normalised(sums: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _with_sink(total: tl.tensor, highest: tl.tensor, sink: tl.tensor) -> tl.tensor:
+    """A row without tokens keeps its total of 0."""
+    return total + tl.exp(tl.where(total == 0, float("-inf"), sink) - highest)
+
+
+@triton.jit
 def _portable_sparse_kernel(
     q_nope: tl.tensor,
     q_rope: tl.tensor,
     cache: tl.tensor,
     slots: tl.tensor,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     nope_strides: tl.tuple,
     rope_strides: tl.tuple,
@@ -66,7 +73,8 @@ def _portable_sparse_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    head = (tl.program_id(1) * 16 + tl.arange(0, 16)).to(tl.int64)[:, None]
+    own_heads = (tl.program_id(1) * 16 + tl.arange(0, 16)).to(tl.int64)
+    head = own_heads[:, None]
     latent, rotary = tl.arange(0, _LATENT)[None, :], tl.arange(0, _ROPE)[None, :]
     nope = tl.load(
         q_nope + row * nope_strides[0] + head * nope_strides[1] + latent, head < heads, 0
@@ -100,6 +108,8 @@ def _portable_sparse_kernel(
         scores = tl.where(valid[None, :], scores * scale, float("-inf"))
         highest, total, sums = _fold(scores, values, highest, total, sums)
         start += BLOCK
+    if sinks is not None:
+        total = _with_sink(total, highest, tl.load(sinks + own_heads, own_heads < heads, 0))
     to = out + row * out_strides[0] + head * out_strides[1] + latent
     tl.store(to, _normalised(sums, total), head < heads)
 
@@ -111,6 +121,7 @@ def sparse_mla(
     slots: torch.Tensor,
     scale: float,
     out: torch.Tensor,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     (rows, heads, _), fp8 = out.shape, kv_cache.dtype in layout.FP8
     launch(
@@ -121,6 +132,7 @@ def sparse_mla(
         q_rope=q_rope,
         cache=kv_cache.view(torch.uint8) if fp8 else kv_cache,
         slots=slots,
+        sinks=sinks,
         out=out,
         nope_strides=q_nope.stride(),
         rope_strides=q_rope.stride(),
@@ -217,9 +229,9 @@ def _portable_window_kernel(
     if compressed is not None:
         state = _fold_cache(queries.to(tl.float32), compressed, scale, state, BLOCK)
     highest, total, sums = state
-    sink = tl.where(total == 0, float("-inf"), tl.load(sinks + own_heads, own_heads < heads, 0))
+    total = _with_sink(total, highest, tl.load(sinks + own_heads, own_heads < heads, 0))
     to = out + row * out_strides[0] + head * out_strides[1] + channel
-    tl.store(to, _normalised(sums, total + tl.exp(sink - highest)), head < heads)
+    tl.store(to, _normalised(sums, total), head < heads)
 
 
 def window(
@@ -265,6 +277,7 @@ def _portable_masked_kernel(
     chosen: tl.tensor,
     query_bounds: tl.tensor,
     key_bounds: tl.tensor,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
@@ -300,6 +313,8 @@ def _portable_masked_kernel(
         highest, total, sums = _fold(scores, values, highest, total, sums)
         start += BLOCK
     channel, head = tl.arange(0, 256)[None, :], tl.program_id(1).to(tl.int64)
+    if sinks is not None:
+        total = _with_sink(total, highest, tl.load(sinks + head))
     to = out + row[:, None] * out_strides[0] + head * out_strides[1] + channel
     tl.store(to, _normalised(sums, total), is_query[:, None] & (channel < value_width))
 
@@ -314,6 +329,7 @@ def masked(
     scale: float,
     longest: int,
     out: torch.Tensor,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     """Here the mask takes a byte for each pair, and has a last column for skipped entries."""
     (new, heads, key_width), requests = q.shape, len(cu_seqlens_q) - 1
@@ -333,6 +349,7 @@ def masked(
         chosen=chosen,
         query_bounds=query_bounds,
         key_bounds=key_bounds,
+        sinks=sinks,
         out=out.zero_(),
         q_strides=q.stride(),
         k_strides=k.stride(),

@@ -1,5 +1,5 @@
 // Absorbed attention over selected slots of the latent cache. gathered.cuh attends, and this file
-// fetches, with one TMA bulk copy a token. FP8, ROTARY and HEADS choose a variant.
+// fetches, with one TMA bulk copy a token. FP8, ROTARY, HEADS and HAS_SINKS choose a variant.
 #include "gathered.cuh"
 
 static_assert(NOPE_CHANNELS == 128 * WARPS, "a warp owns 128 latent channels");
@@ -18,6 +18,7 @@ struct Arguments {
   i64 slots_row_stride, out_row_stride, out_head_stride;
   int cache_slots, selected, heads, splits;
   float scale_log2;  // the softmax's scale, times log2(e)
+  const float* sinks;
 };
 
 // Where a row's selection ends, as each attending warp found it.
@@ -109,11 +110,13 @@ sparse_mla_kernel(const __grid_constant__ Arguments a) {
     fetch(selection, exchange);
   } else {
     take_registers<RESIDENT == 2 ? 232 : 136>();
+    float sink = HAS_SINKS ? a.sinks[min(blockIdx.y * HEADS + threadIdx.x % HEADS, a.heads - 1)] : 0;
     Queries queries;
     queries.load<4>(a.q_nope + row * a.nope_row_stride, a.nope_head_stride,
                     a.q_rope + row * a.rope_row_stride, a.rope_head_stride, a.heads);
     selection.count_tiles();
     if (FP8) queries.narrow_to_fp16();
-    attend<false>(a, queries, selection.await_count(), exchange, row, split);
+    if (HAS_SINKS && threadIdx.x < HEADS) exchange.sinks_log2[threadIdx.x] = sink * LOG2_E;
+    attend<HAS_SINKS>(a, queries, selection.await_count(), exchange, row, split);
   }
 }

@@ -57,6 +57,7 @@ _Arguments = arguments.structure(
     heads=arguments.INT32,
     splits=arguments.INT32,
     scale_log2=arguments.FLOAT,
+    sinks=arguments.POINTER,
 )
 
 
@@ -67,7 +68,7 @@ def _shared_bytes(fp8: bool, rotary: bool) -> int:
 
 def _macros(variant: Mapping[str, int]) -> dict[str, int]:
     own = layout.latent_layout(bool(variant["FP8"]), bool(variant.get("ROTARY", True)))
-    return gathered.macros(own, _STAGES)
+    return gathered.macros(own, _STAGES) | {"HAS_SINKS": variant.get("HAS_SINKS", False)}
 
 
 SOURCE = cuda.Source(Path(__file__).with_suffix(".cu"), _Arguments, _macros)
@@ -82,6 +83,7 @@ def sparse_mla_attention(
     scale: float,
     *,
     splits: int | None = None,
+    sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return softmax(scale * q . key) over each row's slots, applied to their latent channels.
@@ -94,6 +96,7 @@ def sparse_mla_attention(
     splits: how many blocks share a row: 1, 2, 4, 8 or 16. By default it follows the batch. Given,
         it makes a row's bits independent of the other rows. Where a GPU cannot run so many as a
         cluster, as an H20 may not run 16, it takes the most that it can.
+    sinks: [heads] float32. exp(sink) joins the denominator once, unscaled. -inf means no sink.
     out: [rows, heads, 512] bf16.
 
     Nothing else is allocated, and no slot that a row does not select is read for it.
@@ -108,39 +111,53 @@ def sparse_mla_attention(
     check_tensor("slots", slots, (rows, None), INT32, device, strided=True)
     check_scale("scale", scale)
     gathered.check_splits(splits)
+    if sinks is not None:
+        check_tensor("sinks", sinks, (heads,), (torch.float32,), device)
     if out is None:
         out = q_nope.new_empty(q_nope.shape)
     else:
         check_tensor("out", out, q_nope.shape, BF16, device, strided=True)
         check_aligned("out", out, 8)
-        claim_output("out", out, q_nope=q_nope, q_rope=q_rope, kv_cache=kv_cache, slots=slots)
+        claim_output(
+            "out", out, q_nope=q_nope, q_rope=q_rope, kv_cache=kv_cache, slots=slots, sinks=sinks
+        )
 
     if not out.numel():
         return out
     if cuda.is_hopper(device):
-        plan = choose_plan(rows, heads, kv_cache.dtype in layout.FP8, splits, device, rotary)
-        run_plan(plan, q_nope, q_rope, kv_cache, slots, scale, out)
+        fp8 = kv_cache.dtype in layout.FP8
+        plan = choose_plan(rows, heads, fp8, splits, device, rotary, sinks is not None)
+        run_plan(plan, q_nope, q_rope, kv_cache, slots, scale, out, sinks)
     else:
-        portable.sparse_mla(q_nope, q_rope, kv_cache, slots, scale, out)
+        portable.sparse_mla(q_nope, q_rope, kv_cache, slots, scale, out, sinks)
     return out
 
 
 @functools.cache
-def load(fp8: bool, heads: int, device: torch.device, rotary: bool) -> cuda.CudaKernel:
-    cubin = cuda.compile_for_hopper(SOURCE, FP8=fp8, ROTARY=rotary, HEADS=heads)
+def load(
+    fp8: bool, heads: int, device: torch.device, rotary: bool, has_sinks: bool
+) -> cuda.CudaKernel:
+    variant = {"FP8": fp8, "ROTARY": rotary, "HEADS": heads, "HAS_SINKS": has_sinks}
+    cubin = cuda.compile_for_hopper(SOURCE, **variant)
     return cuda.CudaKernel(cubin, "sparse_mla_kernel", device)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_plan(
-    rows: int, heads: int, fp8: bool, splits: int | None, device: torch.device, rotary: bool = True
+    rows: int,
+    heads: int,
+    fp8: bool,
+    splits: int | None,
+    device: torch.device,
+    rotary: bool = True,
+    has_sinks: bool = False,
 ) -> Plan:
     rows = gathered.as_tuned(rows, device)
     halves_fit = rows * cdiv(heads, 8) <= _MAX_WIDE_CLUSTERS
     own_heads = 8 if heads <= 8 or halves_fit else 16
     splits = splits or tuned_splits(rows * cdiv(heads, own_heads), own_heads, fp8)
     shared_bytes = _shared_bytes(fp8, rotary)
-    blocks = [(load(fp8, share, device, rotary), shared_bytes) for share in head_shares(heads)]
+    blocks = [(load(fp8, n, device, rotary, has_sinks), shared_bytes) for n in head_shares(heads)]
     return gathered.fitted(Plan(own_heads, splits), blocks)
 
 
@@ -158,6 +175,7 @@ def run_plan(
     slots: torch.Tensor,
     scale: float,
     out: torch.Tensor,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     """Launch the Hopper kernel, on arguments that have been checked."""
     (rows, heads, _), fp8, rotary = out.shape, kv_cache.dtype in layout.FP8, q_rope.shape[2] > 0
@@ -180,8 +198,9 @@ def run_plan(
         heads=heads,
         splits=plan.splits,
         scale_log2=scale * math.log2(math.e),
+        sinks=None if sinks is None else sinks.data_ptr(),
     )
-    load(fp8, plan.heads, out.device, rotary).launch(
+    load(fp8, plan.heads, out.device, rotary, sinks is not None).launch(
         plan.grid(rows, heads),
         gathered.THREADS,
         [packed],
