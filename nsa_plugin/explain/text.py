@@ -17,7 +17,8 @@ _AFTER_LOADING = (
     "and compiles the kernels. A feature that does not fit those is left to SGLang, and so is all "
     "of the backend under decode context parallelism or a sharded KV cache. A draft model is "
     "judged apart. Whether a batch is split across ranks depends on the link, which is timed at "
-    "start-up. `nsa-plugin status URL` shows the outcome."
+    "start-up. Nothing here says that the weights fit the GPUs. Once the server runs, `nsa-plugin "
+    "status` shows the outcome."
 )
 
 
