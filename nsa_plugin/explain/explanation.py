@@ -152,15 +152,18 @@ def _choose(server_args: ServerArgs, warnings: list[str], found: Explanation) ->
 
 
 def _find_gain(launch: Launch, setup: gains.Setup, found: Explanation) -> None:
+    nearest = gains.nearest(setup, gains.published())
+    if nearest is None:
+        found.why_no_gain = "No model of this type has been measured."
+        return
+    lost = [name for name in nearest.active if name in found.features.left_to_sglang]
     if launch.deterministic:
         found.why_no_gain = "Deterministic inference is slower than SGLang's default."
     elif flags.attention_dp_size(launch.flags) > 1:
-        found.why_no_gain = "Data-parallel attention was not measured. Expect little or no gain."
-    elif nearest := gains.nearest(setup, gains.published()):
-        found.nearest, found.differences = nearest, nearest.differences(setup)
-        found.differences += [n for n in nearest.active if n in found.features.left_to_sglang]
+        outlook = " Expect little or no gain." if lost else ""
+        found.why_no_gain = f"Data-parallel attention was not measured.{outlook}"
     else:
-        found.why_no_gain = "No model of this type has been measured."
+        found.nearest, found.differences = nearest, [*nearest.differences(setup), *lost]
 
 
 def _refusal(error: Exception, directory: str, model: str) -> Refusal:
