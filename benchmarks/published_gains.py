@@ -3,6 +3,7 @@
 An installed package has no docs/results, so it carries this digest of them.
 """
 
+import dataclasses
 import json
 import re
 from collections import defaultdict
@@ -51,7 +52,7 @@ def _description(reports):
         asks_for_fp8_kv=bool(re.search("--kv-cache-dtype[ =]fp8", flags)),
     )
     return {
-        "setup": setup._asdict(),
+        "setup": dataclasses.asdict(setup),
         "is_full_depth": first["layers"] == first["model_layers"],
         "gpu": first["gpu"],
         "sglang": first["sglang"],

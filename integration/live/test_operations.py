@@ -34,7 +34,7 @@ def python():
 
         def finish():
             output, errors = process.communicate(timeout=900)
-            print(*arguments[:3], output[-3000:], errors[-3000:], sep="\n")
+            print(*arguments[:3], output[:3000], errors[-3000:], sep="\n")
             return process.returncode, output
 
         return finish

@@ -100,6 +100,14 @@ def test_the_prefill_graphs_are_those_of_the_plan():
     assert "attention in prefill graphs" in without.features.undecided
 
 
+def test_without_graphs_only_the_features_that_work_in_them_are_in_doubt():
+    eager = explained("--tp 8 --cuda-graph-backend-prefill disabled").features
+    assert {"masked prefill attention", "fused replay metadata"} <= set(eager.expected)
+    assert "the indexer's projections in prefill graphs" in eager.undecided
+    left = explained("--tp 8 --cuda-graph-backend-decode disabled").features.left_to_sglang
+    assert "no decode CUDA graphs" in left["fused replay metadata"]
+
+
 def test_what_the_measured_server_had_and_the_line_has_not_is_named():
     found = explained("NSA_PLUGIN_FAST=prefill,indexer --tp 4", "glm-5.3")
     assert found.nearest.setup.tp == 8

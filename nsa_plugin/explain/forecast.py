@@ -14,7 +14,7 @@ import torch
 
 from nsa_plugin.serving.choice import Chooser
 from nsa_plugin.serving.family import Family
-from nsa_plugin.serving.feature import Feature
+from nsa_plugin.serving.feature import NO_DECODE_GRAPHS, Feature, Obstacle
 from nsa_plugin.serving.launch import Launch
 from nsa_plugin.serving.model import Model
 from nsa_plugin.serving.ranks.imitation import LocalCopies
@@ -75,15 +75,25 @@ class _Forecaster(Chooser):
             if kind.applies_to(self._launch):
                 model.obstacles[kind] = self.by_flags(kind)
                 self.undecided.add(kind)
-        is_open = not kind.is_foreseeable or self._may_lack_its_graphs(kind)
-        if is_open or self.undecided.intersection(kind.needs):
+        if feature := model.get(kind):
+            self._judge_graphs(feature)
+        if not kind.is_foreseeable or self.undecided.intersection(kind.needs):
             self.undecided.add(kind)
 
-    def _may_lack_its_graphs(self, kind: type[Feature]) -> bool:
-        """A feature that works inside graphs says in its own report whether any was captured."""
-        graphs = self._launch.flags.cuda_graph_config
-        has_own_report = kind.reports is not Feature.reports
-        return has_own_report and "disabled" in (graphs.prefill.backend, graphs.decode.backend)
+    def _judge_graphs(self, feature: Feature) -> None:
+        """Nothing has been captured, so a feature that works only inside graphs reports as idle."""
+        try:
+            reports = feature.reports()
+        except Exception:
+            return
+        graphs, kind = self._launch.flags.cuda_graph_config, type(feature)
+        if any(report.active for report in reports):
+            return
+        if any(report.reason == NO_DECODE_GRAPHS for report in reports):
+            if graphs.decode.backend == "disabled":
+                feature.model.obstacles[kind] = Obstacle("the line has no decode CUDA graphs")
+        elif "disabled" in (graphs.prefill.backend, graphs.decode.backend):
+            self.undecided.add(kind)
 
     def _applies(self, feature: Feature) -> bool:
         try:

@@ -9,12 +9,12 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 FILE = Path(__file__).with_name("gains.json")
 
 
-class Setup(NamedTuple):
+@dataclass(frozen=True)
+class Setup:
     """What a gain depends on most."""
 
     model_type: str

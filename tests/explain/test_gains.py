@@ -1,6 +1,6 @@
 """The gains that `explain` quotes are those of the result files."""
 
-import dataclasses
+from dataclasses import replace
 
 import pytest
 
@@ -34,10 +34,10 @@ def test_a_gain_is_over_the_faster_stock_of_the_same_deployment():
 USUAL = gains.Setup("one type", 4096, 8, has_prefill_graphs=True, asks_for_fp8_kv=False)
 MEASURED = gains.Measured("usual", USUAL, True, "", "", [], [])
 CANDIDATES = [
-    dataclasses.replace(MEASURED, label="cut", is_full_depth=False),
-    dataclasses.replace(MEASURED, label="wide", setup=USUAL._replace(hidden_size=7168)),
-    dataclasses.replace(MEASURED, label="four", setup=USUAL._replace(tp=4)),
-    dataclasses.replace(MEASURED, label="eager", setup=USUAL._replace(has_prefill_graphs=False)),
+    replace(MEASURED, label="cut", is_full_depth=False),
+    replace(MEASURED, label="wide", setup=replace(USUAL, hidden_size=7168)),
+    replace(MEASURED, label="four", setup=replace(USUAL, tp=4)),
+    replace(MEASURED, label="eager", setup=replace(USUAL, has_prefill_graphs=False)),
     MEASURED,
 ]
 
@@ -53,10 +53,10 @@ CANDIDATES = [
     ],
 )
 def test_the_nearest_deployment_and_how_it_differs(changes, label, differences):
-    setup = USUAL._replace(**changes)
+    setup = replace(USUAL, **changes)
     found = gains.nearest(setup, CANDIDATES)
     assert (found.label, found.differences(setup)) == (label, differences)
 
 
 def test_another_type_of_model_is_never_near():
-    assert gains.nearest(USUAL._replace(model_type="another"), CANDIDATES) is None
+    assert gains.nearest(replace(USUAL, model_type="another"), CANDIDATES) is None

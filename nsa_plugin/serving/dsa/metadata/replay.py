@@ -81,7 +81,8 @@ class ReplayMetadata(Feature[DsaModel]):
         ),
     )
 
-    def install(self) -> None:
+    def __init__(self, model: DsaModel) -> None:
+        super().__init__(model)
         self._backends: list[Graphs] = []
 
     def for_backend(self, backend: Any, gathers_slots: bool) -> Graphs:

@@ -101,7 +101,8 @@ class ReplayMetadata(Feature[V4Model]):
     def layout(self, backend: Any, mode: Mode, width: int, steps: int) -> WindowLayout:
         return buffers.layout_of(backend, mode, width, steps)
 
-    def install(self) -> None:
+    def __init__(self, model: V4Model) -> None:
+        super().__init__(model)
         self._buffers: dict[WindowLayout, WindowMetadata] = {}
         self.graphs: dict[tuple[int, Mode, int], Graph] = {}
 
