@@ -129,6 +129,8 @@ def _parallelism(line):
 def _outcome(found):
     if found is None or found.refusal:
         return "Refused" if found else "Unknown"
+    if found.gains_little:
+        return "Little or no gain"
     return "On" if found.features.fast else "Off"
 
 

@@ -175,6 +175,6 @@ def test_the_demo_serves():
     print(result.stdout)
     assert result.returncode == 0, result.stderr[-4000:]
     assert re.search(
-        r"the fast path is on.*active: decode attention.*left to stock", result.stdout, re.S
+        r"nsa_plugin active.*active: decode attention.*left to stock", result.stdout, re.S
     )
     assert re.search(r"Verified (\d+) of \1 replays: \d+ draft, \d+ target_verify", result.stdout)

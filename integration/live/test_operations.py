@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -101,7 +102,7 @@ def test_the_manuals_comparison_with_status_gauges_and_explain(serve, python, ti
     assert (code, answer["workers"], gauges(stock)) == (3, [], {})
     code, served = status(python, ours, NSA_PLUGIN_API_KEY=key)
     assert code == 0 and served["checks_passed"] > 0
-    assert "nsa_plugin: the fast path is on (plugin" in ours.output()
+    assert re.search(r"nsa_plugin active on SGLang \S+: the fast path is on", ours.output())
 
     samples = gauges(ours)
     features = {

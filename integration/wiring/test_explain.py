@@ -10,6 +10,7 @@ from benchmarks import cookbook
 from nsa_plugin.bench.models import BUILT_IN
 from nsa_plugin.cli import main
 from nsa_plugin.explain.explanation import explain
+from nsa_plugin.explain.text import render
 from nsa_plugin.local_server.server import dp_attention, eagle
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving import runtime
@@ -89,6 +90,7 @@ def test_ranks_split_rows_only_where_they_share_a_batch():
     apart = explained(f"--tp 8 {dp_attention(8)}")
     assert split not in (*apart.features.expected, *apart.features.undecided)
     assert apart.nearest is None and "Data-parallel" in apart.why_no_gain
+    assert render(apart).startswith("Expect little or no gain")
 
 
 def test_the_prefill_graphs_are_those_of_the_plan():

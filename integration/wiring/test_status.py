@@ -65,8 +65,8 @@ def test_the_log_gives_the_version_and_each_active_feature_a_line(start, line):
     first, *others = line().message.splitlines()
     own = re.escape(version("nsa-plugin"))
     assert re.fullmatch(
-        rf"nsa_plugin: the fast path is off: NSA_PLUGIN_FAST is off "
-        rf"\(plugin {own}, SGLang [\d.]+, verifier on\)",
+        rf"nsa_plugin active on SGLang [\d.]+: the fast path is off: NSA_PLUGIN_FAST is off "
+        rf"\(plugin {own}, verifier on\)",
         first,
     )
     assert others[:2] == [f"  active: {feature}" for feature in active()]
@@ -77,11 +77,11 @@ def test_the_log_gives_the_version_and_each_active_feature_a_line(start, line):
 @pytest.mark.parametrize(
     ("dtype", "level", "first"),
     [
-        (torch.bfloat16, "INFO", "nsa_plugin: the fast path is on (plugin"),
+        (torch.bfloat16, "INFO", "the fast path is on (plugin"),
         (
             torch.half,
             "WARNING",
-            "nsa_plugin: the fast path is off: the model runs in torch.float16",
+            "the fast path is off: the model runs in torch.float16",
         ),
     ],
 )
@@ -91,7 +91,8 @@ def test_the_first_line_says_whether_the_fast_path_is_on(
     monkeypatch.setattr(ScoreBudget, "after_capture", lambda self: None)  # it asks the GPU
     start_fast(edit=lambda runner: setattr(runner.model_config, "dtype", dtype))
     record = line()
-    assert record.levelname == level and record.message.startswith(first)
+    assert record.levelname == level
+    assert record.message.startswith(f"nsa_plugin active on SGLang {release.SGLANG}: {first}")
 
 
 def test_the_command_and_the_gauges_show_a_workers_status(start, line, monkeypatch):
@@ -129,6 +130,7 @@ def test_without_graphs_nothing_is_active_and_a_warning_says_so(start, line):
     start(3, sizes=())
     record = line()
     assert (record.levelname, active()) == ("WARNING", [])
+    assert record.message.startswith("nsa_plugin not active on SGLang")
     assert "the fast path is off, and nothing else is active" in record.message
     assert "no decode CUDA graph was captured" in record.message
     assert status()["verifier"].startswith("idle")

@@ -53,7 +53,7 @@ def _serve(scratch: Path) -> int:
         prompts = ["Sparse attention", "Every replay is", "A longer prompt. " * 300]
         sampling = {"temperature": 0, "max_new_tokens": 32, "ignore_eos": True}
         replies = server.request("/generate", {"text": prompts, "sampling_params": sampling})
-        print(*re.findall(r"nsa_plugin: the fast path is.*(?:\n  .*)*", server.output()))
+        print(*re.findall(r"nsa_plugin active.*(?:\n  .*)*", server.output()))
         print("The weights are random, and so is the text:")
         for prompt, reply in zip(prompts, replies, strict=True):
             print(f"  {prompt[:16]!r} -> {reply['text']!r}")

@@ -75,6 +75,8 @@ class Explanation:
     """What the nearest measured deployment had, and this line has not."""
     why_no_gain: str | None = None
     """Why no published figure applies, though the fast path is on."""
+    gains_little: bool = False
+    """Whether the line runs in a way that costs it features from which the gains came."""
 
 
 def explain(words: Sequence[str], model: str | None = None, gpu: str | None = None) -> Explanation:
@@ -160,8 +162,10 @@ def _find_gain(launch: Launch, setup: gains.Setup, found: Explanation) -> None:
     if launch.deterministic:
         found.why_no_gain = "Deterministic inference is slower than SGLang's default."
     elif flags.attention_dp_size(launch.flags) > 1:
-        outlook = " Expect little or no gain." if lost else ""
-        found.why_no_gain = f"Data-parallel attention was not measured.{outlook}"
+        found.why_no_gain = "Data-parallel attention was not measured."
+        if lost:
+            found.gains_little = True
+            found.why_no_gain += " It keeps out features from which the measured gains came."
     else:
         found.nearest, found.differences = nearest, [*nearest.differences(setup), *lost]
 

@@ -47,6 +47,8 @@ def _headline(found: Explanation) -> str:
     if found.refusal:
         who = "The plugin" if found.refusal.by_plugin else "SGLang"
         return f"The server would not start. {who} refuses it: {found.refusal.reason}"
+    if found.gains_little:
+        return "Expect little or no gain: only lesser parts of the fast path would be on."
     if found.features.fast:
         return "The fast path would be on."
     return f"The fast path would be off, so expect no gain: {found.why_off}"

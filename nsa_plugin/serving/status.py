@@ -82,9 +82,10 @@ def announce(summary: Summary) -> None:
         is_expected = summary.verifier != IDLE
         audit = "only audits SGLang's own metadata" if is_expected else "cannot audit this server"
         state = f"off: the plugin is not selected, and {audit}"
-    facts = f"plugin {VERSION}, SGLang {release.SGLANG}, verifier {summary.verifier}"
+    opening = f"nsa_plugin {'active' if active else 'not active'} on SGLang {release.SGLANG}"
+    facts = f"plugin {VERSION}, verifier {summary.verifier}"
     log = logger.info if is_expected else logger.warning
-    log(f"nsa_plugin: the fast path is {state} ({facts}){active}{_left_to_stock(summary.reports)}")
+    log(f"{opening}: the fast path is {state} ({facts}){active}{_left_to_stock(summary.reports)}")
 
 
 def set_gauges(summary: Summary) -> None:
