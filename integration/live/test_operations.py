@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -34,7 +35,7 @@ def python():
 
         def finish():
             output, errors = process.communicate(timeout=900)
-            print(*arguments[:3], output[-3000:], errors[-3000:], sep="\n")
+            print(*arguments[:3], output[:3000], errors[-3000:], sep="\n")
             return process.returncode, output
 
         return finish
@@ -101,7 +102,7 @@ def test_the_manuals_comparison_with_status_gauges_and_explain(serve, python, ti
     assert (code, answer["workers"], gauges(stock)) == (3, [], {})
     code, served = status(python, ours, NSA_PLUGIN_API_KEY=key)
     assert code == 0 and served["checks_passed"] > 0
-    assert "nsa_plugin: the fast path is on (plugin" in ours.output()
+    assert re.search(r"nsa_plugin active on SGLang \S+: the fast path is on", ours.output())
 
     samples = gauges(ours)
     features = {
