@@ -42,6 +42,7 @@ class Op:
 
 
 _SOFTMAX_KERNELS = ("_reduce_kernel", "_write_kernel")
+_SELECTION_KERNELS = ("block_scores_kernel", "best_blocks_kernel", "_portable_block_scores_kernel")
 _OPS = (
     Op(
         "build_metadata",
@@ -82,6 +83,8 @@ _OPS = (
         "fp4_scores",
         ("fp4_scores_kernel", "_portable_fp4_scores_kernel"),
     ),
+    Op("select_blocks", "block_sparse.selection", "block_selection", _SELECTION_KERNELS),
+    Op("select_pooled_blocks", "block_sparse.selection", "block_selection", _SELECTION_KERNELS),
     Op("index_queries", "select.indexer", "indexer", ("_index_queries_kernel",)),
     Op("store_index_keys", "select.indexer", "indexer", ("_index_keys_kernel",)),
     Op(
@@ -108,6 +111,17 @@ _OPS = (
         "attention.v4_prefill",
         "window",
         ("union_kernel", "band_kernel", "_portable_window_kernel"),
+    ),
+    Op(
+        "block_sparse_attention",
+        "block_sparse.attention",
+        "block_sparse_attention",
+        (
+            *("gather_pairs_kernel", "count_pairs_kernel", "place_bins_kernel"),
+            *("list_pairs_kernel", "by_block_kernel", "merge_blocks_kernel"),
+            *("list_union_kernel", "by_union_kernel", "by_row_kernel"),
+            "_portable_block_sparse_kernel",
+        ),
     ),
     Op("store_fp8_kv", "attention.store", "sparse_mla", ("_store_kernel",)),
     Op(

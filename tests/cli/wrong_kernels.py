@@ -6,10 +6,13 @@ from dataclasses import replace
 import torch
 
 from nsa_plugin import Metadata, SparsePagedDecode, compress_attention
+from nsa_plugin.check.cases.block_sparse_attention import expected_slots
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
 from nsa_plugin.reference import (
     attention,
+    block_selection,
+    block_sparse_attention,
     blocks,
     fp4_scores,
     metadata,
@@ -416,6 +419,95 @@ def scores_all_of_the_newest_block(q, weights, cache, page_size, table, lengths,
 def rounds_differently_through_blocks(*args, blocks=None, out=None):
     scores = torch_fp4_scores(*args, blocks=blocks, out=out)
     return scores if blocks is None else scores.mul_(1 + 2**-23)
+
+
+def torch_block_sparse(invariant=False, gathered=None, out=None, **named):
+    result = block_sparse_attention.block_sparse_attention(**named).bfloat16()
+    if gathered is not None:
+        gathered.copy_(expected_slots(named))
+    return result if out is None else out.copy_(result)
+
+
+@wrong("block_sparse_attention", "out")
+def drops_one_block(blocks, **named):
+    fewer = blocks.clone()
+    fewer[:, -1:, :1] = -1
+    return torch_block_sparse(blocks=fewer, **named)
+
+
+@wrong("block_sparse_attention", "NaN")
+def sees_one_token_too_many(seq_lens, **named):
+    return torch_block_sparse(seq_lens=seq_lens + 1, **named)
+
+
+@wrong("block_sparse_attention", "the needles")
+def takes_rows_for_kv_heads(blocks, **named):
+    is_square = blocks.shape[0] == blocks.shape[1]
+    return torch_block_sparse(blocks=blocks.transpose(0, 1) if is_square else blocks, **named)
+
+
+@wrong("block_sparse_attention", "gathered")
+def reports_pages_for_slots(gathered, **named):
+    out = torch_block_sparse(gathered=gathered, **named)
+    gathered //= named["page_size"]
+    return out
+
+
+@wrong("block_sparse_attention", "the result for 1 rows")
+def rounds_differently_for_one_row(**named):
+    out = torch_block_sparse(**named)
+    return out.mul_(1 + 2**-7) if len(out) == 1 and named.get("invariant") else out
+
+
+for ignored in ("k_scale", "v_scale"):
+    ignores("block_sparse_attention", torch_block_sparse, ignored, "out")
+
+
+ignores("select_blocks", block_selection.select_blocks, "first_blocks", "out[")
+ignores("select_blocks", block_selection.select_blocks, "positions", "out[")
+ignores("select_pooled_blocks", block_selection.select_pooled_blocks, "table_rows", "out[")
+
+
+def changes_block_scores(change):
+    def kernel(q, keys, page_table, cu_rows, seq_lens, k, out=None, **options):
+        scores = block_selection.block_scores(q, keys, page_table, cu_rows, seq_lens, **options)
+        best = block_selection.best_blocks(change(scores), k)
+        return best if out is None else out.copy_(best)
+
+    kernel.__name__ = change.__name__
+    return kernel
+
+
+@wrong("select_blocks", "out[")
+@changes_block_scores
+def gives_ties_to_the_higher_block(scores):
+    return scores + 1e-9 * torch.arange(scores.shape[2], device=scores.device)
+
+
+@wrong("select_blocks", "out[")
+@changes_block_scores
+def ranks_blocks_of_nan_first(scores):
+    return scores.masked_fill(scores == -torch.inf, 1e30)
+
+
+@wrong("select_blocks", "of the rows")
+@changes_block_scores
+def rounds_differently_in_a_small_batch(scores):
+    return scores + 1e-7 * torch.randn_like(scores) if scores.shape[1] == 2 else scores
+
+
+@wrong("select_pooled_blocks", "out[")
+def sums_the_heads_before_the_positive_part(q, **named):
+    summed = torch.zeros(q.shape, device=q.device)
+    summed[:, 0] = q.float().sum(1)
+    return block_selection.select_pooled_blocks(summed, **named)
+
+
+@wrong("select_pooled_blocks", "out[")
+def forgets_the_unfinished_block(**named):
+    blocks = block_selection.select_pooled_blocks(**named)
+    blocks[..., -1] = -1
+    return blocks
 
 
 if torch.cuda.is_available():
