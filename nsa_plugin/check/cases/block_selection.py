@@ -148,14 +148,14 @@ class Batch:
         expect_within("the shortfall", missed, torch.zeros_like(missed), bound)
 
     def same_in_any_batch(self, kernel: Callable, arena: Arena) -> None:
-        """Select for the last request's rows among all, then for every third, then for one."""
+        """Select for the last request's rows among all, for every third, and for two as drafts."""
         named = self.inputs(arena)
         whole, (first, end) = kernel(**named), named["cu_rows"][-2:].tolist()
         alone = {name: named[name][-1:] for name in ("page_table", "seq_lens")} | {"cu_rows": None}
-        for own in (slice(first, end, 3), slice(end - 2, end - 1)):
-            positions = torch.arange(-end, 0, device=arena.device)[own] + named["seq_lens"][-1]
-            fewer = kernel(**named | alone | {"q": named["q"][own], "positions": positions})
-            expect_equal(f"the result for {len(positions)} of the rows", fewer, whole[:, own])
+        positions = torch.arange(first - end, 0, 3, device=arena.device) + named["seq_lens"][-1]
+        for own, given in ((slice(first, end, 3), positions), (slice(end - 2, end), None)):
+            fewer = kernel(**named | alone | {"q": named["q"][own], "positions": given})
+            expect_equal(f"the result for {fewer.shape[1]} of the rows", fewer, whole[:, own])
 
 
 def _nearly_tied(arena: Arena, *shape: int) -> torch.Tensor:
