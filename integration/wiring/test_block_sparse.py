@@ -19,6 +19,7 @@ from integration.wiring.served_blocks import (
 from nsa_plugin import VerificationError, counters
 from nsa_plugin.cli import main
 from nsa_plugin.serving.block_sparse import sparse
+from nsa_plugin.serving.block_sparse.warm_up import warm_up
 
 pytestmark = pytest.mark.sglang("1.0.1")
 DECODE, VERIFY = ForwardMode.DECODE, ForwardMode.TARGET_VERIFY
@@ -116,7 +117,7 @@ def test_qwens_graph_reaches_the_last_page_of_the_context(mode, rows, qwen):
 def test_with_an_fp8_cache_only_a_batch_with_a_prefix_reads_it(start_blocks):
     exact = start_blocks(QwenLayer, selected=False)
     ours = start_blocks(QwenLayer, fp8=True)
-    first, second = [(1, 0, 4), (2, 0, 3)], [(1, 4, 7)]
+    first, second = [(2, 0, 3), (1, 0, 4)], [(1, 4, 7)]
     assert worst_error(ours.run(first), exact.run(first)) < 0.01
     assert 0.01 < worst_error(ours.run(second), exact.run(second)) < 0.1
 
@@ -243,3 +244,12 @@ def test_a_wrong_page_fails_and_its_dump_replays(one_row, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert f"expected {failure.value.expected}," in printed.partition("Reproduced")[2]
     assert "kernel is right" in printed
+
+
+@pytest.mark.parametrize("kind", [MiniMaxLayer, QwenLayer])
+def test_the_warm_up_refuses_a_shape_that_the_ops_do_not_take(kind, start_blocks):
+    (model,) = start_blocks(kind, fp8=True).runtime.models.values()
+    warm_up(model)
+    model.layout = model.layout._replace(heads=3)
+    with pytest.raises(ValueError, match="cannot share 3"):
+        warm_up(model)

@@ -22,10 +22,11 @@ class RawBatch(NamedTuple):
     """[requests]. A graph's padding all writes to the first page, so what it read is unknown."""
 
     def in_own_keys(self) -> RawBatch:
-        """Return the same requests, which have no prefix, with their rows as their slots."""
-        pages = torch.arange(self.page_starts.shape[1], device=self.rows.device)
-        first_rows = self.rows.cumsum(0) - self.rows
-        return self._replace(page_starts=first_rows[:, None] + pages * self.page_size)
+        """Return the same requests, as if their pages followed each other from slot 0."""
+        counts = (self.lengths + self.page_size - 1) // self.page_size
+        pages = torch.arange(self.page_starts.shape[1], device=counts.device)
+        first_pages = counts.cumsum(0) - counts
+        return self._replace(page_starts=(first_pages[:, None] + pages) * self.page_size)
 
 
 class SampledRows(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 from nsa_plugin.serving.batch import Batch
 
 if TYPE_CHECKING:
+    from nsa_plugin.serving.block_sparse.own_keys import OwnKeys
     from nsa_plugin.serving.block_sparse.sparse import BlockSparse
     from nsa_plugin.verify.block_rows import RawBatch
 
@@ -42,5 +43,5 @@ class BlockBatch(Batch):
     tables: Tables
     raw: RawBatch
     """What the verifier goes by. A graph's is taken anew before each replay."""
-    own_slots: torch.Tensor | None = None
-    """If the rows attend to the batch's own keys and not to the cache: each token's row in them."""
+    own_keys: OwnKeys | None = None
+    """It is set if the rows attend to the batch's own keys, and not to the cache."""

@@ -26,7 +26,7 @@ def _on_sampled_rows(compare: Compare, of_attention: bool) -> Compare:
         place: Place, name: str, batch: BlockBatch, count: int, *arguments: Any
     ) -> list[Comparison]:
         raw = batch.raw
-        if of_attention and batch.own_slots is not None:
+        if of_attention and batch.own_keys:
             raw = raw.in_own_keys()
         rows = torch.arange(count, device=raw.lengths.device)[sampled_rows(count)]
         return [*compare(place, name, SampledRows.of(raw, rows), *arguments)]

@@ -77,7 +77,7 @@ class BlockSparse(Feature[BlockSparseModel]):
             kv.k,
             kv.v,
             blocks,
-            tables.pages if batch.own_slots is None else batch.own_slots,
+            (batch.own_keys or tables).pages,
             tables.cu_rows,
             tables.seq_lens,
             scale,
@@ -85,7 +85,6 @@ class BlockSparse(Feature[BlockSparseModel]):
             page_size=model.layout.page_size,
             k_scale=kv.k_scale,
             v_scale=kv.v_scale,
-            token_table=batch.own_slots is not None,
             gathered=gathered,
             out=mixed,
         )

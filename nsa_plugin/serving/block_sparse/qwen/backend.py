@@ -12,6 +12,7 @@ import torch
 from nsa_plugin.metadata import Mode
 from nsa_plugin.serving.block_sparse.batch import Requests
 from nsa_plugin.serving.block_sparse.batches import Batches
+from nsa_plugin.serving.block_sparse.own_keys import OwnKeys
 from nsa_plugin.serving.block_sparse.qwen import stock
 from nsa_plugin.serving.block_sparse.qwen.model import QwenModel
 from nsa_plugin.serving.block_sparse.qwen.reuse import ReusedBlocks
@@ -34,15 +35,10 @@ class PluginQwenBackend(_Stock):
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         super().init_forward_metadata(forward_batch)
-        batch = self.batches.begin(forward_batch)
-        cu_rows = batch.tables.cu_rows if batch.feature else None
-        if (
-            cu_rows is not None
-            and self.served_model.attends_to_own_keys
-            and batch.new == batch.total
-        ):
-            tokens = torch.arange(batch.longest, dtype=torch.int32, device=cu_rows.device)
-            batch.own_slots = cu_rows[:-1, None] + tokens
+        batch, model = self.batches.begin(forward_batch), self.served_model
+        has_no_prefix = batch.is_prefill and batch.new == batch.total
+        if batch.feature and has_no_prefix and model.attends_to_own_keys:
+            batch.own_keys = OwnKeys(batch.new, model.layout.page_size, model.device)
 
     def init_forward_metadata_out_graph(
         self, forward_batch: ForwardBatch, in_capture: bool = False
@@ -96,12 +92,11 @@ class PluginQwenBackend(_Stock):
             return None
         if save_kv_cache:
             self.kv_layers.layer(layer_id).store(layer, forward_batch.out_cache_loc, k, v)
-        if batch.own_slots is None:
+        if batch.own_keys:
+            kv = Kv(batch.own_keys.cache_of(k), batch.own_keys.cache_of(v))
+        else:
             cached = self.kv_layers.read(layer_id)
             kv = Kv(cached.key(), cached.value())
-        else:  # the last request's open block must lie within them
-            room = (0, 0, 0, 0, 0, self.served_model.rule.block_size - 1)
-            kv = Kv(torch.nn.functional.pad(k, room), torch.nn.functional.pad(v, room))
         q = q.reshape(-1, layout.heads, layout.width)
         blocks = topk_indices.expand(layout.kv_heads, -1, -1)
         out = output_place(forward_batch)
