@@ -110,9 +110,10 @@ def test_every_field_of_gathered_attention_gets_its_own_value(monkeypatch):
     q_nope, q_rope = strided((3, 5, 512), (3000, 520, 1)), strided((3, 5, 64), (400, 72, 1))
     cache, slots = torch.empty(9, 656, dtype=torch.uint8), strided((3, 7), (11, 1), torch.int32)
     out = strided((3, 5, 512), (2800, 528, 1))
-    sparse_mla.run_plan(sparse_mla.Plan(8, 4), q_nope, q_rope, cache, slots, math.log(2), out)
+    inputs, sinks = (q_nope, q_rope, cache, slots, math.log(2)), torch.empty(5)
+    sparse_mla.run_plan(sparse_mla.Plan(8, 4), *inputs, out, sinks)
     assert launched_fields(kernel) == {
-        **addresses(q_nope=q_nope, q_rope=q_rope, cache=cache, slots=slots, out=out),
+        **addresses(q_nope=q_nope, q_rope=q_rope, cache=cache, slots=slots, out=out, sinks=sinks),
         **{"nope_row_stride": 3000, "nope_head_stride": 520, "slots_row_stride": 11},
         **{"rope_row_stride": 400, "rope_head_stride": 72},
         **{"out_row_stride": 2800, "out_head_stride": 528},
@@ -129,11 +130,12 @@ def test_every_field_of_masked_attention_gets_its_own_value(monkeypatch):
     )
     indices, out = strided((6, 7), (11, 1), torch.int32), strided((6, 5, 128), (800, 136, 1))
     bounds = {name: torch.zeros(3, dtype=torch.int32) for name in ("cu_seqlens_q", "cu_seqlens_k")}
-    masked.masked_attention(q, k, v, indices, **bounds, scale=math.log(2), out=out)
+    sinks = torch.empty(5)
+    masked.masked_attention(q, k, v, indices, **bounds, scale=math.log(2), sinks=sinks, out=out)
     fields = launched_fields(kernel)
     assert fields.pop("mask")
     assert fields == {
-        **addresses(indices=indices, out=out, **bounds),
+        **addresses(indices=indices, out=out, sinks=sinks, **bounds),
         **{"indices_row_stride": 11, "out_row_stride": 800, "out_head_stride": 136},
         **{"requests": 2, "queries": 6, "keys": 300, "selected": 7, "heads": 5, "spans": 3},
         "scale_log2": 1,
