@@ -1,1 +1,1 @@
-"""DeepSeek-V3.2 and GLM, which stock serves with its "dsa" backend."""
+"""DeepSeek-V3.2, GLM, Hy4 and GigaChat4, which stock serves with its "dsa" backend."""

@@ -1,4 +1,4 @@
-"""Our backend for DeepSeek-V3.2 and GLM. It is stock's, with each method that we touch overridden.
+"""Our backend for stock's "dsa". It is that one, with each method that we touch overridden.
 
 Stock still builds a prefill's metadata, writes the cache and calls its FlashAttention 3 method,
 which leads to our kernels here. Masked attention is reached from the layer instead: see
@@ -8,13 +8,14 @@ which leads to our kernels here. Masked attention is reached from the layer inst
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from nsa_plugin.kernels.common.launch import is_capturing
 from nsa_plugin.serving.batch import Counts
 from nsa_plugin.serving.dsa import route, stock
-from nsa_plugin.serving.dsa.attention import gathered
+from nsa_plugin.serving.dsa.attention import gathered, sinks
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
 from nsa_plugin.serving.dsa.attention.parts import AttentionInParts
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
@@ -35,6 +36,13 @@ from nsa_plugin.serving.stock.protocols import ForwardBatch
 
 _Stock: Any = stock.BACKEND_CLASS.get()
 _StockDraft: Any = stock.DRAFT_BACKEND_CLASS.get()
+
+
+class _Attending(NamedTuple):
+    """What stock's `forward` methods know of a call, and do not pass on to their kernels."""
+
+    layer: Any
+    sinks: torch.Tensor | None
 
 
 class PluginDsaBackend(_Stock):
@@ -58,8 +66,8 @@ class PluginDsaBackend(_Stock):
         for feature in filter(None, (self._prefill, self._decode)):
             feature.redirect(self)
         self._graph_batches: dict[tuple[object, int], DsaBatch] = {}
-        self._attending_layer: int | None = None
-        """The layer of the attention call in progress, until a kernel of ours takes it."""
+        self._attending: _Attending | None = None
+        """The attention call in progress, until a kernel of ours takes it."""
 
     # A batch begins when stock builds or refreshes its metadata.
 
@@ -71,7 +79,7 @@ class PluginDsaBackend(_Stock):
     def set_dsa_prefill_impl(self, *args: Any, **kwargs: Any) -> None:
         """Stock calls this before it builds a batch's metadata, which depends on our route."""
         super().set_dsa_prefill_impl(*args, **kwargs)
-        if self.served_model.deterministic:
+        if self.served_model.deterministic or self.served_model.has_sinks:
             changes.write(self, gathered.DENSE_FORM, False)
         forward_batch = args[0] if args else kwargs.get("forward_batch")
         if forward_batch is not None and self.batch.is_prefill:
@@ -151,15 +159,17 @@ class PluginDsaBackend(_Stock):
         return self._attend(super().forward_extend, args, kwargs)
 
     def _attend(self, forward: Callable[..., torch.Tensor], args: tuple, kwargs: dict) -> Any:
-        layer_id = (args[3] if len(args) > 3 else kwargs["layer"]).layer_id
+        layer, own_sinks = args[3] if len(args) > 3 else kwargs["layer"], None
+        if self.served_model.has_sinks and self.batch.route.attention is not Attention.STOCK:
+            own_sinks = kwargs.pop(sinks.KEYWORD).detach()
         if self._overlap and not self.use_fused_topk:
             self._overlap.join()  # its positions are about to be turned into slots
-        self._attending_layer = layer_id
+        self._attending = _Attending(layer, own_sinks)
         if self._slots:
-            result = self._slots.attend(self, self.batch, layer_id, forward, args, kwargs)
+            result = self._slots.attend(self, self.batch, layer.layer_id, forward, args, kwargs)
         else:
             result = forward(*args, **kwargs)
-        if self._attending_layer is not None:
+        if self._attending is not None:
             self.batch.count("attention", "stock")
         return result
 
@@ -167,17 +177,22 @@ class PluginDsaBackend(_Stock):
         """For a kernel of ours, the seam's check has seen that we know all of `call`."""
         if self._overlap:
             self._overlap.join()
-        batch, layer_id = self.batch, self._attending_layer
-        if batch.route.attention is Attention.STOCK or layer_id is None:
+        batch, attending = self.batch, self._attending
+        if batch.route.attention is Attention.STOCK or attending is None:
             return super()._forward_fa3(*args, **call)
-        self._attending_layer = None
+        self._attending, layer = None, attending.layer
         q_nope, q_rope, scale = call["q_nope"], call["q_rope"], call["sm_scale"]
         cache, slots = call["kv_cache"].flatten(1), call["page_table"][: q_nope.shape[0]]
-        inputs = gathered.Call(q_nope, q_rope, cache, slots, scale)
-        return self.routed_kernel().attend(batch, layer_id, inputs)
+        # A graph is checked after its replay, when the target has overwritten such a draft's rows.
+        is_lost = layer in self.served_model.borrowers and is_capturing(q_nope)
+        inputs = gathered.Call(q_nope, q_rope, cache, slots, scale, attending.sinks, not is_lost)
+        return self.routed_kernel(layer.layer_id).attend(batch, layer.layer_id, inputs)
 
-    def routed_kernel(self) -> gathered.SlotAttention:
-        kernel = self._kernels.get(self.batch.route.attention)
+    def routed_kernel(self, layer_id: int) -> gathered.SlotAttention:
+        form = self.batch.route.attention
+        if form is Attention.SPLIT and layer_id in self.served_model.window_layers:
+            form = Attention.GATHERED  # a window costs less to read than its queries to exchange
+        kernel = self._kernels.get(form)
         assert kernel is not None, "the batch's route is one of ours, and its selection names slots"
         return kernel
 

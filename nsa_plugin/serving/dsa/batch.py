@@ -26,5 +26,7 @@ class DsaBatch(Batch):
     """Stock's, once it has been built."""
     pages: Pages | None = None
     """For split attention on an FP8 cache. The first layer lays them out for all."""
+    has_all_sinks = False
+    """For split attention with sinks. The first layer gathers them for all."""
     few_rows: FewRows | None = None
     """How this rank's rows are scored. The first layer that selects decides for all."""

@@ -1,4 +1,4 @@
-"""What the features know of one loaded DeepSeek-V3.2 or GLM, the target or the draft."""
+"""What the features know of one loaded model on stock's DSA backend, the target or the draft."""
 
 from __future__ import annotations
 
@@ -63,6 +63,25 @@ class DsaModel(Model):
         )
 
     @property
+    def head_counts(self) -> set[int]:
+        """The heads that a rank has in each kind of layer."""
+        return {self.shape.heads}
+
+    @cached_property
+    def window_layers(self) -> frozenset[int]:
+        """The numbers of the layers that attend to a short window, and run no indexer."""
+        return frozenset()
+
+    @cached_property
+    def borrowers(self) -> tuple[Any, ...]:
+        """The attention modules of a draft that writes into the cache of the target's layers."""
+        return ()
+
+    @cached_property
+    def has_sinks(self) -> bool:
+        return bool(getattr(self.launch.config, "learnable_sink", False))
+
+    @property
     def top_k(self) -> int:
         return self.backend.dsa_index_topk
 
@@ -96,8 +115,9 @@ class DsaModel(Model):
             return "the cache has FP8 rows without scales"
         if "trtllm" in (backend.dsa_prefill_impl, backend.dsa_decode_impl):
             return "the model prepares its queries for trtllm"
-        if any(getattr(layer, "learnable_sink_param", None) is not None for layer in self.layers):
-            return "attention sinks"
+        sinks = (getattr(layer, "learnable_sink_param", None) for layer in self.layers)
+        if any((own is not None) != self.has_sinks for own in sinks):
+            return "its layers and its config disagree on attention sinks"
         if any(layer.attn_mqa.logit_cap for layer in self.layers):
             return "the model caps its attention scores"
         return None

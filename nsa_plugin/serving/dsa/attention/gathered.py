@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from nsa_plugin.kernels.attention import sparse_mla
 from nsa_plugin.kernels.attention.sparse_mla import sparse_mla_attention
 from nsa_plugin.serving.dsa import costs
+from nsa_plugin.serving.dsa.attention.sinks import DecodeSinks, PrefillSinks
 from nsa_plugin.serving.dsa.batch import DsaBatch
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.dsa.stock import BACKEND
@@ -34,7 +36,8 @@ _AUTOMATIC_KERNEL = writes(
     f"{BACKEND}.enable_auto_select_prefill_impl", "Stock would otherwise choose for each batch."
 )
 DENSE_FORM = writes(
-    f"{BACKEND}.use_mha", "Decode graphs and deterministic inference never take the dense form."
+    f"{BACKEND}.use_mha",
+    "Decode graphs, deterministic inference and sinks never take the dense form.",
 )
 ROUTING = (
     overrides(
@@ -45,13 +48,21 @@ ROUTING = (
 
 
 class Call(NamedTuple):
-    """One layer's inputs, in the order that `sparse_mla_attention` takes them."""
+    """One layer's inputs."""
 
     q_nope: torch.Tensor
     q_rope: torch.Tensor
     cache: torch.Tensor
     slots: torch.Tensor
     scale: float
+    sinks: torch.Tensor | None = None
+    is_checkable: bool = True
+    """Whether the cache rows will still be as the kernel saw them when the verifier looks."""
+
+    @property
+    def inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, float]:
+        """What `sparse_mla_attention` takes by position."""
+        return self.q_nope, self.q_rope, self.cache, self.slots, self.scale
 
 
 class SlotAttention(Feature[DsaModel]):
@@ -65,13 +76,17 @@ class SlotAttention(Feature[DsaModel]):
         self, batch: DsaBatch, layer_id: int, call: Call, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         """The sampled rows are spread over the batch, so after a split most are other ranks'."""
-        out = self.launch(batch, call, out)
+        out = self.launch(batch, layer_id, call, out)
         batch.count("attention", self.kernel)
-        shared, by_row = (call.cache, call.scale), (call.q_nope, call.q_rope, call.slots, out)
-        self.model.checks.call(self.op, batch.place, layer_id, shared, by_row)
+        if self.model.checks.is_on and call.is_checkable:
+            op = self.op._replace(compare=partial(self.op.compare, sinks=call.sinks))
+            shared, by_row = (call.cache, call.scale), (call.q_nope, call.q_rope, call.slots, out)
+            self.model.checks.call(op, batch.place, layer_id, shared, by_row)
         return out
 
-    def launch(self, batch: DsaBatch, call: Call, out: torch.Tensor | None) -> torch.Tensor:
+    def launch(
+        self, batch: DsaBatch, layer_id: int, call: Call, out: torch.Tensor | None
+    ) -> torch.Tensor:
         raise NotImplementedError
 
 
@@ -79,19 +94,21 @@ class _Gathered(SlotAttention):
     kernel, op = "gathered", Op("gathered attention", "attention", compare_gathered)
 
     def obstacle(self) -> str | None:
-        heads, kv = self.model.shape.heads, self.model.shape.kv
+        heads, kv = max(self.model.head_counts), self.model.shape.kv
         if heads > costs.MAX_GATHERED_HEADS[kv] and not self.model.deterministic:
             return f"stock is faster at {heads} heads a rank with {kv} KV"
         return self.model.attention_obstacle()
 
     def warm_up(self) -> None:
-        shape = self.model.shape
-        for heads in sparse_mla.head_shares(shape.heads):
-            sparse_mla.load(shape.kv == "FP8", heads, self.model.device, self.model.has_rope)
+        model, fp8 = self.model, self.model.shape.kv == "FP8"
+        for heads in sparse_mla.head_shares(max(model.head_counts)):
+            sparse_mla.load(fp8, heads, model.device, model.has_rope, model.has_sinks)
 
-    def launch(self, batch: DsaBatch, call: Call, out: torch.Tensor | None) -> torch.Tensor:
+    def launch(
+        self, batch: DsaBatch, layer_id: int, call: Call, out: torch.Tensor | None
+    ) -> torch.Tensor:
         splits = INVARIANT_SPLITS if self.model.deterministic else None
-        return sparse_mla_attention(*call, splits=splits, out=out)
+        return sparse_mla_attention(*call.inputs, splits=splits, sinks=call.sinks, out=out)
 
     def redirect(self, backend: object) -> None:
         """Have stock call the method that we replace. Its graphs' buffers depend on this."""
@@ -99,7 +116,7 @@ class _Gathered(SlotAttention):
 
 
 class GatheredDecode(_Gathered):
-    name, switch = "decode attention", "decode"
+    name, switch, needs = "decode attention", "decode", (DecodeSinks,)
     seams = (_KERNEL, _DECODE_KERNEL, *ROUTING)
 
     def redirect(self, backend: object) -> None:
@@ -107,7 +124,7 @@ class GatheredDecode(_Gathered):
 
 
 class GatheredPrefill(_Gathered):
-    name, switch = "gathered prefill attention", "prefill"
+    name, switch, needs = "gathered prefill attention", "prefill", (PrefillSinks,)
     seams = (_KERNEL, _PREFILL_KERNEL, _AUTOMATIC_KERNEL, *ROUTING)
 
     def redirect(self, backend: object) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from nsa_plugin.serving.dsa import stock
+from nsa_plugin.serving.dsa.attention import sinks
 from nsa_plugin.serving.dsa.attention.gathered import Call, GatheredPrefill
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.dsa.stock import BACKEND, LAYER
@@ -24,6 +25,7 @@ from nsa_plugin.serving.launch import (
     TWO_BATCH_OVERLAP,
 )
 from nsa_plugin.serving.stock import changes, context
+from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.stock.seam import reads, wraps
 
 _FORM: dict[str, Any] = {"since": "0.5.23", "differs_before": True, "mirrored": True}
@@ -34,12 +36,19 @@ _BREAK = wraps(
     "A prefill graph captures all of this break but attention's kernel.",
     **_FORM,
 )
+_DEFERS = wraps(
+    f"{LAYER}._can_fuse_bmm_into_attention",
+    "forward_batch",
+    "A layer with sinks gets that break too, since ours passes them on.",
+    **_FORM,
+)
 
 
 class AttentionInGraphs(Feature[DsaModel]):
     name, switch = "prefill graphs that break only for attention's kernel", "prefill"
     seams = (
         _BREAK,
+        _DEFERS,
         stock.STORE_TOKENS,
         *context.BREAK_SEAMS,
         reads(f"{BACKEND}.forward_extend", "Stock's break calls it, and ours does not.", **_FORM),
@@ -55,16 +64,30 @@ class AttentionInGraphs(Feature[DsaModel]):
         self._graph_break = context.graph_break(_attend)
         for layer in self.model.layers:
             changes.wrap_on(layer, _BREAK, partial(self._capture, layer))
+            if self.model.has_sinks:
+                changes.wrap_on(layer, _DEFERS, partial(self._defers_despite_sinks, layer))
 
     def reports(self) -> list[Report]:
         idle = None if self.was_captured else "no prefill graph left its attention to a break"
         return [Report.unless(self.name, idle)]
 
+    def _takes_the_break(self) -> bool:
+        return bool(context.IN_BREAKABLE_GRAPH() and self.model.serving_backend())
+
+    def _defers_despite_sinks(
+        self, layer: Any, stock_defers: Callable[..., bool], batch: ForwardBatch
+    ) -> bool:
+        """Stock's own break would drop the sinks, so stock refuses it to such layers."""
+        if not self._takes_the_break():
+            return stock_defers(batch)
+        with changes.written(layer, sinks.PARAMETER, None):
+            return stock_defers(batch)
+
     def _capture(
         self, layer: Any, stock_break: Callable[..., None], *args: Any, **options: Any
     ) -> None:
         """Padding rows are stored too. SGLang gives them the reserved slot, and selects nothing."""
-        if not (context.IN_BREAKABLE_GRAPH() and self.model.serving_backend()):
+        if not self._takes_the_break():
             return stock_break(*args, **options)
         q_by_head, absorbing, absorbed_by_head, absorbed, latent, out, stores, q_rope, k_rope = args
         self.was_captured = True
@@ -72,17 +95,13 @@ class AttentionInGraphs(Feature[DsaModel]):
         if stores:
             layer._set_mla_kv_buffer(None, latent[:, 0], k_rope, context.replayed_batch())
         selection, mixed = options["topk_indices"], out.view(absorbed.shape)
-        return self._graph_break(layer.attn_mqa, absorbed, q_rope, selection, mixed)
+        return self._graph_break(layer, absorbed, q_rope, selection, mixed)
 
 
 def _attend(
-    attention: Any,
-    q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
-    slots: torch.Tensor,
-    out: torch.Tensor,
+    layer: Any, q_nope: torch.Tensor, q_rope: torch.Tensor, slots: torch.Tensor, out: torch.Tensor
 ) -> None:
-    backend, layer_id = context.ATTENTION_BACKEND(), attention.layer_id
+    backend, layer_id = stock.current_backend(), layer.layer_id
     cache = backend.token_to_kv_pool.get_key_buffer(layer_id).flatten(1)
-    call = Call(q_nope, q_rope, cache, slots, attention.scaling)
-    backend.routed_kernel().attend(backend.batch, layer_id, call, out)
+    call = Call(q_nope, q_rope, cache, slots, layer.attn_mqa.scaling, sinks.sinks_of(layer))
+    backend.routed_kernel(layer_id).attend(backend.batch, layer_id, call, out)

@@ -18,6 +18,7 @@ from nsa_plugin.kernels.attention import layout, masked
 from nsa_plugin.kernels.attention.masked import KEYS_PER_TILE, masked_attention
 from nsa_plugin.kernels.attention.read import read_kv
 from nsa_plugin.serving.dsa import costs, stock
+from nsa_plugin.serving.dsa.attention import sinks
 from nsa_plugin.serving.dsa.attention.gathered import ROUTING
 from nsa_plugin.serving.dsa.batch import DsaBatch
 from nsa_plugin.serving.dsa.costs import Attention
@@ -95,6 +96,7 @@ class MaskedPrefill(Feature[DsaModel]):
         ),
         stock.STORE_TOKENS,
     )
+    needs = (sinks.PrefillSinks, sinks.OutputGates)
     conflicts = (
         DETERMINISTIC_INFERENCE,
         conflict("it reuses its prefill's selection as slots", lambda launch: launch.is_draft),
@@ -126,7 +128,8 @@ class MaskedPrefill(Feature[DsaModel]):
         if any(layer.use_deep_gemm_bmm or layer.w_kc.dtype != torch.bfloat16 for layer in layers):
             return "the model absorbs its queries in FP8"
         is_gated = any(hasattr(layer, "prepare_attention_output_gate") for layer in layers)
-        if is_gated or getattr(self.model.launch.config, "llama_4_scaling", None):
+        has_unknown_gate = is_gated and not self.model.get(sinks.OutputGates)
+        if has_unknown_gate or getattr(self.model.launch.config, "llama_4_scaling", None):
             return "the model rescales or gates its attention"
         if not all(getattr(layer, "save_kv_cache", True) for layer in layers):
             return "layers share their KV"
@@ -134,7 +137,7 @@ class MaskedPrefill(Feature[DsaModel]):
 
     def warm_up(self) -> None:
         shape, device = self.model.shape, self.model.device
-        masked.load(shape.key_width, shape.value_width, device)
+        masked.load(shape.key_width, shape.value_width, device, self.model.has_sinks)
         cache = self.model.first_cache()
         read_kv(cache, cache.new_zeros(1, dtype=torch.int32))
 
@@ -199,7 +202,10 @@ class MaskedPrefill(Feature[DsaModel]):
             self._graph_break(layer, *tokens)
         else:
             _attend_real_rows(layer, batch, tokens)
-        hidden = layer.o_proj(tokens.out.flatten(1))[0]
+        heads = tokens.out.flatten(1)
+        if self.model.get(sinks.OutputGates):
+            heads = layer.apply_attention_output_gate(heads, state[-1])
+        hidden = layer.o_proj(heads)[0]  # GigaChat4's gate is a hook on this module
         if layer.next_skip_topk is None:
             return hidden
         return hidden, (selection if layer.next_skip_topk else None)
@@ -225,6 +231,7 @@ def _attend_real_rows(layer: Any, batch: ForwardBatch, padded: _Tokens) -> None:
 def _absorbed(backend: Any, layer: Any, batch: ForwardBatch, tokens: _Tokens) -> None:
     q_nope, q_rope = tokens.q.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], 2)
     absorbed = torch.bmm(q_nope.transpose(0, 1), layer.w_kc).transpose(0, 1)
+    own_sinks = sinks.sinks_of(layer)
     mixed = backend.forward_extend(
         absorbed,
         tokens.latent,
@@ -234,6 +241,7 @@ def _absorbed(backend: Any, layer: Any, batch: ForwardBatch, tokens: _Tokens) ->
         q_rope=q_rope,
         k_rope=tokens.k_rope,
         topk_indices=tokens.selection,
+        **{} if own_sinks is None else {sinks.KEYWORD: own_sinks},
     )
     by_head = mixed.reshape(absorbed.shape).transpose(0, 1)
     torch.bmm(by_head, layer.w_vc, out=tokens.out.transpose(0, 1))
@@ -252,10 +260,11 @@ def _masked(
     k, v = _expand(layer, latent, k_rope)
     bounds, scale = (metadata.cu_seqlens_q, metadata.cu_seqlens_k), layer.attn_mha.scaling
     inputs, rows = (tokens.q, k, v, tokens.selection, *bounds, scale), len(tokens.out)
-    masked_attention(*inputs, max_seqlen_k=metadata.max_seq_len_k, out=tokens.out)
+    own_sinks = sinks.sinks_of(layer)
+    masked_attention(*inputs, max_seqlen_k=metadata.max_seq_len_k, sinks=own_sinks, out=tokens.out)
     batch.count("attention", "masked")
     sample = range(rows)[sampled_rows(rows)]
-    model.checks.call(_OP, batch.place, layer.layer_id, (inputs, sample), (tokens.out,))
+    model.checks.call(_OP, batch.place, layer.layer_id, (inputs, own_sinks, sample), (tokens.out,))
 
 
 def _expand(

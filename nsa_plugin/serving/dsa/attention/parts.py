@@ -77,5 +77,7 @@ class AttentionInParts(SlotAttention):
         q_nope, q_rope = q.split([layout.LATENT, layout.ROPE], 2)
         attend_in_parts(self._flashmla, q_nope, q_rope, self.model.first_cache(), slots, 1.0)
 
-    def launch(self, batch: DsaBatch, call: Call, out: torch.Tensor | None) -> torch.Tensor:
-        return attend_in_parts(self._flashmla, *call, out)
+    def launch(
+        self, batch: DsaBatch, layer_id: int, call: Call, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        return attend_in_parts(self._flashmla, *call.inputs, out)

@@ -17,6 +17,7 @@ from nsa_plugin.kernels.attention.exchange import pack_queries
 from nsa_plugin.kernels.attention.parts import FLASHMLA_COLUMNS, FLASHMLA_HEADS
 from nsa_plugin.kernels.attention.read import read_kv
 from nsa_plugin.kernels.select.slots import gather_kv_slots
+from nsa_plugin.serving.dsa.attention import sinks
 from nsa_plugin.serving.dsa.attention.gathered import Call, GatheredPrefill, SlotAttention
 from nsa_plugin.serving.dsa.batch import DsaBatch
 from nsa_plugin.serving.dsa.stock import BACKEND, METADATA
@@ -54,6 +55,7 @@ class SplitAttention(SlotAttention):
     needs, conflicts = (GatheredPrefill,), (DETERMINISTIC_INFERENCE, TWO_BATCH_OVERLAP)
     # An FP8 cache is first widened to bf16, and the reference must round it so too.
     op = Op("split attention", "attention", partial(compare_gathered, key_dtype=torch.bfloat16))
+    _sinks: sinks.SinksOfAllRanks | None = None
 
     def applies(self) -> bool:
         return self.model.group is not None
@@ -77,8 +79,26 @@ class SplitAttention(SlotAttention):
             pages = _lay_out(table, [1], page_size, len(cache))
             _widen(pages, cache, table.new_zeros(2, self.model.top_k), page_size)
 
-    def launch(self, batch: DsaBatch, call: Call, out: torch.Tensor | None) -> torch.Tensor:
+    def install(self) -> None:
+        model = self.model
+        if model.has_sinks and model.group:
+            layers = [
+                layer
+                for layer in model.layers
+                if layer.layer_id not in model.window_layers
+                and layer.attn_mqa not in model.borrowers
+            ]
+            self._sinks = sinks.SinksOfAllRanks(model.group, layers, model.device)
+
+    def launch(
+        self, batch: DsaBatch, layer_id: int, call: Call, out: torch.Tensor | None
+    ) -> torch.Tensor:
         assert self.model.group is not None
+        if self._sinks:
+            if not batch.has_all_sinks:
+                self._sinks.gather()
+                batch.has_all_sinks = True
+            call = call._replace(sinks=self._sinks.by_layer[layer_id])
         real_rows = len(batch.metadata.dsa_seqlens_expanded)
         attend = partial(self._attend_with_all_heads, batch, call)
         return attend_on_share(self.model.group, call.q_nope, call.q_rope, real_rows, attend, out)
@@ -105,6 +125,7 @@ class SplitAttention(SlotAttention):
             page_table_1=slots,
             sm_scale=call.scale,
             topk_length=lengths,
+            **{} if call.sinks is None else {sinks.KEYWORD: call.sinks},
         )
 
 

@@ -1,0 +1,89 @@
+"""Hy4, Hy4-flash and GigaChat4: DeepSeek's sparse attention with a gate on its output."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, ClassVar
+
+from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
+from nsa_plugin.serving.dsa.attention.sinks import SINCE, DecodeSinks, OutputGates, PrefillSinks
+from nsa_plugin.serving.dsa.attention.split import SplitAttention
+from nsa_plugin.serving.dsa.family import DsaFamily
+from nsa_plugin.serving.dsa.metadata.replay import ReplayMetadata
+from nsa_plugin.serving.dsa.metadata.slots import SlotGathering
+from nsa_plugin.serving.dsa.model import DsaModel
+from nsa_plugin.serving.feature import Report, refuse_determinism
+from nsa_plugin.serving.launch import Launch, sglang_before
+from nsa_plugin.serving.stock.protocols import ModelConfig
+from nsa_plugin.serving.stock.seam import reads
+
+
+class _GatedFamily(DsaFamily):
+    architecture: ClassVar[str]
+    """The names of the target's and the draft's architectures begin so."""
+    conflicts = (*DsaFamily.conflicts, sglang_before(SINCE))
+
+    def recognises(self, model_config: ModelConfig) -> bool:
+        name = model_config.hf_config.architectures[0]
+        return name.startswith(self.architecture) and super().recognises(model_config)
+
+    def check(self, launch: Launch) -> None:
+        if launch.deterministic:
+            refuse_determinism(f"it has not been tested with {self.models}")
+        super().check(launch)
+
+
+class Hy4Family(_GatedFamily):
+    models, architecture = "Hy4", "HYV4ForCausalLM"
+    features = (PrefillSinks, DecodeSinks, OutputGates, *DsaFamily.features)
+
+
+class GigaChatFamily(_GatedFamily):
+    """Its gate is a hook on the output projection, which we call as stock does."""
+
+    models, architecture = "GigaChat4", "GigaChat4ForCausalLM"
+
+
+class Hy4FlashModel(DsaModel):
+    """Most layers attend to a window, with more heads. The DFLY draft is a part of the target."""
+
+    @cached_property
+    def window_layers(self) -> frozenset[int]:
+        kinds = enumerate(self.runner.model_config.hf_text_config.layer_types)
+        return frozenset(layer for layer, kind in kinds if kind == "sliding_attention")
+
+    @property
+    def head_counts(self) -> set[int]:
+        config, heads = self.runner.model_config.hf_text_config, self.shape.heads
+        return {heads, heads * config.swa_num_attention_heads // config.num_attention_heads}
+
+    @cached_property
+    def borrowers(self) -> tuple[Any, ...]:
+        draft: Any = self.runner.model.dfly
+        return tuple(layer.self_attn.attn_mqa for layer in (draft.layers if draft else ()))
+
+
+class Hy4FlashFamily(_GatedFamily):
+    models, architecture = "Hy4-flash", "HYV4FlashForConditionalGeneration"
+    model = Hy4FlashModel
+    seams = (
+        *DsaFamily.seams,
+        reads(
+            f"sglang.srt.models.hunyuan_v4_flash.{architecture}.dfly",
+            "The draft's layers use the cache of the target's.",
+            since=SINCE,
+        ),
+    )
+    features = (
+        ReplayMetadata,
+        SlotGathering,
+        PrefillSinks,
+        DecodeSinks,
+        GatheredPrefill,
+        GatheredDecode,
+        SplitAttention,
+    )
+    left_to_stock = (
+        Report.left("the indexer and its top-k", "the model has an indexer of its own"),
+        Report.left("masked prefill attention", "most layers attend to a short window"),
+    )
