@@ -1,0 +1,55 @@
+"""The cookbook's lines for Hy4, Hy4-flash and GigaChat4, on two ranks of tiny models."""
+
+import re
+from typing import NamedTuple
+
+from integration.cookbook import hopper_lines
+from integration.live.tiny_lines import FOR_THE_HOST, shrunk
+from nsa_plugin.local_server.server import eagle
+
+CHUNK, LARGE_GRAPH = 3072, 2560
+"""A whole chunk is too large for that graph, and runs eagerly."""
+_FOR_ALL = (
+    f"{FOR_THE_HOST} --skip-tokenizer-init --sampling-backend pytorch --context-length 16384 "
+    f"--max-total-tokens 65536 --chunked-prefill-size {CHUNK} --disable-flashinfer-autotune"
+)
+_NO_PREFILL_GRAPHS = "--cuda-graph-backend-prefill disabled"
+
+
+def gated_lines():
+    return list(hopper_lines(("Hy4", "GigaChat4")))
+
+
+class Case(NamedTuple):
+    tiny: str
+    """Each of two ranks gets the heads that one has under the line."""
+    model: str
+    part: str
+    """The model's last line that has this is served."""
+    added_flags: str = ""
+
+    def our_flags(self):
+        lines = [line for line in gated_lines() if line.model == self.model]
+        line = [line for line in lines if self.part in line.flags][-1]
+        graphs = f"--cuda-graph-bs-prefill 64 {LARGE_GRAPH}" * (
+            _NO_PREFILL_GRAPHS not in line.flags
+        )
+        return f"{shrunk(line.flags)} {graphs} {self.added_flags} {_FOR_ALL}"
+
+    def stock_flags(self):
+        """Stock only shows what rounding costs, so it is spared the draft and prefill graphs."""
+        spared = r"--speculative-\S+ \S+|--cuda-graph-bs-prefill[ \d]+"
+        return f"{re.sub(spared, '', self.our_flags())} {_NO_PREFILL_GRAPHS}"
+
+
+CASES = {
+    # SGLang 1.0.1 has no DFLY draft for this architecture, so it gets Hy4-preview's.
+    "hy4": Case("hy4:16", "Hy4-FP8", "--tp 8", eagle(3)),
+    "hy4-flash": Case("hy4-flash:16", "Hy4-flash-FP8", "DFLY"),
+    "gigachat4": Case(
+        "gigachat4:16::2",
+        "GigaChat4-708B-A41B",
+        "EAGLE",
+        "--max-mamba-cache-size 64 --linear-attn-backend triton",
+    ),
+}

@@ -1,0 +1,60 @@
+"""SGLang's own launch lines for Hy4, Hy4-flash and GigaChat4 on Hopper, with our flag added.
+
+Flags resolve without weights, so these have the configs of bench's full-size models.
+"""
+
+import json
+
+import pytest
+from sglang.srt.arg_groups.overrides import resolved_view
+
+from integration.live.gated_servers import gated_lines
+from nsa_plugin.bench import models
+from nsa_plugin.serving.flags import SELECTED
+
+pytestmark = pytest.mark.sglang("1.0.1")
+LINES, OURS = gated_lines(), "--attention-backend nsa_plugin"
+
+
+def built_in(line):
+    return models.known_name(line.model.removesuffix("-FP8"), models.BUILT_IN)
+
+
+@pytest.fixture
+def resolve_gated(resolve_on_h200, monkeypatch):
+    from sglang.srt.runtime_context import override_platform
+
+    on_a_gpu = "sglang.srt.arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer"
+    monkeypatch.setattr(on_a_gpu, lambda: True)
+    with override_platform(is_cuda=True, is_sm90=True):
+        yield lambda flags, name: resolve_on_h200(f"{flags} --random-seed 0", models.BUILT_IN[name])
+
+
+def test_the_cookbook_has_nine_lines_of_these_three_models():
+    assert len(LINES) == 9
+    assert set(map(built_in, LINES)) == {"hy4", "hy4-flash", "gigachat4"}
+
+
+@pytest.mark.parametrize("line", LINES, ids=lambda line: line.name)
+def test_a_line_turns_the_plugin_on_and_is_otherwise_as_for_stock(line, resolve_gated, tmp_path):
+    draft = models.BUILT_IN["gigachat4"] | {"architectures": ["GigaChat4DFlash2DraftModel"]}
+    (tmp_path / "config.json").write_text(json.dumps(draft))
+    flags = line.flags.replace("dflash_draft", str(tmp_path))
+    stock = resolved_view(resolve_gated(flags, built_in(line)))
+    server_args = resolve_gated(f"{flags} {OURS}", built_in(line))
+    assert SELECTED.of(server_args)
+    ours, fields = resolved_view(server_args), type(server_args).__struct_fields__
+    differing = {name for name in fields if getattr(ours, name) != getattr(stock, name)}
+    if built_in(line) != "hy4-flash":
+        graphs = ours.cuda_graph_config.prefill
+        assert (graphs.backend, graphs.bs[-1]) == ("breakable", 8192)
+        differing -= {"cuda_graph_config"}
+    assert differing == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "called"), [("hy4", "Hy4"), ("hy4-flash", "Hy4-flash"), ("gigachat4", "GigaChat4")]
+)
+def test_deterministic_inference_is_refused_by_name(name, called, resolve_gated):
+    with pytest.raises(ValueError, match=f"cannot honour .*not been tested with {called}$"):
+        resolve_gated(f"--tp 4 --enable-deterministic-inference {OURS}", name)
