@@ -5,12 +5,14 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
+SINKS = ("attn_sink", "learnable_sink_param")
+
 
 def with_sinks(checkpoint, copy, change):
     """`change` takes a layer's attention sinks, and returns its new ones."""
     shutil.copytree(checkpoint, copy)
     tensors = load_file(checkpoint / "model.safetensors")
-    sinks = {name: change(own) for name, own in tensors.items() if name.endswith("attn_sink")}
+    sinks = {name: change(own) for name, own in tensors.items() if name.endswith(SINKS)}
     save_file(tensors | sinks, copy / "model.safetensors", {"format": "pt"})
     return copy
 
