@@ -7,9 +7,12 @@ import json
 
 import pytest
 from sglang.srt.arg_groups.overrides import resolved_view
+from sglang.srt.configs.model_config import ModelConfig
 
 from integration.live.gated_servers import gated_lines
-from nsa_plugin.bench import models
+from nsa_plugin.bench import models, rank
+from nsa_plugin.bench.families import family_of
+from nsa_plugin.bench.model_files import write_model
 from nsa_plugin.serving.flags import SELECTED
 
 pytestmark = pytest.mark.sglang("1.0.1")
@@ -58,3 +61,20 @@ def test_a_line_turns_the_plugin_on_and_is_otherwise_as_for_stock(line, resolve_
 def test_deterministic_inference_is_refused_by_name(name, called, resolve_gated):
     with pytest.raises(ValueError, match=f"cannot honour .*not been tested with {called}$"):
         resolve_gated(f"--tp 4 --enable-deterministic-inference {OURS}", name)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("hy4", {"num_attention_heads": 8, "index_n_heads": 32}),
+        ("hy4-flash", {"num_attention_heads": 4, "swa_num_attention_heads": 8}),
+        ("gigachat4", {"linear_num_value_heads": 8, "full_attention_layer_ids": [3, 7]}),
+    ],
+)
+def test_sglang_reads_benchs_rank_as_a_text_model_with_its_heads(name, sizes, tmp_path):
+    whole = rank.language_model(models.BUILT_IN[name])
+    share = rank.split(family_of(whole).without_extras(whole), models.default_tp(name))
+    write_model(rank.with_layers(share, 8), tmp_path)
+    read = ModelConfig(str(tmp_path))
+    assert {field: getattr(read.hf_text_config, field) for field in sizes} == sizes
+    assert not read.is_multimodal

@@ -1,6 +1,6 @@
 """Hy4's sinks and output gate on SGLang's real layer, in each form of attention."""
 
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import pytest
@@ -170,6 +170,7 @@ def flashmla_sinks(route, monkeypatch):
     """Split the rows with one more rank. Return the list of the sinks that FlashMLA gets."""
     given = []
 
+    @wraps(stock.BACKEND_CLASS.get()._forward_flashmla_sparse)  # the seams read its parameters
     def flashmla(_, q_all, attn_sink, **__):
         given.append(attn_sink.tolist())
         return q_all[..., :512]
@@ -178,12 +179,7 @@ def flashmla_sinks(route, monkeypatch):
     monkeypatch.setattr(agreement, "attention_group", lambda: BesideLargerSinks(2))
     monkeypatch.setattr(BesideLargerSinks, "connect", lambda *_: None)
     monkeypatch.setattr(stock.BACKEND_CLASS.get(), "_forward_flashmla_sparse", flashmla)
-    # The stand-in has fewer parameters than the seams expect.
-    flashmla.__wrapped__ = _REAL_FLASHMLA
     return given
-
-
-_REAL_FLASHMLA = stock.BACKEND_CLASS.get()._forward_flashmla_sparse
 
 
 def prefill(served, layers, arena):

@@ -108,7 +108,8 @@ def masked_attention(
         own, seen = indices[row].long(), visible.get(row, range(0))
         chosen = own[(own >= seen.start) & (own < seen.stop)].unique()
         scores = torch.einsum("hd,khd->hk", q[row].double(), k[chosen].double()) * scale
-        result[place] = torch.einsum("hk,khd->hd", _probabilities(scores, sinks), v[chosen].double())
+        weights = _probabilities(scores, sinks)
+        result[place] = torch.einsum("hk,khd->hd", weights, v[chosen].double())
     return result if out is None else out.copy_(result)
 
 
