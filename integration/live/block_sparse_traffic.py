@@ -45,14 +45,25 @@ def scored(server, prompts, new_tokens, **options):
 
 
 def conversations(server):
-    """Turns on cached prefixes, while others decode."""
+    """Turns on cached prefixes, while others decode.
+
+    The start of a first prompt is left to `prompt_alone`. With FP8 KV, its error depends on
+    whether another request in its batch has a prefix, and so on the order of arrival.
+    """
     server.flush_cache()
     held, groups = hold_conversations(server), {}
     for stretch in STRETCHES:
         each = [Scored(own.tokens, own.logprobs[stretch]) for own in held]
-        groups[f"{stretch}, under the budget"] = [own.within(0, BUDGET) for own in each]
+        if stretch != "first prompts":
+            groups[f"{stretch}, under the budget"] = [own.within(0, BUDGET) for own in each]
         groups[f"{stretch}, past the budget"] = [own.within(BUDGET) for own in each]
     return groups
+
+
+def prompt_alone(server):
+    """In a batch without any prefix, Qwen attends to keys that are not yet rounded to FP8."""
+    server.flush_cache()
+    return {"a prompt alone": scored(server, [text(1500, "alone")], [1], logprob_start_len=0)}
 
 
 def shrinking_batch(server, together):

@@ -126,6 +126,7 @@ def test_as_near_to_transformers_as_stock_and_one_wrong_block_is_not(
     long_requests = partial(traffic.shrinking_batch, together=together)
 
     switches.set("nan scores")
+    both.send(traffic.prompt_alone)
     both.send(traffic.conversations)
     both.send(long_requests)
     both.send(traffic.edges_of_blocks)
