@@ -10,6 +10,7 @@ from benchmarks import cookbook
 from nsa_plugin.bench.models import BUILT_IN
 from nsa_plugin.cli import main
 from nsa_plugin.explain.explanation import explain
+from nsa_plugin.explain.text import render
 from nsa_plugin.local_server.server import dp_attention, eagle
 from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving import runtime
@@ -89,6 +90,7 @@ def test_ranks_split_rows_only_where_they_share_a_batch():
     apart = explained(f"--tp 8 {dp_attention(8)}")
     assert split not in (*apart.features.expected, *apart.features.undecided)
     assert apart.nearest is None and "Data-parallel" in apart.why_no_gain
+    assert render(apart).startswith("Expect little or no gain")
 
 
 def test_the_prefill_graphs_are_those_of_the_plan():
@@ -98,6 +100,14 @@ def test_the_prefill_graphs_are_those_of_the_plan():
     without = explained("--tp 8 --cuda-graph-backend-prefill disabled", "v4-flash")
     assert without.prefill_graphs is None and "prefill graphs" in without.features.left_to_sglang
     assert "attention in prefill graphs" in without.features.undecided
+
+
+def test_without_graphs_only_the_features_that_work_in_them_are_in_doubt():
+    eager = explained("--tp 8 --cuda-graph-backend-prefill disabled").features
+    assert {"masked prefill attention", "fused replay metadata"} <= set(eager.expected)
+    assert "the indexer's projections in prefill graphs" in eager.undecided
+    left = explained("--tp 8 --cuda-graph-backend-decode disabled").features.left_to_sglang
+    assert "no decode CUDA graphs" in left["fused replay metadata"]
 
 
 def test_what_the_measured_server_had_and_the_line_has_not_is_named():

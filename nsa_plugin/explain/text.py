@@ -17,7 +17,8 @@ _AFTER_LOADING = (
     "and compiles the kernels. A feature that does not fit those is left to SGLang, and so is all "
     "of the backend under decode context parallelism or a sharded KV cache. A draft model is "
     "judged apart. Whether a batch is split across ranks depends on the link, which is timed at "
-    "start-up. `nsa-plugin status URL` shows the outcome."
+    "start-up. Nothing here says that the weights fit the GPUs. Once the server runs, `nsa-plugin "
+    "status` shows the outcome."
 )
 
 
@@ -46,6 +47,8 @@ def _headline(found: Explanation) -> str:
     if found.refusal:
         who = "The plugin" if found.refusal.by_plugin else "SGLang"
         return f"The server would not start. {who} refuses it: {found.refusal.reason}"
+    if found.gains_little:
+        return "Expect little or no gain: only lesser parts of the fast path would be on."
     if found.features.fast:
         return "The fast path would be on."
     return f"The fast path would be off, so expect no gain: {found.why_off}"
