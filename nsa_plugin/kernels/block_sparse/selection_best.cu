@@ -10,15 +10,9 @@
 // A search narrows a range around the k-th score by histograms. Those only count, so the order of
 // their atomics cannot show.
 #include "selection.cuh"
-#ifndef DUMP
-#define DUMP 1
-#endif
-#ifndef RANKED
-#define RANKED 128
-#endif
 
-constexpr int THREAD_BINS = 4;
-constexpr int MOST_RANKED = RANKED;  // so few scores are sooner compared, each with each
+constexpr int THREAD_BINS = 4;  // one uint4
+constexpr int MOST_RANKED = 128;  // so few scores are sooner compared, each with each
 
 static_assert(QUAD_RUNS * RUN == 4 * 32, "a word has a bit for each of a thread's scores");
 static_assert(LAUNCH_THREAD_BYTES == THREAD_BINS * sizeof(int), "the launch allocates the bins");
@@ -60,7 +54,7 @@ DEVICE uint4 load_or_zeros(bool is_wanted, const u32* four) {
   return loaded;
 }
 
-// A thread's scores: four of each of its quad's runs. Those past the last are 0, and lose every tie.
+// A thread's scores: four of each of its quad's runs. Those past the last are 0, and lose ties.
 struct Held {
   uint4 fours[QUAD_RUNS];
   int quad_runs, first_run;
@@ -124,21 +118,12 @@ DEVICE Range guess_range(const Team& team, const Held& held) {
 
 // A conditional atomic would need a branch, so scores outside the range are counted too, apart.
 DEVICE void count_in_bins(const Team& team, const Held& held, Range range, int shift) {
-  u32 span = range.high - range.low, bins = offset_of(team.bins), apart = offset_of(&team.s.outside);
-  auto count = [&](u32 score, u32 = 0) {
+  u32 bins = offset_of(team.bins), apart = offset_of(&team.s.outside);
+  held.each([&](u32 score, u32) {
     u32 distance = score - range.low;
-    u32 bin = distance <= span ? bins + 4 * (distance >> shift) : apart;
-    if (DUMP || distance <= span) asm volatile("red.shared.add.u32 [%0], 1;" :: "r"(bin) : "memory");
-  };
-#if DUMP == 2
-  UNROLL for (int i = 0; i < QUAD_RUNS && i < held.quad_runs; ++i) {
-    uint4 f = held.fours[i];
-    if (__any_sync(ALL_LANES, min(min(f.x - range.low, f.y - range.low), min(f.z - range.low, f.w - range.low)) <= span))
-      count(f.x), count(f.y), count(f.z), count(f.w);
-  }
-#else
-  held.each(count);
-#endif
+    u32 bin = distance <= range.high - range.low ? bins + 4 * (distance >> shift) : apart;
+    asm volatile("red.shared.add.u32 [%0], 1;" :: "r"(bin) : "memory");
+  });
 }
 
 // Narrow a range until all of it is wanted, or all of it is one value. Its `low` may be too high at
@@ -191,7 +176,7 @@ DEVICE void list_selected(const Team& team, const Held& held, Range range, int* 
   __syncthreads();
 }
 
-// Each thread counts the scores that beat its own. Beating its own less 1 is tying with it.
+// Each thread counts the scores that beat its own. An earlier one need only beat its own less 1.
 DEVICE void select_by_rank(const Team& team, const u32* scores, int count, int wanted, int* out,
                            int first_block) {
   int index = threadIdx.x, better = 0;
@@ -227,7 +212,8 @@ best_blocks_kernel(const __grid_constant__ Arguments a) {
   // `await_previous`, only the scores must be left alone.
   int tokens = tokens_of(a, row), blocks = blocks_in(a, tokens);
   int candidates = candidates_among(a, blocks), wanted = a.unforced;
-  int* out = a.out + (POOLED ? 0 : query % a.row_queries * a.out_head_stride) + row * a.out_row_stride;
+  int head = POOLED ? 0 : query % a.row_queries;
+  int* out = a.out + head * a.out_head_stride + row * a.out_row_stride;
   if (POOLED && threadIdx.x == 0) out[a.k] = tokens > blocks * a.block_size.value ? blocks : -1;
   // What needs no score is left to the last threads, which are the likeliest to be spare.
   ROLLED for (int i = blockDim.x - 1 - threadIdx.x; i < a.k; i += blockDim.x) {
@@ -248,12 +234,11 @@ best_blocks_kernel(const __grid_constant__ Arguments a) {
   int* best = (int*)bins + THREAD_BINS * blockDim.x;
   int* best_runs = best + a.k;
   bool is_long = POOLED && candidates > RUN * wanted;
-  u32 low = 0;
+  u32 low = 0;  // at least k scores reach the k-th maximum, so it is better than a guess
   ROLLED for (bool of_maxima = is_long;; of_maxima = false) {
     int count = of_maxima ? ceil_div(candidates, RUN) : is_long ? RUN * wanted : candidates;
     Held held(a, scores + (of_maxima ? a.maxima_offset : 0), count, is_long > of_maxima, best_runs);
     Range range = guess_range(team, held);
-    // At least k scores reach the k-th maximum.
     range = narrow(team, held, {low ? min(low, range.high) : range.low, range.high, (u32)wanted});
     list_selected(team, held, range, of_maxima ? best_runs : best);
     if (!of_maxima) break;

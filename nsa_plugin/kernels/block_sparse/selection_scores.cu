@@ -124,8 +124,8 @@ struct Group {
   }
 };
 
-// Await the lengths, and set `s.stretch`. Each thread prices some neighbouring groups, and looks for
-// both marks in those.
+// Await the lengths, and set `s.stretch`. Each thread prices some neighbouring groups, and looks
+// for both marks in those.
 DEVICE void mark_stretch(const Arguments& a, Shared& s) {
   int groups = count_groups(a), each = ceil_div(groups, THREADS);
   int first = each * threadIdx.x, end = min(first + each, groups);
@@ -257,12 +257,16 @@ struct Part {
   // The largest value lands just under 2^15. Those within 2^31 of it stay exact.
   DEVICE void scale_to_fp16(int half) {
     float largest = 0;
-    UNROLL for (int i = 0; i < 2 * STEPS; ++i)
-      largest = fmaxf(largest, fmaxf(fabsf(low_bf16(word(half, i))), fabsf(high_bf16(word(half, i)))));
+    UNROLL for (int i = 0; i < 2 * STEPS; ++i) {
+      u32 pair = word(half, i);
+      largest = fmaxf(largest, fmaxf(fabsf(low_bf16(pair)), fabsf(high_bf16(pair))));
+    }
     int exponent = (__float_as_int(lanes_max<4>(largest)) >> 23) - 127;
     float factor = power_of_two(min(14 - exponent, 127));
-    UNROLL for (int i = 0; i < 2 * STEPS; ++i)
-      word(half, i) = pack_fp16(low_bf16(word(half, i)) * factor, high_bf16(word(half, i)) * factor);
+    UNROLL for (int i = 0; i < 2 * STEPS; ++i) {
+      u32& pair = word(half, i);
+      pair = pack_fp16(low_bf16(pair) * factor, high_bf16(pair) * factor);
+    }
   }
 
   DEVICE u32& word(int half, int index) { return steps[index / 2][index % 2 * 2 + half]; }
@@ -365,8 +369,8 @@ struct SumOfPositiveParts {
       maxima[run] = fmaxf(fmaxf(own.x, own.y), fmaxf(own.z, own.w));
     }
     trade<4>(maxima, 2), trade<2>(maxima, 1);
-    if (left > 0)
-      *(float2*)&scores[a.maxima_offset + place_of(8 * tile + 2 * quarter)] = {maxima[0], maxima[1]};
+    u32* two_maxima = scores + a.maxima_offset + place_of(8 * tile + 2 * quarter);
+    if (left > 0) *(float2*)two_maxima = {maxima[0], maxima[1]};
   }
 };
 
@@ -383,8 +387,8 @@ DEVICE void score_tiles(const Arguments& a, Shared& s) {
     Part parts[PARTS];
     load_queries(a, group, parts);
     u32 query = query_in(lane() % 4 / 2, lane() % 2);  // whose scores this thread stores
-    int candidates = group.candidates(a, group.first_row + (POOLED ? query : query / a.row_queries));
-    if (lane() % 4 >= 2 * PARTS) candidates = 0;
+    int row = group.first_row + (POOLED ? query : query / a.row_queries);
+    int candidates = lane() % 4 < 2 * PARTS ? group.candidates(a, row) : 0;
     query += (group.first_row - a.first_row) * a.row_queries.value;
     u32* scores = a.scores + (u64)query * a.query_words;
 
