@@ -25,12 +25,12 @@ class Case(NamedTuple):
     """Each of two ranks gets the heads that one has under the line."""
     model: str
     part: str
-    """The model's last line that has this is served."""
+    """The model's first line that has this is served."""
     added_flags: str = ""
 
     def our_flags(self):
-        lines = [line for line in gated_lines() if line.model == self.model]
-        line = [line for line in lines if self.part in line.flags][-1]
+        lines = (line for line in gated_lines() if line.model == self.model)
+        line = next(line for line in lines if self.part in line.flags)
         graphs = f"--cuda-graph-bs-prefill 64 {LARGE_GRAPH}" * (
             _NO_PREFILL_GRAPHS not in line.flags
         )
@@ -44,8 +44,8 @@ class Case(NamedTuple):
 
 CASES = {
     # SGLang 1.0.1 has no DFLY draft for this architecture, so it gets Hy4-preview's.
-    "hy4": Case("hy4:16", "Hy4-FP8", "--tp 8", eagle(3)),
-    "hy4-flash": Case("hy4-flash:16", "Hy4-flash-FP8", "DFLY"),
+    "hy4": Case("hy4:16", "Hy4-FP8", "auto --served-model-name", eagle(3)),
+    "hy4-flash": Case("hy4-flash:16", "Hy4-flash-FP8", "--tp 4"),
     "gigachat4": Case(
         "gigachat4:16::2",
         "GigaChat4-708B-A41B",
@@ -53,3 +53,5 @@ CASES = {
         "--max-mamba-cache-size 64 --linear-attn-backend triton",
     ),
 }
+WITH_DFLY = Case("hy4-flash:4", "Hy4-flash", "DFLY", "--tp 1")
+"""This has one rank, with the heads that it has among eight."""

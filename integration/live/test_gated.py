@@ -14,12 +14,13 @@ import torch
 
 from integration.live import hy4_oracle
 from integration.live.altered import with_sinks
-from integration.live.gated_servers import CASES, CHUNK
+from integration.live.gated_servers import CASES, CHUNK, WITH_DFLY
 from integration.live.oracle import own_and_best_logprobs, served_logprobs
 from integration.live.traffic import (
     VERIFY,
     WARN,
     accepting,
+    assert_nothing_found,
     assert_served_by_plugin,
     prefill_batches,
     prompt,
@@ -31,8 +32,8 @@ SHORT = [prompt(length, f"{length} {turn}") for turn in range(4) for length in (
 """With their replies these have at most 28 tokens, so that one wrong slot moves most results."""
 LONG = [prompt(length, length) for length in (CHUNK + 2331, 4100, 2700, 2030)]
 """The first has a second chunk that fits the large graph. The last passes top-k in decode."""
-MARGIN = 1.5
-"""Each median is of about 200 tokens or more, so chance moves a ratio by about 12%."""
+MARGIN = 2
+"""The two servers' replies differ, and some medians are of 200 tokens. A fault gives 15 or more."""
 CLOSE = 0.3
 """Unrelated log-probabilities would differ by about 1."""
 FORMS = {"hy4-flash": ("gathered", "split")}
@@ -85,9 +86,12 @@ class Traffic:
             name: median_distance([own[slice(*ends)]], [theirs[slice(*ends)]])
             for name, ends in stretches.items()
         }
-        pairs = [self.short[0][first : first + 2] for first in range(0, 12, 2)]
+        return found | self.in_short_prefills(12)
+
+    def in_short_prefills(self, count):
+        pairs = [self.short[0][first : first + 2] for first in range(0, count, 2)]
         short = [own for pair in pairs for own in as_prompts(self.server, pair)]
-        return found | {"short prefill": median_distance(short, self.judged_short[:12])}
+        return {"short prefill": median_distance(short, self.judged_short[:count])}
 
 
 def limits_from(stock):
@@ -135,21 +139,19 @@ def test_as_near_to_the_judge_as_stock_and_a_wrong_slot_or_sink_is_not(
     faults = {}
     for word in ("slot", "sink")[: 1 + has_sinks]:
         switches.set(f"gathered {word}")
-        sequences, decoded = replies(server, SHORT, FEW)
+        sequences, decoded = replies(server, SHORT[:8], FEW // 2)  # each mismatch takes time
         found = {"short decode": median_distance(decoded, judge(sequences))}
-        faults[word] = failing(f"a wrong {word}", found | ours.in_prefill())
+        faults[word] = failing(f"a wrong {word}", found | ours.in_short_prefills(2))
     if kind == "hy4":
         trained = with_sinks(tiny_model(case.tiny), tmp_path / "trained", lambda own: own.flip(0))
         assert server.request("/update_weights_from_disk", {"model_path": str(trained)})["success"]
         switches.set("split")
-        faults["old sinks"] = failing("split, judged with the old sinks", ours.in_prefill())
+        assert {"short prefill", "under top-k"} <= failing("by the old sinks", ours.in_prefill())
         ours.judge_by(by_transformers(trained))
         failures["new sinks"] = failing("split, with new sinks", ours.in_prefill())
 
     assert not any(failures.values()), failures
-    assert {"short decode", "short prefill"} <= faults.pop("slot")
-    assert all({"short prefill", "under top-k"} <= own for own in faults.values()), faults
-    assert not has_sinks or "short decode" in faults["sink"]
+    assert all(own == {"short decode", "short prefill"} for own in faults.values()), faults
     assert re.search(r"layer \d attention\[row \d", server.output())
     assert status["mismatches"] == status["broken_checks"] == 0
     assert sum(status["verified"].values()) > 20
@@ -175,3 +177,29 @@ def assert_our_kernels_ran(kind, server, status, counts, batches):
         "prefill graphs that break only for attention's kernel",
         "the indexer beside attention's queries",
     }
+
+
+def test_dflys_rounds_are_as_near_to_a_prefill_as_rounding_leaves_them(serve, switches):
+    """The test above shows that the prefill is right. Four requests fit the graph, eight do not.
+
+    Only outside a graph does the verifier see the draft's own attention.
+    """
+    env = {"PROBE_GATED": "1", "PROBE_MEND_DFLY": "1"} | accepting(3) | VERIFY | WARN | switches.env
+    flags = f"{WITH_DFLY.our_flags()} --cuda-graph-bs-decode 4"
+    server = serve("nsa_plugin", flags, WITH_DFLY.tiny, base_flags="", **env)
+
+    def distance(prompts, words=""):
+        switches.set(words)
+        sequences, decoded = replies(server, prompts, FEW)
+        switches.set("")
+        found = median_distance(decoded, as_prompts(server, sequences))
+        print(f"{len(prompts)} requests {words}: {found}", server.state()["nsa_plugin"], flush=True)
+        return found
+
+    short, long, eager = distance(SHORT[:4]), distance(LONG[2:]), distance(SHORT[:8])
+    status = server.state()["nsa_plugin"]
+    assert_served_by_plugin(server)
+    assert_nothing_found(server)
+    assert sum(status["verified"].values()) >= 10 and "attention stock" not in status["batches"]
+    assert max(short, long, eager) < CLOSE / 3
+    assert distance(SHORT[:4], "sink") > 5 * max(short, eager)
