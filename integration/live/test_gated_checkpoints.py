@@ -1,22 +1,24 @@
-"""SGLang and transformers load the tiny Hy4, Hy4-flash and GigaChat4. No GPU is needed."""
+"""SGLang loads the tiny Hy4, Hy4-flash and GigaChat4. No GPU is needed."""
 
 import json
 import shlex
 
 import pytest
 
-from integration.live.gated_servers import CASES
+from integration.live.gated_servers import CASES, WITH_DFLY
 from integration.live.test_checkpoints import ON_THE_CPU
 from tests.processes import python
 
 pytestmark = [pytest.mark.slow, pytest.mark.sglang("1.0.1")]
+WITH_DRAFTS = CASES | {"hy4-flash": WITH_DFLY}
 
 
-@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize("kind", WITH_DRAFTS)
 def test_sglang_reads_every_tensor_and_fills_every_parameter(kind, tiny_model, tmp_path):
     """Without a GPU, SGLang has no prefix cache for linear layers in pages of 64."""
-    flags = f"{CASES[kind].our_flags().replace('--tp 2', '')} --disable-radix-cache"
-    arguments = ["--model-path", tiny_model(CASES[kind].tiny), *shlex.split(flags)]
+    case = WITH_DRAFTS[kind]
+    flags = f"{case.our_flags().replace('--tp 2', '')} --disable-radix-cache"
+    arguments = ["--model-path", tiny_model(case.tiny), *shlex.split(flags)]
     command = ["-m", "integration.live.loading", tmp_path / "rendezvous", 0, *arguments]
     result = python(*command, **ON_THE_CPU)
     assert result.returncode == 0, result.stderr[-4000:]
