@@ -49,6 +49,12 @@ DSPARK_DRAFT = {
     "dspark_target_layer_ids": [1, 2],
 }
 """Later checkpoints add such a draft to the shape of a built-in model."""
+CAVEATS = {
+    "Hy4-FP8": "This row is for the language model under Hy4-preview's architecture. The published "
+    "checkpoint appears to have another, with vision, which SGLang 1.0.1 cannot load.",
+    "DFLY": "SGLang 1.0.1 fails to start a DFLY draft, with or without the plugin.",
+}
+"""A line gets the note under its model's name, or under one of its words."""
 LOADS = {
     "First token, 8K": ("First token", "8K"),
     "First token, 128K": ("First token", "128K"),
@@ -112,7 +118,8 @@ def table(lines):
     rows, notes, previous = [], {}, None
     for line in lines:
         found = explained(line)
-        numbers = sorted(notes.setdefault(note, len(notes) + 1) for note in _notes(found))
+        own = _notes(found) + [CAVEATS[key] for key in (line.model, *line.words) if key in CAVEATS]
+        numbers = sorted(notes.setdefault(note, len(notes) + 1) for note in own)
         model, previous = "" if line.model == previous else line.model, line.model
         place = [model, line.gpu, line.recipe, _parallelism(line)]
         rows.append([*place, _outcome(found), *_gains(found), ", ".join(map(str, numbers))])

@@ -9,6 +9,8 @@ PROBE_STREAMS counts the layers of captured graphs whose top-k ran on another st
 PROBE_JUDGE judges V4.1's selections: see `v41_selections`.
 PROBE_SWITCHES names a file of words that a test rewrites between requests: see `switches`.
 PROBE_BLOCK_SPARSE is for MiniMax and Qwen, whose switches are those of `block_sparse_faults`.
+PROBE_GATED is for Hy4 and GigaChat4, and adds the switches of `gated_faults`.
+PROBE_MEND_DFLY lets Hy4-flash's draft start on SGLang 1.0.1.
 """
 
 import functools
@@ -20,6 +22,7 @@ from pathlib import Path
 import attention_faults
 import batch_log
 import block_sparse_faults
+import gated_faults
 import metadata_fault
 import torch
 import triton
@@ -45,6 +48,8 @@ def install():
     if os.environ.get("PROBE_BLOCK_SPARSE"):
         for name in ("triton", "fa3", "flashinfer"):
             ATTENTION_BACKENDS[name] = functools.partial(create_dense, ATTENTION_BACKENDS[name])
+    if os.environ.get("PROBE_MEND_DFLY"):
+        gated_faults.mend_dfly(around)
     if FAULT == "settings":
         around("nsa_plugin.settings._demanded_switches", off_on_rank_1)
 
@@ -102,6 +107,8 @@ def create(factory, runner):
             around(f"{V4_BACKEND}._forward_compress_all_in_one", beside_stock)
         if os.environ.get("PROBE_JUDGE"):
             v41_selections.plant(around, switches)
+        if os.environ.get("PROBE_GATED"):
+            gated_faults.plant(around, switches)
         if os.environ.get("PROBE_SWITCHES"):
             around(f"{DSA}.costs.splitting_scores_wins", scores_are_split)
             around(f"{DSA}.costs.fastest_attention", switched_attention)

@@ -33,9 +33,11 @@ _SAME_SHAPE = {
     "v41flash": "v41",
     "m31flash": "m31",
     "qwen435ba3b": "qwen4",
+    "hy4preview": "hy4",
+    "gigachat4708ba41b": "gigachat4",
 }
 _NO_PART_OF_A_NAME = re.compile(
-    r"^(deepseek-ai/|zai-org/|minimaxai/|qwen/)?(deepseek|minimax)?|[-_. ]"
+    r"^(deepseek-ai/|zai-org/|minimaxai/|qwen/|tencent/|ai-sage/)?(deepseek|minimax)?|[-_. ]"
 )
 _COOKBOOK_TP = {"qwen3.8-flash-next": 4, "qwen4": 1}
 _USUAL_TP = 8

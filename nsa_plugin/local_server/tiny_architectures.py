@@ -9,6 +9,7 @@ from typing import Any
 
 from nsa_plugin.local_server import published_block_sparse as block_sparse
 from nsa_plugin.local_server import published_features as published
+from nsa_plugin.local_server import published_gated as gated
 
 VOCABULARY, HIDDEN, EXPERTS, EXPERT_WIDTH, HEADS = 4096, 1024, 16, 256, 64
 IMAGE_TOKEN = VOCABULARY - 2
@@ -195,6 +196,35 @@ _BLOCK_SPARSE = {
     | block_sparse.qwen_layers(4, interval=2)  # so that two layers are sparse
     | {"ple_layer_ids": [3], "index_share_for_mtp_iteration": False},  # its draft always selects
 }
+_GATED_SIZES = _TOKENS | {
+    "pad_token_id": 1,
+    "rms_norm_eps": 1e-6,
+    "hidden_size": HIDDEN,
+    "intermediate_size": HIDDEN,
+    "moe_intermediate_size": EXPERT_WIDTH,
+    "n_routed_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 512,
+}
+_GATED = {
+    "hy4": gated.HY4 | _GATED_SIZES | gated.hy4_layers(3),
+    "hy4-flash": gated.HY4_FLASH
+    | _GATED_SIZES
+    | gated.hy4_flash_layers(3)
+    | gated.hy4_flash_engram((2,), rows=1000)
+    | {"routed_expert_hidden_size": 512, "engram_pad_id": 1, "dfly_mask_token_id": VOCABULARY - 1},
+    "gigachat4": gated.GIGACHAT
+    | _GATED_SIZES
+    | gated.gigachat_layers(4, interval=2)  # so that two layers are sparse
+    | {name: _QWEN_SIZES[name] for name in ("linear_num_key_heads", "linear_num_value_heads")},
+}
+
+
+def _in_bf16(config: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name != "quantization_config"}
+
+
 CONFIGS: dict[str, dict[str, Any]] = {
     "v32": _V32,
     "glm": _GLM,
@@ -207,8 +237,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "v4-pro": _V4_PRO,
     "v4.1-flash": _V41_FLASH,
     **{name: block_sparse.nested_for_text(config) for name, config in _BLOCK_SPARSE.items()},
+    **{name: gated.as_published(_in_bf16(config)) for name, config in _GATED.items()},
 }
 """The first six have bf16 weights and little besides their attention. The next four have the
-features and the formats of the published checkpoints. MiniMax and Qwen have the published language
+features and the formats of the published checkpoints. The others have the published language
 models' features, in bf16, and need SGLang 1.0.1. SGLang 0.5.17 has neither GLM-5.3-Flash nor V4.1.
 """

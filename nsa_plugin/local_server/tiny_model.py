@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from nsa_plugin.local_server import published_features as published
-from nsa_plugin.local_server import tiny_block_sparse, tiny_formats
+from nsa_plugin.local_server import published_gated, tiny_block_sparse, tiny_formats, tiny_gated
 from nsa_plugin.local_server.published_block_sparse import is_block_sparse, nested_for_text
 from nsa_plugin.local_server.published_features import Config
 from nsa_plugin.local_server.tiny_architectures import CONFIGS, EXPERTS, IMAGE_TOKEN, VOCABULARY
@@ -61,6 +61,11 @@ def _tensors(config: Config, seed: int) -> dict[str, torch.Tensor]:
             name: tiny_block_sparse.rescaled(name, _tensor(name, shape, seed), config)
             for name, shape in tiny_block_sparse.tensor_shapes(config).items()
         }
+    if published_gated.is_gated(config):
+        return {
+            name: tiny_gated.adjusted(name, _tensor(name, shape, seed), config, seed)
+            for name, shape in tiny_gated.tensor_shapes(config).items()
+        }
     tensors = {name: _tensor(name, shape, seed) for name, shape in tensor_shapes(config).items()}
     return _with_sharper_attention(tensors) if "linear_num_heads" in config else tensors
 
@@ -68,6 +73,8 @@ def _tensors(config: Config, seed: int) -> dict[str, torch.Tensor]:
 def _as_published(config: Config, arch: str) -> Config:
     if is_block_sparse(config):
         return nested_for_text(config)
+    if published_gated.is_gated(config):
+        return published_gated.as_published(config)
     return published.nested(config) if "text_config" in CONFIGS[arch] else config
 
 
@@ -94,6 +101,8 @@ def _with_heads(config: Config, heads: int | None, tp: int) -> Config:
     elif heads:
         config = config | {"num_attention_heads": heads, "num_key_value_heads": heads}
         config |= {"linear_num_heads": heads} if "linear_num_heads" in config else {}
+        if "swa_num_attention_heads" in config:
+            config["swa_num_attention_heads"] = 2 * heads
     if config["num_attention_heads"] % tp:
         raise ValueError(f"{tp} ranks cannot share {config['num_attention_heads']} heads")
     kv_heads = config["num_key_value_heads"]
@@ -114,6 +123,8 @@ def _with_fp8_weights(config: Config) -> Config:
         raise ValueError("the tiny GLM-5.3-Flash's bf16 weights cannot be changed")
     if is_block_sparse(config):
         raise ValueError("the tiny MiniMax's and Qwen's bf16 weights cannot be changed")
+    if published_gated.is_gated(config):
+        raise ValueError("the tiny Hy4's and GigaChat4's bf16 weights cannot be changed")
     return config | published.V32_QUANTISATION
 
 
@@ -166,9 +177,10 @@ def write_tiny_model(
     """Write the checkpoint of one of `CONFIGS`, and return its directory.
 
     `heads` replaces the attention heads, and GLM-5.3-Flash's 8 linear ones. MiniMax's and Qwen's
-    KV heads change in proportion. `fp8` quantises V3.2's or GLM's weights by blocks, as the real
-    checkpoints' are. `tp` is the most ranks that will share the model, which is 1, 2, 4 or 8. It
-    widens quantised experts to give each rank whole blocks, and multiplies Qwen's linear heads.
+    KV heads and Hy4-flash's window heads change in proportion. `fp8` quantises V3.2's or GLM's
+    weights by blocks, as the real checkpoints' are. `tp` is the most ranks that will share the
+    model, which is 1, 2, 4 or 8. It widens quantised experts to give each rank whole blocks, and
+    multiplies Qwen's and GigaChat4's linear heads.
     """
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise ValueError(f"{directory} exists and is not an empty directory")

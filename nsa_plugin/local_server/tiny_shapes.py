@@ -21,14 +21,14 @@ def gated_mlp(width: int, hidden: int = HIDDEN) -> Shapes:
     return weights(gate_proj=(width, hidden), up_proj=(width, hidden), down_proj=(hidden, width))
 
 
-def _experts(width: int) -> Shapes:
+def experts(width: int) -> Shapes:
     shapes: Shapes = {"gate.weight": (EXPERTS, HIDDEN), "gate.e_score_correction_bias": (EXPERTS,)}
     for name in ("shared_experts", *(f"experts.{index}" for index in range(EXPERTS))):
         shapes |= under(name, gated_mlp(width))
     return shapes
 
 
-def _latent_attention(config: dict[str, Any], index: int) -> Shapes:
+def latent_attention(config: dict[str, Any], index: int) -> Shapes:
     rank, plain, value = config["q_lora_rank"], config["qk_nope_head_dim"], config["v_head_dim"]
     heads, rope = config["num_attention_heads"], config["qk_rope_head_dim"]
     indexer = weights(
@@ -160,9 +160,9 @@ def _layer(config: dict[str, Any], index: int) -> Shapes:
     elif kind == "glm5_next" and index % 4 != 3 and not is_draft:
         attention = _linear_attention(config)
     else:
-        attention = _latent_attention(config, index)
+        attention = latent_attention(config, index)
     dense = index < config.get("first_k_dense_replace", 0)
-    mlp = gated_mlp(HIDDEN) if dense else _experts(config["moe_intermediate_size"])
+    mlp = gated_mlp(HIDDEN) if dense else experts(config["moe_intermediate_size"])
     if index < config.get("num_hash_layers", 0):
         del mlp["gate.e_score_correction_bias"]
         mlp["topk.tid2eid"] = (VOCABULARY, config["num_experts_per_tok"])
@@ -189,7 +189,7 @@ def _dspark_draft(config: dict[str, Any]) -> Shapes:
     stages, rank = len(config["dspark_target_layer_ids"]), config["dspark_markov_rank"]
     stage = weights(attn_norm=(HIDDEN,), ffn_norm=(HIDDEN,)) | _layer_mixers()
     stage |= under("attn", _window_attention(config))
-    stage |= under("ffn", _experts(config["moe_intermediate_size"]))
+    stage |= under("ffn", experts(config["moe_intermediate_size"]))
     first = weights(main_proj=(HIDDEN, stages * HIDDEN), main_norm=(HIDDEN,))
     markov = weights(markov_w1=(VOCABULARY, rank), markov_w2=(VOCABULARY, rank))
     last = weights(norm=(HIDDEN,)) | under("markov_head", markov)

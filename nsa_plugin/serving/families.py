@@ -27,9 +27,11 @@ def families() -> tuple[Family, ...]:
     """A model belongs to the first that recognises it."""
     from nsa_plugin.serving.block_sparse.family import MiniMaxFamily, QwenFamily
     from nsa_plugin.serving.dsa.family import DsaFamily, PooledKeysFamily
+    from nsa_plugin.serving.dsa.gated import GigaChatFamily, Hy4Family, Hy4FlashFamily
     from nsa_plugin.serving.v4.family import V4Family, V41Family
 
-    return MiniMaxFamily(), QwenFamily(), V41Family(), V4Family(), PooledKeysFamily(), DsaFamily()
+    on_dsa = Hy4Family(), Hy4FlashFamily(), GigaChatFamily(), PooledKeysFamily(), DsaFamily()
+    return MiniMaxFamily(), QwenFamily(), V41Family(), V4Family(), *on_dsa
 
 
 def family_of(model_config: ModelConfig) -> Family | None:

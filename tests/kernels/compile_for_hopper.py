@@ -36,11 +36,13 @@ VARIANTS = {
     "masked_attention": (
         "strided arguments, and padding rows, V3.2",
         "strided arguments, and padding rows, GLM",
+        "sinks, and padding rows, GLM",
     ),
     "sparse_mla_attention": (
         "strided arguments, bf16",
         "strided arguments, FP8",
         "strided arguments, no RoPE",
+        "sinks, 4 heads, strided arguments, bf16",
     ),
     "window_sparse_attention": (
         "a request of 3 tokens",

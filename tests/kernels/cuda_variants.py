@@ -15,6 +15,7 @@ def cuda_variants():
     builds = [(masked.SOURCE, masked.constants_for(*widths)) for widths in masked.KEYS_PER_TILE]
     builds += [(sparse_mla.SOURCE, {"FP8": f, "HEADS": h}) for f in (0, 1) for h in (8, 16)]
     builds += [(sparse_mla.SOURCE, {"FP8": 0, "ROTARY": 0, "HEADS": h}) for h in (8, 16)]
+    builds += [(source, macros | {"HAS_SINKS": 1}) for source, macros in builds[1:4]]  # Hy4's
     builds += [(window.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
     builds += [(v4_prefill.SOURCE, {"HEADS": heads}) for heads in (8, 16)]
     builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]

@@ -5,13 +5,24 @@ from __future__ import annotations
 from nsa_plugin.bench import fields
 from nsa_plugin.bench.families.dsa import Dsa
 from nsa_plugin.bench.families.family import Config, Family
+from nsa_plugin.bench.families.gated import GigaChat, Hy4, Hy4Flash
 from nsa_plugin.bench.families.glm_flash import GlmFlash
 from nsa_plugin.bench.families.minimax import MiniMax
 from nsa_plugin.bench.families.qwen import Qwen
 from nsa_plugin.bench.families.v4 import V4
 from nsa_plugin.bench.families.v41 import V41
 
-FAMILIES: tuple[Family, ...] = (Dsa(), GlmFlash(), V4(), V41(), MiniMax(), Qwen())
+FAMILIES: tuple[Family, ...] = (
+    Dsa(),
+    GlmFlash(),
+    V4(),
+    V41(),
+    MiniMax(),
+    Qwen(),
+    Hy4(),
+    Hy4Flash(),
+    GigaChat(),
+)
 _INDEXER_FIELDS = ("index_topk", "sparse_attention_config", "indexer_budget")
 
 
