@@ -1,19 +1,23 @@
 """With --enable-deterministic-inference, a request's bits depend on nothing but the request."""
 
-import json
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from integration.live.oracle import served_logprobs
-from integration.live.reproducible import DETERMINISTIC, VARIABLES
+from integration.live.reproducible import DETERMINISTIC
 from integration.live.traffic import NO_GRAPHS, PREFILL_GRAPHS, VERIFY, answers, prompt
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.measure import LAUNCHER
+from nsa_plugin.bench.model_files import write_model
 from nsa_plugin.local_server.server import BF16_DEFAULT, FP8, Server, dp_attention, eagle
 
 pytestmark = pytest.mark.gpu
 ROOM = "--max-running-requests 33 --cuda-graph-bs-decode 1 8 33"
 PROMPTS, REPLY = [prompt(length, length) for length in (300, 3000, 20_000)], 24
+EVERY_MODELS_OPS = {"invariant products", "invariant norms", "invariant log-softmax"}
+EXPERT_TILES = "experts' tiles that follow the batch"
 
 
 def among(server, own, others, reply=REPLY):
@@ -55,19 +59,10 @@ def prefill_minus_decode(server, own, pairs=None):
 )
 def test_the_same_bits_however_a_request_is_served(model, kv, serve):
     flags = f"{DETERMINISTIC} {kv} {ROOM}"
-    probed = VARIABLES | {"PROBE_STREAMS": "1"}
-    first = serve("nsa_plugin", f"{flags} {eagle(3)} {PREFILL_GRAPHS}", model, **probed)
-    second = serve(
-        "nsa_plugin", f"{flags} {NO_GRAPHS} --chunked-prefill-size 1344", model, **VARIABLES
-    )
-    varied, gaps = {}, {}
-    for own in PROMPTS:
-        plain = {f"{way}, on the plain server": pairs for way, pairs in ways(second, own).items()}
-        varied[len(own)] = varying(ways(first, own) | plain)
-        gaps[len(own)] = prefill_minus_decode(first, own)
-    print(f"{model}: varied {varied}, and prefill differs from decode by {gaps}")
-    assert not any(varied.values())
-    assert not any(gaps.values())
+    first = serve("nsa_plugin", f"{flags} {eagle(3)} {PREFILL_GRAPHS}", model, PROBE_STREAMS="1")
+    second = serve("nsa_plugin", f"{flags} {NO_GRAPHS} --chunked-prefill-size 1344", model)
+    assert_same_bits(first, second, PROMPTS)
+    assert active(first) >= {*EVERY_MODELS_OPS, EXPERT_TILES}
     state = first.state()
     assert "attention stock" not in state["nsa_plugin"]["batches"]
     assert state["nsa_plugin"]["batches"]["scores paged"], "the turns on a cached prefix"
@@ -77,20 +72,49 @@ def test_the_same_bits_however_a_request_is_served(model, kv, serve):
     assert state["probe"]["forked"] > state["probe"]["in line"] == 0
 
 
-def test_a_real_size_rank_with_fp8_weights_and_a_control_without_the_flag(tmp_path):
-    config = rank.with_layers(rank.split(models.load_config("v32"), 8), 4)
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    flags = f"--attention-backend nsa_plugin --load-format dummy --skip-tokenizer-init {ROOM}"
-    with (
-        Server(
-            tmp_path, tmp_path / "on.log", f"{flags} {DETERMINISTIC}", VARIABLES, LAUNCHER
-        ) as on,
-        Server(tmp_path, tmp_path / "off.log", flags, {}, LAUNCHER) as off,
-    ):
-        assert varying({f"among {n}": among(off, PROMPTS[1], n) for n in (0, 7)})
-        varied = {len(own): varying(ways(on, own)) for own in PROMPTS}
-        assert not any(varied.values()), varied
-        assert prefill_minus_decode(on, PROMPTS[1]) == 0
+@pytest.fixture
+def serve_real_size(tmp_path):
+    """Return a function that starts some layers of one rank of eight, in the published formats."""
+    servers = []
+    with contextlib.ExitStack() as stack:
+
+        def start(model, layers, flags, **changes):
+            config = rank.language_model(models.load_config(model)) | changes
+            if not servers:
+                write_model(rank.with_layers(rank.split(config, 8), layers), tmp_path)
+            flags += f" --attention-backend nsa_plugin --load-format dummy {ROOM}"
+            log = tmp_path / f"{model}-real-size-{len(servers)}.log"
+            servers.append(Server(tmp_path, log, f"{flags} --skip-tokenizer-init", {}, LAUNCHER))
+            return stack.enter_context(servers[-1])
+
+        yield start
+
+
+def assert_same_bits(first, second, prompts):
+    """Serve each prompt in every way on two servers, and also score the reply as a prompt."""
+    varied, gaps = {}, {}
+    for own in prompts:
+        with ThreadPoolExecutor(2) as pool:
+            results, plain = pool.map(ways, (first, second), (own, own))
+        results |= {f"{way}, on the plain server": pairs for way, pairs in plain.items()}
+        varied[len(own)], pairs = varying(results), results["among 0"]
+        gaps[len(own)] = [prefill_minus_decode(server, own, pairs) for server in (first, second)]
+        print(f"varied {varied}, and prefill differs from decode by {gaps}", flush=True)
+        assert all(-30 < logprob < 0 for logprob, _ in pairs)
+    assert not any(varied.values())
+    assert not any(map(any, gaps.values()))
+
+
+def test_a_real_size_rank_with_fp8_weights(serve_real_size):
+    lines = (f"{eagle(3)} {PREFILL_GRAPHS}", f"{NO_GRAPHS} --chunked-prefill-size 1344")
+    first, second = (serve_real_size("v32", 4, f"{DETERMINISTIC} {line}") for line in lines)
+    assert_same_bits(first, second, PROMPTS)
+    assert active(first) >= {*EVERY_MODELS_OPS, EXPERT_TILES}
+
+
+def test_without_the_flag_a_real_size_rank_varies(serve_real_size):
+    server = serve_real_size("v32", 4, "")
+    assert varying({f"among {n}": among(server, PROMPTS[1], n) for n in (0, 7)})
 
 
 @pytest.mark.parametrize(("ranks", "model"), [(2, "v32:32"), (4, "glm-shared:32")])
@@ -98,7 +122,7 @@ def test_the_same_bits_on_several_ranks_with_the_verifier_split_or_not(
     ranks, model, serve, switches
 ):
     flags = f"{DETERMINISTIC} {BF16_DEFAULT} --tp-size {ranks} --cuda-graph-bs-decode 1 4"
-    server = serve("nsa_plugin", flags, model, **VARIABLES, **VERIFY, **switches.env)
+    server = serve("nsa_plugin", flags, model, **VERIFY, **switches.env)
     own, results = PROMPTS[1], {}
     results["among 0"] = among(server, own, 0, reply=6)
     switches.set("scores")
@@ -114,7 +138,7 @@ def test_the_same_bits_on_several_ranks_with_the_verifier_split_or_not(
 def test_the_same_bits_under_data_parallel_attention(serve):
     """A rank has all 64 heads, as in RL recipes. A lone request leaves the other rank idle."""
     flags = f"{DETERMINISTIC} {FP8} --tp-size 2 {dp_attention(2)} --cuda-graph-bs-decode 2 4"
-    server = serve("nsa_plugin", flags, "glm-shared", **VARIABLES, **VERIFY)
+    server = serve("nsa_plugin", flags, "glm-shared", **VERIFY)
     results = {f"among {n}": among(server, PROMPTS[1], n, reply=6) for n in (0, 3)}
     assert not varying(results)
     assert prefill_minus_decode(server, PROMPTS[1], results["among 0"]) == 0

@@ -8,7 +8,7 @@ import torch
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from integration.live.altered import with_sinks
-from integration.live.reproducible import DETERMINISTIC, VARIABLES
+from integration.live.reproducible import DETERMINISTIC, EARLIER_VARIABLES
 from integration.live.traffic import PREFILL_GRAPHS, VERIFY, accepting, answers, prompt
 from nsa_plugin.local_server.server import BF16_DEFAULT, FP8, eagle
 
@@ -70,7 +70,9 @@ def assert_our_attention(server, form="gathered"):
 @pytest.mark.parametrize(
     ("model", "flags", "env"),
     [
-        pytest.param("v32", f"{DETERMINISTIC} {BF16_DEFAULT}", VARIABLES, id="deterministic"),
+        pytest.param(
+            "v32", f"{DETERMINISTIC} {BF16_DEFAULT}", EARLIER_VARIABLES, id="deterministic"
+        ),
         pytest.param(
             "glm-shared:8",
             f"{BF16_DEFAULT} {eagle(3)} {PREFILL_GRAPHS}",
@@ -134,7 +136,7 @@ def after_a_prefix(server, prefix, more, evict):
 @pytest.mark.parametrize(
     ("model", "flags", "env"),
     [
-        pytest.param("v32", f"{DETERMINISTIC} {FP8}", VARIABLES | VERIFY, id="deterministic"),
+        pytest.param("v32", f"{DETERMINISTIC} {FP8}", VERIFY, id="deterministic"),
         pytest.param("v32:16", f"{FP8} {PREFILL_GRAPHS}", {}, id="fast"),
     ],
 )

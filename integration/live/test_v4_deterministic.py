@@ -1,42 +1,63 @@
-"""With --enable-deterministic-inference, a request to DeepSeek-V4 has the same bits every way."""
+"""With --enable-deterministic-inference, a request to V4 or V4.1 has the same bits every way."""
 
 import pytest
 
-from integration.live.reproducible import DETERMINISTIC, VARIABLES
-from integration.live.test_deterministic import ROOM, among, prefill_minus_decode, varying, ways
+from integration.live.reproducible import DETERMINISTIC
+from integration.live.test_deterministic import (
+    EVERY_MODELS_OPS,
+    ROOM,
+    active,
+    among,
+    assert_same_bits,
+    prefill_minus_decode,
+    serve_real_size,  # noqa: F401 (fixture)
+    varying,
+)
 from integration.live.traffic import NO_GRAPHS, PREFILL_GRAPHS, VERIFY, prompt
 from nsa_plugin.local_server.server import eagle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang("0.5.23")]
 FLAGS = "--max-total-tokens 524288 --skip-tokenizer-init"
+PLAIN = f"{NO_GRAPHS} --chunked-prefill-size 1280"
+DSPARK = "--speculative-algorithm DSPARK --speculative-dspark-block-size 5"
 PROMPTS = [prompt(length, length) for length in (300, 2900, 20_000)]
 
 
 def test_the_same_bits_however_a_request_is_served_and_not_without_the_flag(serve):
     flags = f"{FLAGS} {ROOM}"
-    lines = (f"{eagle(3)} {PREFILL_GRAPHS}", f"{NO_GRAPHS} --chunked-prefill-size 1280")
+    lines = (f"{eagle(3)} {PREFILL_GRAPHS}", PLAIN)
     first, second = (
-        serve("nsa_plugin", f"{DETERMINISTIC} {flags} {line}", "v4:16", **VARIABLES)
-        for line in lines
+        serve("nsa_plugin", f"{DETERMINISTIC} {flags} {line}", "v4:16") for line in lines
     )
     control = serve("nsa_plugin", flags, "v4:16")
-    varied, gaps = {}, {}
-    for own in PROMPTS:
-        plain = {f"{way}, on the plain server": pairs for way, pairs in ways(second, own).items()}
-        varied[len(own)] = varying(ways(first, own) | plain)
-        gaps[len(own)] = [prefill_minus_decode(server, own) for server in (first, second)]
-    print(f"varied {varied}, and prefill differs from decode by {gaps}")
-    assert not any(varied.values())
-    assert not any(map(any, gaps.values()))
+    assert_same_bits(first, second, PROMPTS)
     batches = first.state()["nsa_plugin"]["batches"]
     ours = {"attention gathered", "compressor fused", "metadata fused", "top-k exact"}
     assert batches.keys() == ours | {"scores paged"}
     assert varying({f"among {n}": among(control, PROMPTS[1], n) for n in (0, 7)})
 
 
+@pytest.mark.parametrize(
+    ("model", "layers", "drafts"),
+    [
+        pytest.param("v4-flash", 4, eagle(3), id="v4-flash"),
+        pytest.param("v4.1", 5, DSPARK, id="v4.1", marks=pytest.mark.sglang("1.0.1")),
+    ],
+)
+def test_a_real_size_rank_with_fp4_experts(model, layers, drafts, serve_real_size):  # noqa: F811
+    """The flags name no runner for the experts. V4.1 is cut down to fit twice on a GPU."""
+    cut = {"engram_vocab_size": 8000, "n_routed_experts": 128} if model == "v4.1" else {}
+    first, second = (
+        serve_real_size(model, layers, f"{DETERMINISTIC} {FLAGS} {line}", **cut)
+        for line in (f"{drafts} {PREFILL_GRAPHS}", PLAIN)
+    )
+    assert_same_bits(first, second, PROMPTS)
+    assert active(first) >= {*EVERY_MODELS_OPS, "invariant FP4 experts"}
+
+
 def test_the_same_bits_on_two_ranks_with_the_verifier_split_or_not(serve, switches):
     flags = f"{DETERMINISTIC} {FLAGS} --tp-size 2 --cuda-graph-bs-decode 1 4"
-    env = VARIABLES | VERIFY | switches.env
+    env = VERIFY | switches.env
     server, own, results = serve("nsa_plugin", flags, "v4:32", **env), PROMPTS[1], {}
     results["among 0"] = among(server, own, 0, reply=6)
     switches.set("scores")

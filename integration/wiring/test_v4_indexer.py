@@ -158,8 +158,6 @@ def test_deterministic_inference_chooses_an_invariant_mhc_or_says_what_varies(re
         os.environ.pop(name, None)
     assert not flags.resolved(resolve(DETERMINISTIC, CONFIGS["v4"])).disable_radix_cache
     assert flags.is_on("SGLANG_OPT_USE_FLASHINFER_MHC")
-    with pytest.raises(ValueError, match=r"cannot honour .*V4\.1 has not been shown"):
-        resolve(DETERMINISTIC, CONFIGS["v4.1"])
     os.environ["SGLANG_OPT_FUSE_MHC_POST_PRE"] = "1"
     with pytest.raises(ValueError, match=r"cannot honour .*SGLANG_OPT_FUSE_MHC_POST_PRE=0"):
         resolve(DETERMINISTIC, CONFIGS["v4"])

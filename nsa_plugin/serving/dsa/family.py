@@ -29,6 +29,8 @@ from nsa_plugin.serving.dsa.metadata.watch import DsaMetadataWatcher
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.family import Family
 from nsa_plugin.serving.feature import Feature, Report, refuse_determinism
+from nsa_plugin.serving.invariant.features import INVARIANT_OPS
+from nsa_plugin.serving.invariant.launch import settle
 from nsa_plugin.serving.launch import (
     HISPARSE,
     UNSEEN_BATCHES,
@@ -113,11 +115,15 @@ class DsaFamily(Family):
         SplitIndexer,
         SplitAttention,
         Deterministic,
+        *INVARIANT_OPS,
     )
 
     def recognises(self, model_config: ModelConfig) -> bool:
         is_served = not model_config.hf_config.architectures[0].startswith(_NOT_SERVED)
         return is_served and stock.IS_DSA(model_config.hf_config)
+
+    def check(self, launch: Launch) -> None:
+        super().check(settle(launch) if launch.deterministic else launch)
 
     def foreign(self, backend: Any) -> str | None:
         if type(backend) not in (stock.BACKEND_CLASS.get(), stock.DRAFT_BACKEND_CLASS.get()):

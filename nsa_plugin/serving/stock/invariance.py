@@ -9,17 +9,20 @@ import torch
 
 from nsa_plugin.serving.stock.seam import calls
 
-_OPS = "sglang.srt.batch_invariant_ops.batch_invariant_ops"
-_REASON = "The verifier's float64 references need torch's own operators."
-_IS_ON = calls(f"{_OPS}.is_batch_invariant_mode_enabled", "", _REASON)
-_DISABLE = calls(f"{_OPS}.disable_batch_invariant_mode", "", _REASON)
-_ENABLE = calls(f"{_OPS}.enable_batch_invariant_mode", "enable_bmm", _REASON)
+OPS = "sglang.srt.batch_invariant_ops.batch_invariant_ops"
+_REASON = "The verifier needs torch's own operators, and ours must be registered with torch."
+_IS_ON = calls(f"{OPS}.is_batch_invariant_mode_enabled", "", _REASON)
+_DISABLE = calls(f"{OPS}.disable_batch_invariant_mode", "", _REASON)
+_ENABLE = calls(f"{OPS}.enable_batch_invariant_mode", "enable_bmm", _REASON)
 SEAMS = (_IS_ON, _DISABLE, _ENABLE)
 
 
 @contextlib.contextmanager
 def torchs_own_operators() -> Iterator[None]:
-    """SGLang has such a context too, but on 0.5.17 it does not put its operators back."""
+    """SGLang has such a context too, but on 0.5.17 it does not put its operators back.
+
+    What is put back is what SGLang's module has by then.
+    """
     if not _IS_ON():
         yield
         return

@@ -1,7 +1,7 @@
 """Deterministic inference for DeepSeek-V4: our kernels' invariant forms, and one form of mHC.
 
-SGLang makes the matrix products and the experts invariant. It does not do so for mHC, the mixing of
-the residual streams, whose kernels it chooses and splits by the size of the batch.
+SGLang chooses and splits the kernels of mHC, the mixing of the residual streams, by the size of the
+batch.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 from nsa_plugin.serving.feature import DeterministicInference
 from nsa_plugin.serving.launch import Launch, conflict
-from nsa_plugin.serving.log import warn_once
 from nsa_plugin.serving.stock import changes, flags, release
 from nsa_plugin.serving.stock.seam import wraps
 from nsa_plugin.serving.v4.attention import WindowDecode, WindowPrefill
@@ -27,18 +26,11 @@ _MHC_SPLITS = wraps(
     "Deterministic inference splits mHC's projection in one way for every batch.",
     since=_SINCE,
 )
-_MHC_SWITCHES = {"SGLANG_OPT_USE_FLASHINFER_MHC": True, "SGLANG_OPT_FUSE_MHC_POST_PRE": False}
+MHC_SWITCHES = {"SGLANG_OPT_USE_FLASHINFER_MHC": True, "SGLANG_OPT_FUSE_MHC_POST_PRE": False}
 
 
-def choose_invariant_mhc() -> None:
-    """Set SGLang's variables for the workers, unless the operator has."""
-    for name, is_on in _MHC_SWITCHES.items():
-        if not release.is_before(_SINCE) and changes.default_variable(name, f"{is_on:d}"):
-            warn_once(f"deterministic inference sets {name}={is_on:d}, so that mHC is invariant")
-
-
-def _other_variables(launch: Launch) -> str | None:
-    for name, needed in _MHC_SWITCHES.items():
+def other_variables(launch: Launch) -> str | None:
+    for name, needed in MHC_SWITCHES.items():
         if flags.is_on(name) != needed:
             return f"mHC follows the size of the batch unless {name}={needed:d}"
     if flags.variable("SGLANG_DSV4_COMPRESS_STATE_DTYPE") not in ("float32", "fp32"):
@@ -54,7 +46,7 @@ class Deterministic(DeterministicInference[V4Model]):
             f"DeepSeek-V4's mHC is not known to be invariant before SGLang {_SINCE}",
             lambda _: release.is_before(_SINCE),
         ),
-        _other_variables,
+        other_variables,
     )
 
     def install(self) -> None:

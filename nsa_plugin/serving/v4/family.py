@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from nsa_plugin.serving.family import Family
-from nsa_plugin.serving.feature import Feature, Report, refuse_determinism
+from nsa_plugin.serving.feature import Feature, Report
+from nsa_plugin.serving.invariant.features import INVARIANT_OPS
+from nsa_plugin.serving.invariant.launch import settle
 from nsa_plugin.serving.launch import (
     CONTEXT_PARALLELISM,
     HISPARSE,
@@ -20,7 +22,7 @@ from nsa_plugin.serving.v4 import stock
 from nsa_plugin.serving.v4.attention import WindowDecode, WindowPrefill
 from nsa_plugin.serving.v4.compressor import Compressor
 from nsa_plugin.serving.v4.costs import INDEXED_RATIO
-from nsa_plugin.serving.v4.deterministic import Deterministic, choose_invariant_mhc
+from nsa_plugin.serving.v4.deterministic import MHC_SWITCHES, Deterministic
 from nsa_plugin.serving.v4.graph_break import AttentionInGraphs
 from nsa_plugin.serving.v4.graphs import EagerImages, V4Graphs, V41Graphs
 from nsa_plugin.serving.v4.indexer.decode import TopkDecode
@@ -32,6 +34,7 @@ from nsa_plugin.serving.v4.metadata.replay import ReplayMetadata
 from nsa_plugin.serving.v4.metadata.v41 import V41Metadata
 from nsa_plugin.serving.v4.model import V4Model, V41Model
 from nsa_plugin.serving.v4.padding import PaddingInGraphs
+from nsa_plugin.serving.v4.v41_deterministic import V41Deterministic, without_bounded_replay
 from nsa_plugin.serving.v4.v41_indexer.decode import Fp4Decode
 from nsa_plugin.serving.v4.v41_indexer.in_graphs import SelectionInGraphs
 from nsa_plugin.serving.v4.v41_indexer.prefill import Fp4Prefill
@@ -92,6 +95,7 @@ class V4Family(_WindowFamily):
         EagerImages,
         V4Graphs,
         Deterministic,
+        *INVARIANT_OPS,
     )
 
     def recognises(self, model_config: ModelConfig) -> bool:
@@ -104,7 +108,7 @@ class V4Family(_WindowFamily):
             _require_draft_depth(most, f"--speculative-adaptive may draft {most} tokens")
         _require_draft_depth(flags.speculative_num_draft_tokens)
         if launch.deterministic:
-            choose_invariant_mhc()
+            launch = settle(launch, MHC_SWITCHES)
         super().check(launch)
 
     def take_over(self, backend: Any, model: V4Model) -> None:
@@ -126,6 +130,8 @@ class V41Family(_WindowFamily):
         PaddingInGraphs,
         EagerImages,
         V41Graphs,
+        V41Deterministic,
+        *INVARIANT_OPS,
     )
     left_to_stock = (Report.left("the compressor", "we have none for ratios 1 and 2"),)
 
@@ -136,7 +142,7 @@ class V41Family(_WindowFamily):
 
     def check(self, launch: Launch) -> None:
         if launch.deterministic:
-            refuse_determinism("V4.1 has not been shown to be invariant in a server")
+            launch = settle(without_bounded_replay(launch), MHC_SWITCHES)
         super().check(launch)
 
 
