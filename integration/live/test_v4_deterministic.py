@@ -2,7 +2,10 @@
 
 import pytest
 
+from integration.live.conversations import text
+from integration.live.oracle import exact_logprobs, served_logprobs
 from integration.live.reproducible import DETERMINISTIC
+from integration.live.test_cookbook import CLOSE
 from integration.live.test_deterministic import (
     EVERY_MODELS_OPS,
     ROOM,
@@ -13,13 +16,14 @@ from integration.live.test_deterministic import (
     serve_real_size,  # noqa: F401 (fixture)
     varying,
 )
-from integration.live.traffic import NO_GRAPHS, PREFILL_GRAPHS, VERIFY, prompt
+from integration.live.traffic import NO_GRAPHS, PREFILL_GRAPHS, VERIFY, assert_nothing_found, prompt
 from nsa_plugin.local_server.server import eagle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang("0.5.23")]
 FLAGS = "--max-total-tokens 524288 --skip-tokenizer-init"
 PLAIN = f"{NO_GRAPHS} --chunked-prefill-size 1280"
 DSPARK = "--speculative-algorithm DSPARK --speculative-dspark-block-size 5"
+IMAGES = "--image-processor-backend pil --mm-attention-backend sdpa"
 PROMPTS = [prompt(length, length) for length in (300, 2900, 20_000)]
 
 
@@ -53,6 +57,35 @@ def test_a_real_size_rank_with_fp4_experts(model, layers, drafts, serve_real_siz
     )
     assert_same_bits(first, second, PROMPTS)
     assert active(first) >= {*EVERY_MODELS_OPS, "invariant FP4 experts"}
+
+
+@pytest.mark.parametrize(
+    ("model", "more"),
+    [
+        pytest.param("v4-flash:16", "--fp8-gemm-backend triton", id="v4-flash"),
+        pytest.param(
+            "v4.1-flash:16", f"--ep-size 2 {IMAGES}", id="v4.1", marks=pytest.mark.sglang("1.0.1")
+        ),
+    ],
+)
+def test_the_published_formats_on_two_ranks(model, more, serve, switches, tiny_model):
+    """V4 divides each expert between the ranks, and V4.1 deals whole ones, as their recipes do."""
+    flags = f"{DETERMINISTIC} --max-total-tokens 524288 --tp-size 2 --cuda-graph-bs-decode 4 {more}"
+    server, own = serve("nsa_plugin", flags, model, **VERIFY, **switches.env), text(2900, "own")
+    results = {"among 0": among(server, own, 0, reply=6, make=text)}
+    switches.set("scores")
+    results["among 3, split"] = among(server, own, 3, reply=6, make=text)
+    assert not varying(results)
+    assert prefill_minus_decode(server, own, results["among 0"]) == 0
+    assert_nothing_found(server)
+    assert server.state()["nsa_plugin"]["batches"]["scores split"]
+    assert "limits NCCL to one channel" in server.output()
+    if model.startswith("v4-flash"):  # transformers has no V4.1
+        _, (scored,) = served_logprobs(server, [own[:300]], 1)
+        (exact,) = exact_logprobs(tiny_model(model), [own[:300]], "cuda")
+        error = float((scored[:299] - exact).abs().median())
+        print(f"the median error against transformers is {error}")
+        assert error < CLOSE
 
 
 def test_the_same_bits_on_two_ranks_with_the_verifier_split_or_not(serve, switches):

@@ -139,7 +139,7 @@ DEVICE void store(const float (&sums)[TILES][ROWS / 8][4], Shared& shared, u16* 
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void fp4_experts_kernel(const Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS) fp4_experts_kernel(const Arguments args) {
   extern __shared__ uint4 memory[];
   Shared& shared = *(Shared*)memory;
   const int block = blockIdx.x / (args.columns / COLUMNS);

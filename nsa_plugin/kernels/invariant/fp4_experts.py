@@ -123,7 +123,7 @@ def invariant_fp4_experts(
     _check_routes(routes, device)
     if gains is not None:
         check_tensor("gains", gains, (count,), (torch.float32,), device)
-    claim_output("out", out, x=x)
+    claim_output("out", out, x=x, words=words, scales=scales, gains=gains)
 
     if not (blocks := routes.blocks(count)):
         return out
@@ -152,6 +152,8 @@ def invariant_fp4_experts(
 
 
 def _check_routes(routes: Routes, device: torch.device) -> None:
+    if not isinstance(routes, Routes):
+        raise ValueError(f"routes must be Routes, got {type(routes).__name__}")
     for name in ("order", "block_experts", "length"):
         check_tensor(f"routes.{name}", getattr(routes, name), (None,), INT32, device)
     check_int("the size of routes.length", len(routes.length), 1)

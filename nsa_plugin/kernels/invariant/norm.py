@@ -58,6 +58,8 @@ def invariant_rms_norm(
     if width % VECTOR or not 0 < width <= MAX_WIDTH:
         raise ValueError(f"x's width must be a multiple of 8, up to {MAX_WIDTH:,}, got {width}")
     check_tensor("weight", weight, (width,), FLOAT, x.device)
+    if not isinstance(epsilon, int | float) or not 0 <= epsilon <= 1:
+        raise ValueError(f"epsilon must be a number from 0 to 1, got {epsilon!r}")
     check_aligned("x", x, VECTOR * x.itemsize)
     out, total = x.new_empty(rows, width), x
     if residual is not None:
