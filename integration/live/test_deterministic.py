@@ -20,8 +20,8 @@ EVERY_MODELS_OPS = {"invariant products", "invariant norms", "invariant log-soft
 EXPERT_TILES = "experts' tiles that follow the batch"
 
 
-def among(server, own, others, reply=REPLY, make=prompt):
-    crowd = [make(37 + 211 * index % 900, index) for index in range(others)]
+def among(server, own, others, reply=REPLY):
+    crowd = [prompt(37 + 211 * index % 900, index) for index in range(others)]
     lengths = [max(reply + 9 - index % 20, 1) for index in range(others)]
     half = others // 2
     server.flush_cache()

@@ -23,7 +23,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sglang("0.5.23")]
 FLAGS = "--max-total-tokens 524288 --skip-tokenizer-init"
 PLAIN = f"{NO_GRAPHS} --chunked-prefill-size 1280"
 DSPARK = "--speculative-algorithm DSPARK --speculative-dspark-block-size 5"
-IMAGES = "--image-processor-backend pil --mm-attention-backend sdpa"
 PROMPTS = [prompt(length, length) for length in (300, 2900, 20_000)]
 
 
@@ -63,18 +62,16 @@ def test_a_real_size_rank_with_fp4_experts(model, layers, drafts, serve_real_siz
     ("model", "more"),
     [
         pytest.param("v4-flash:16", "--fp8-gemm-backend triton", id="v4-flash"),
-        pytest.param(
-            "v4.1-flash:16", f"--ep-size 2 {IMAGES}", id="v4.1", marks=pytest.mark.sglang("1.0.1")
-        ),
+        pytest.param("v4.1-flash:16", "--ep-size 2", id="v4.1", marks=pytest.mark.sglang("1.0.1")),
     ],
 )
 def test_the_published_formats_on_two_ranks(model, more, serve, switches, tiny_model):
     """V4 divides each expert between the ranks, and V4.1 deals whole ones, as their recipes do."""
-    flags = f"{DETERMINISTIC} --max-total-tokens 524288 --tp-size 2 --cuda-graph-bs-decode 4 {more}"
+    flags = f"{DETERMINISTIC} {FLAGS} --tp-size 2 --cuda-graph-bs-decode 4 {more}"
     server, own = serve("nsa_plugin", flags, model, **VERIFY, **switches.env), text(2900, "own")
-    results = {"among 0": among(server, own, 0, reply=6, make=text)}
+    results = {"among 0": among(server, own, 0, reply=6)}
     switches.set("scores")
-    results["among 3, split"] = among(server, own, 3, reply=6, make=text)
+    results["among 3, split"] = among(server, own, 3, reply=6)
     assert not varying(results)
     assert prefill_minus_decode(server, own, results["among 0"]) == 0
     assert_nothing_found(server)

@@ -11,6 +11,10 @@ from nsa_plugin.kernels.invariant.norm import invariant_rms_norm
 
 REAL_SIZES = {
     "the router": (invariant_matmul, Product(8200, 256, 7168, dtype=torch.float32)),
+    "a float32 router": (
+        invariant_matmul,
+        Product(8200, 256, 6144, dtype=torch.float32, input_dtype=torch.float32),
+    ),
     "the head": (invariant_matmul, Product(130, 16160, 7168)),
     "absorbing": (invariant_matmul, Product(1000, 512, 192, matrices=64)),
     "V4.1's projection": (invariant_fp8_matmul, Fp8Product(2000, 1792, 5120, 32)),

@@ -18,6 +18,7 @@ from nsa_plugin.kernels.invariant.fp4_portable import Routes
 from nsa_plugin.reference import invariant as reference
 
 _ERRORS = {torch.bfloat16: 2**-8, torch.float32: 1e-5}
+_TF32_ERROR = 2**-7
 _FP8_ERROR = 2**-7
 """The tensor cores sum FP8 products with fewer bits than float32 has."""
 
@@ -34,6 +35,8 @@ class Product:
     depth: int
     matrices: int = 1
     dtype: torch.dtype = torch.bfloat16
+    """That of the result."""
+    input_dtype: torch.dtype = torch.bfloat16
     is_linear: bool = True
     """Whether a column's weights are neighbours, as in a linear layer."""
     matrices_on_gpu: int = 0
@@ -42,9 +45,11 @@ class Product:
     def __call__(self, kernel: Callable, arena: Arena) -> None:
         """The matrices are interleaved, as heads are."""
         matrices = (arena.device.type == "cuda" and self.matrices_on_gpu) or self.matrices
-        x = arena.input("x", arena.normal(self.rows, matrices, self.depth + 16).bfloat16())
+        x = arena.input(
+            "x", arena.normal(self.rows, matrices, self.depth + 16).to(self.input_dtype)
+        )
         x = x.transpose(0, 1)[..., : self.depth]
-        weights = arena.normal(matrices, self.depth, self.columns).bfloat16()
+        weights = arena.normal(matrices, self.depth, self.columns).to(self.input_dtype)
         weights = arena.input("weights", weights.mT if self.is_linear else weights)
         weights = weights.mT if self.is_linear else weights
 
@@ -54,7 +59,8 @@ class Product:
             return kernel(x[:, rows], weights, out.transpose(0, 1))
 
         whole = run(slice(0, self.rows))
-        expect_close("out", whole, reference.matmul(x, weights), _ERRORS[self.dtype])
+        error = _TF32_ERROR if self.input_dtype == torch.float32 else _ERRORS[self.dtype]
+        expect_close("out", whole, reference.matmul(x, weights), error)
         for rows in _smaller_batches(self.rows):
             expect_equal("out in a smaller batch", run(rows), whole[:, rows])
 
@@ -158,6 +164,7 @@ _BODIES: dict[str, dict[str, Callable[[Callable, Arena], None]]] = {
         ),
         "absorbing, for 3 heads": Product(5, 80, 128, matrices=3, is_linear=False),
         "more than a band of rows": Product(600, 64, 16),
+        "float32 inputs": Product(21, 8, 1100, dtype=torch.float32, input_dtype=torch.float32),
         "one column": Product(3, 1, 40, dtype=torch.float32),
         "no rows": Product(0, 64, 64),
     },
@@ -168,6 +175,7 @@ _BODIES: dict[str, dict[str, Callable[[Callable, Arena], None]]] = {
     },
     "invariant_fp4_experts": {
         "blocks of 8 routes": Experts(5, 128, 256, 8),
+        "long sums": Experts(1, 64, 1280, 8),
         "blocks of 48, with gains": Experts(70, 256, 64, 48, routes_per_row=1, has_gains=True),
         "blocks of 16, and many stages": Experts(3, 64, 448, 16),
         "no rows": Experts(0, 64, 64, 8),

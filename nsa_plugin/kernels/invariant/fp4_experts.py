@@ -80,11 +80,14 @@ def load(plan: Plan, device: torch.device) -> cuda.CudaKernel:
 
 
 def choose_plan(rows: int, blocks: int, columns: int, depth: int) -> Plan:
-    """Few blocks of `rows` routes get narrow tiles, so that every SM has one."""
-    if rows == 8 and blocks * columns // TILE <= 512 and depth % 256 == 0:
-        return Plan(rows, 1, 256, 4)
+    """A few blocks of long sums get narrow tiles, so that every SM has several."""
+    narrow_tiles = blocks * columns // TILE
+    if rows == 8 and narrow_tiles <= 1600 and depth >= 1024 and depth % 256 == 0:
+        return Plan(rows, 1, 256, 4 if narrow_tiles <= 512 else 3)
     tiles = next(tiles for tiles in (4, 2, 1) if columns % (TILE * tiles) == 0)
-    return Plan(rows, min(tiles, 2) if rows == 8 else tiles, 64, 4)
+    if rows == 8 and tiles < 4 and depth % 128 == 0:
+        return Plan(rows, tiles, 128, 3)
+    return Plan(rows, tiles, 64, 4)
 
 
 def invariant_fp4_experts(

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from nsa_plugin.arithmetic import cdiv
-from nsa_plugin.kernels.common.checks import BF16, check_tensor, claim_output
+from nsa_plugin.kernels.common.checks import check_tensor, claim_output
 from nsa_plugin.kernels.common.launch import (
     INTERPRETED,
     await_previous,
@@ -25,7 +25,7 @@ from nsa_plugin.kernels.common.rounding import narrow
 from nsa_plugin.kernels.invariant.dot import LEAST_COLUMNS, add_product
 
 PART = 1024
-RESULT_DTYPES = (torch.bfloat16, torch.float32)
+DTYPES = (torch.bfloat16, torch.float32)
 SCALE_BLOCKS = (32, 64, 128)
 MAX_MATRICES = 65535
 _FP8 = (torch.float8_e4m3fn,)
@@ -40,6 +40,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     depth: int
+    """The bfloat16 channels in a step. Other types take as many bytes, or one block of scales."""
     warps: int
     stages: int
     is_split: bool = False
@@ -155,11 +156,17 @@ def choose_tile(out: torch.Tensor, depth: int, is_scaled: bool) -> Tile:
         programs = matrices * cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
         return programs_per_row(programs, out.device, most=2, per_sm=1) > 1
 
-    large = Tile(64 if is_scaled else 128, 128, 64, 8, 4)
+    # Short sums get few stages, so that more programs share an SM and hide each other's stores.
+    large = (
+        Tile(32, 128, 64, 4, 4) if is_scaled else Tile(128, 128, 64, 8, 4 if depth > PART else 3)
+    )
     if rows > 64 and columns > LEAST_COLUMNS and not leaves_sms_idle(large):
         return large
-    tile = Tile(16 if rows <= 16 else 32 if rows <= 32 else 64, LEAST_COLUMNS, 128, 4, 4)
-    return tile._replace(is_split=depth > PART and leaves_sms_idle(tile))
+    tile_rows = 16 if rows <= 16 else 32 if rows <= 32 else 64
+    tile = Tile(tile_rows, LEAST_COLUMNS, 128, 4, min(4, 1 + cdiv(depth, 128)))
+    if depth > PART and leaves_sms_idle(tile):
+        return tile._replace(stages=8 if is_scaled else 6 if rows <= 32 else 4, is_split=True)
+    return tile
 
 
 def _strides(tensor: torch.Tensor) -> list[int]:
@@ -175,7 +182,7 @@ def _multiply(
         return
     tile = choose_tile(out, depth, scales is not None)
     # The tensor cores round after every 16 channels, but the interpreter after every step.
-    step = scales.block if scales else 256 if INTERPRETED else tile.depth
+    step = scales.block if scales else 256 if INTERPRETED else tile.depth * 2 // x.itemsize
     parts, pdl = cdiv(depth, PART), pdl_options(x.device)
     target = (
         x.new_empty(parts * matrices, rows, columns, dtype=torch.float32) if tile.is_split else out
@@ -216,18 +223,20 @@ def _multiply(
 def invariant_matmul(x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """Write `x @ weights` to `out`, with bits that depend on no other row, and return it.
 
-    `x` is bfloat16 [matrices, rows, depth], and `weights` bfloat16 [matrices, depth, columns] with
-    any strides. `out` is bfloat16 or float32 [matrices, rows, columns]. It and `x` need only a
-    contiguous last axis. Sums are in float32.
+    `x` is [matrices, rows, depth], and `weights` [matrices, depth, columns] with any strides. Both
+    are bfloat16, or both float32, which is multiplied as TF32. `out` is [matrices, rows, columns],
+    of either type. It and `x` need only a contiguous last axis. Sums are in float32.
     """
-    check_tensor("x", x, (None, None, None), BF16, strided=True)
+    check_tensor("x", x, (None, None, None), DTYPES, strided=True)
     matrices, rows, depth = x.shape
     if matrices > MAX_MATRICES:
         raise ValueError(f"x must have at most {MAX_MATRICES:,} matrices, got {matrices:,}")
     first_column = weights[..., :1] if isinstance(weights, torch.Tensor) else weights
-    check_tensor("weights", first_column, (matrices, depth, None), BF16, x.device, strided=True)
+    check_tensor(
+        "weights", first_column, (matrices, depth, None), (x.dtype,), x.device, strided=True
+    )
     shape = (matrices, rows, weights.shape[2])
-    check_tensor("out", out, shape, RESULT_DTYPES, x.device, strided=True)
+    check_tensor("out", out, shape, DTYPES, x.device, strided=True)
     claim_output("out", out, x=x, weights=weights)
     _multiply(x, weights, None, out)
     return out

@@ -44,6 +44,7 @@ class Tile(NamedTuple):
     band: int = 1
     """So many blocks of routes run together, and share their weights in the L2 cache."""
     warps: int = 4
+    uses_tma: bool = False
 
 
 class Tiles(NamedTuple):
@@ -63,6 +64,7 @@ class Tiles(NamedTuple):
                 "num_warps": tile.warps,
                 "num_stages": tile.stages,
             }
+            | ({"USE_TMA": True} if tile.uses_tma else {})
             for tile in (self.up, self.down)
         )
         return up, (down, self.routes)
@@ -76,9 +78,8 @@ class Table(NamedTuple):
 FP8 = Table(
     128,
     (
-        Tiles(0.5, 16, Tile(64, 5), Tile(128, 2)),
-        Tiles(16, 16, Tile(128, 4), Tile(128, 2)),
-        Tiles(math.inf, 64, Tile(128, 4, 16), Tile(128, 3, 16)),
+        Tiles(16, 16, Tile(64, 5), Tile(128, 2, uses_tma=True)),
+        Tiles(math.inf, 64, Tile(128, 4, 16), Tile(128, 3, uses_tma=True)),
     ),
 )
 """More than 128 columns would span two scales, which the kernel then applies in another order."""
@@ -86,7 +87,8 @@ BF16 = Table(
     64,
     (
         Tiles(16, 16, Tile(64, 5), Tile(128, 3)),
-        Tiles(math.inf, 64, Tile(128, 4, 16), Tile(128, 3, 16)),
+        Tiles(64, 64, Tile(128, 4, 16), Tile(128, 4, 16)),
+        Tiles(math.inf, 128, Tile(128, 3, 8, warps=8), Tile(128, 3, 8, warps=8)),
     ),
 )
 

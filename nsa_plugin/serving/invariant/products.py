@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from nsa_plugin.kernels.invariant.matmul import (
+    DTYPES,
     PART,
-    RESULT_DTYPES,
     SCALE_BLOCKS,
     invariant_fp8_matmul,
     invariant_matmul,
@@ -70,7 +70,7 @@ class Fp8Products(InvariantOp):
 
 
 def _is_ours(x: torch.Tensor, weights: torch.Tensor, dtype: torch.dtype) -> bool:
-    return x.dtype == weights.dtype == torch.bfloat16 and dtype in RESULT_DTYPES
+    return x.dtype == weights.dtype and x.dtype in DTYPES and dtype in DTYPES
 
 
 def _product(
