@@ -101,14 +101,14 @@ class ExpertTiles(InvariantOp):
         return super().applies_to(launch) and not has_fp4_experts(launch)
 
     def obstacle(self) -> str | None:
-        """That all tiles round alike is up to the compiler, so we do not take it on trust."""
-        block, device = fp8_block(self.model.launch), self.model.device
-        if block not in ((), _FP8_BLOCK):
-            return "we have tiles only for FP8 blocks of 128 by 128"
+        block = fp8_block(self.model.launch)
         self._table = FP8 if block else BF16
-        if device.type == "cuda" and not tiles_agree(self._table, device):
-            return "with this Triton, the tiles round differently"
-        return None
+        return None if block in ((), _FP8_BLOCK) else "we have tiles only for FP8 blocks of 128"
+
+    def warm_up(self) -> None:
+        """That all tiles round alike is up to the compiler, so we do not take it on trust."""
+        if not tiles_agree(self._table, self.model.device):
+            raise RuntimeError("with this Triton, the tiles round differently")
 
     def install(self) -> None:
         _checked.add(self._table)

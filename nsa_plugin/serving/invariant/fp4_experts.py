@@ -45,12 +45,11 @@ class Fp4Experts(InvariantOp):
     def stop_if_asked_for(cls, launch: Launch, obstacle: Obstacle) -> None:
         refuse_determinism(f"Marlin's FP4 experts follow the batch ({obstacle.reason})")
 
-    def obstacle(self) -> str | None:
+    def warm_up(self) -> None:
         if not _PRODUCT.exists():
-            return f"SGLang has no {_PRODUCT.path}"
+            raise RuntimeError(f"SGLang has no {_PRODUCT.path}")
         if not is_layout_known(self.model.device):
-            return "SGLang lays their weights out in a way that we do not know"
-        return None
+            raise RuntimeError("SGLang lays their weights out in a way that we do not know")
 
     def install(self) -> None:
         changes.wrap(_PRODUCT, _product)

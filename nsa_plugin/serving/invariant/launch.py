@@ -45,7 +45,6 @@ _REFUSED_FLAGS = {
     "enable_torch_compile": _UNTESTED,
     "enable_lora": _UNTESTED,
     "lora_paths": _UNTESTED,
-    "enable_prefill_cp": _UNTESTED,
     "enable_symm_mem": _UNTESTED,
     "enable_mscclpp": _UNTESTED,
     "enable_nccl_nvls": _UNTESTED,
@@ -91,6 +90,8 @@ def _refuse_flags(resolved: Any) -> None:
     for field, reason in _REFUSED_FLAGS.items():
         if getattr(resolved, field, None):
             refuse_determinism(f"--{field.replace('_', '-')} {reason}")
+    if max(resolved.attn_cp_size, getattr(resolved, "dcp_size", 1)) > 1:
+        refuse_determinism(f"context parallelism {_UNTESTED}")
     if resolved.moe_a2a_backend not in (None, "none"):
         refuse_determinism(
             f"--moe-a2a-backend {resolved.moe_a2a_backend} {_UNTESTED}: leave it out"
@@ -145,5 +146,5 @@ def _limit_channels(resolved: Any) -> None:
         )
     # SGLang has set NCCL's two variables by now, and does so again wherever it resolves the flags.
     for name in (_STOCKS_CHANNELS, "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS"):
-        os.environ[name] = "1"
+        changes.set_variable(name, "1")
     warn_once("deterministic inference limits NCCL to one channel, since the ranks span hosts")
