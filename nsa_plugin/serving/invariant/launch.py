@@ -112,7 +112,7 @@ def _refuse_weights(launch: Launch) -> None:
 def _refuse_variables(needed: Mapping[str, bool]) -> None:
     """Older releases do not declare them all, so this reads the environment itself."""
     for name, is_on in needed.items():
-        if name in os.environ and (os.environ[name].lower() in _ON) != is_on:
+        if (os.getenv(name, f"{is_on:d}").lower() in _ON) != is_on:
             refuse_determinism(f"it needs {name}={is_on:d}, which it sets if you do not")
 
 
@@ -138,9 +138,9 @@ def _limit_channels(resolved: Any) -> None:
     The order of a token's sum would then follow its place in the batch. `NCCL_HOSTID` can make NCCL
     take one host for several.
     """
-    if resolved.tp_size == 1 or not (resolved.nnodes > 1 or "NCCL_HOSTID" in os.environ):
+    if resolved.tp_size == 1 or not (resolved.nnodes > 1 or os.getenv("NCCL_HOSTID")):
         return
-    if os.environ.get(_STOCKS_CHANNELS, "1") != "1":
+    if os.getenv(_STOCKS_CHANNELS, "1") != "1":
         refuse_determinism(
             f"between hosts it needs {_STOCKS_CHANNELS}=1, which it sets if you do not"
         )

@@ -103,6 +103,11 @@ def default_variable(name: str, value: str) -> bool:
     return is_unset
 
 
+def set_variable(name: str, value: str) -> None:
+    """Set a variable for this process and its workers, even if SGLang has set it before."""
+    os.environ[name] = value
+
+
 def once_imported(name: str, action: Callable[[], None]) -> None:
     """Call `action` when a module is complete, which is when Python binds it in its package.
 
