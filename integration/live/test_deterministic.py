@@ -16,6 +16,8 @@ from nsa_plugin.local_server.server import BF16_DEFAULT, FP8, Server, dp_attenti
 pytestmark = pytest.mark.gpu
 ROOM = "--max-running-requests 33 --cuda-graph-bs-decode 1 8 33"
 PROMPTS, REPLY = [prompt(length, length) for length in (300, 3000, 20_000)], 24
+ROUNDING = 0.2
+"""Unrelated log-probabilities of these random models are about 1 apart."""
 EVERY_MODELS_OPS = {"invariant products", "invariant norms", "invariant log-softmax"}
 EXPERT_TILES = "experts' tiles that follow the batch"
 
@@ -105,16 +107,17 @@ def assert_same_bits(first, second, prompts):
     assert not any(map(any, gaps.values()))
 
 
-def test_a_real_size_rank_with_fp8_weights(serve_real_size):
+def test_a_real_size_rank_with_fp8_weights_and_a_control_without_the_flag(serve_real_size):
     lines = (f"{eagle(3)} {PREFILL_GRAPHS}", f"{NO_GRAPHS} --chunked-prefill-size 1344")
     first, second = (serve_real_size("v32", 4, f"{DETERMINISTIC} {line}") for line in lines)
+    control = serve_real_size("v32", 4, NO_GRAPHS)
     assert_same_bits(first, second, PROMPTS)
     assert active(first) >= {*EVERY_MODELS_OPS, EXPERT_TILES}
-
-
-def test_without_the_flag_a_real_size_rank_varies(serve_real_size):
-    server = serve_real_size("v32", 4, "")
-    assert varying({f"among {n}": among(server, PROMPTS[1], n) for n in (0, 7)})
+    assert varying({f"among {n}": among(control, PROMPTS[1], n) for n in (0, 7)})
+    ours, usual = (served_logprobs(server, PROMPTS[:1], 1)[1][0] for server in (first, control))
+    distance = float((ours - usual).abs().median())
+    print(f"the median distance from the control's log-probabilities is {distance}")
+    assert distance < ROUNDING
 
 
 @pytest.mark.parametrize(("ranks", "model"), [(2, "v32:32"), (4, "glm-shared:32")])

@@ -12,7 +12,7 @@ from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.reference import invariant as reference
 from nsa_plugin.serving.invariant import expert_tiles, launch, products, rows
 from nsa_plugin.serving.invariant.features import INVARIANT_OPS
-from nsa_plugin.serving.stock import changes, flags
+from nsa_plugin.serving.stock import changes, flags, invariance
 from nsa_plugin.serving.stock.seam import first_misfit
 
 OURS = f"--attention-backend nsa_plugin {DETERMINISTIC}"
@@ -61,6 +61,7 @@ def test_fp4_experts_get_the_runner_whose_kernel_is_ours(settled):
 @pytest.mark.sglang("1.0.1")
 def test_v41_gets_whole_prefills_and_our_fp8_products(settled):
     resolved = settled(arch="v4.1-flash")
+    assert not flags.is_on("SGLANG_OPT_HOPPER_BLOCK_FP8_BF16")
     assert resolved.enable_decoder_swa_bounded_replay is False
     assert (resolved.moe_runner_backend, resolved.fp8_gemm_runner_backend) == ("marlin", "triton")
     with pytest.raises(ValueError, match=r"cannot honour .*decoder-swa-bounded-replay"):
@@ -134,6 +135,19 @@ def test_stocks_products_become_ours(start_fast, arena, monkeypatch):
     for out in (x.new_empty(3, 2, 24).transpose(0, 1), x.new_empty(2, 24, 3).mT):
         assert ops.bmm_batch_invariant(x, weights.mT, out=out) is out
         expect_close("bmm into a view", out, expected, BF16_ERROR)
+
+
+def test_a_check_can_have_the_invariant_operators_back(monkeypatch):
+    from sglang.srt.batch_invariant_ops import batch_invariant_ops as ops
+
+    monkeypatch.setattr(ops, "get_dispatch_device_backend", lambda: "CUDA")
+    is_on = ops.is_batch_invariant_mode_enabled
+    with invariance.invariant_operators():
+        with invariance.torchs_own_operators():
+            assert (is_on(), invariance.invariant_operators()(is_on)()) == (False, True)
+            assert not is_on()
+        assert is_on()
+    assert not is_on()
 
 
 def test_a_norms_bits_do_not_depend_on_where_its_rows_lie(arena):

@@ -79,7 +79,7 @@ FP8 = Table(
     128,
     (
         Tiles(16, 16, Tile(64, 5), Tile(128, 2, uses_tma=True)),
-        Tiles(math.inf, 64, Tile(128, 4, 16), Tile(128, 3, uses_tma=True)),
+        Tiles(math.inf, 64, Tile(128, 4, 16), Tile(128, 3, 8, uses_tma=True)),
     ),
 )
 """More than 128 columns would span two scales, which the kernel then applies in another order."""

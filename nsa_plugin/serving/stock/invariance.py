@@ -33,3 +33,16 @@ def torchs_own_operators() -> Iterator[None]:
         yield
     finally:
         _ENABLE(enable_bmm=replaces_bmm)
+
+
+@contextlib.contextmanager
+def invariant_operators() -> Iterator[None]:
+    """Undo `torchs_own_operators`, for a check that runs some of a deterministic model again."""
+    if _IS_ON():
+        yield
+        return
+    _ENABLE(enable_bmm=True)
+    try:
+        yield
+    finally:
+        _DISABLE()

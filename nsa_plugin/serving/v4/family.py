@@ -34,7 +34,11 @@ from nsa_plugin.serving.v4.metadata.replay import ReplayMetadata
 from nsa_plugin.serving.v4.metadata.v41 import V41Metadata
 from nsa_plugin.serving.v4.model import V4Model, V41Model
 from nsa_plugin.serving.v4.padding import PaddingInGraphs
-from nsa_plugin.serving.v4.v41_deterministic import V41Deterministic, without_bounded_replay
+from nsa_plugin.serving.v4.v41_deterministic import (
+    V41_SWITCHES,
+    V41Deterministic,
+    without_bounded_replay,
+)
 from nsa_plugin.serving.v4.v41_indexer.decode import Fp4Decode
 from nsa_plugin.serving.v4.v41_indexer.in_graphs import SelectionInGraphs
 from nsa_plugin.serving.v4.v41_indexer.prefill import Fp4Prefill
@@ -142,7 +146,7 @@ class V41Family(_WindowFamily):
 
     def check(self, launch: Launch) -> None:
         if launch.deterministic:
-            launch = settle(without_bounded_replay(launch), MHC_SWITCHES)
+            launch = settle(without_bounded_replay(launch), V41_SWITCHES)
         super().check(launch)
 
 

@@ -13,7 +13,7 @@ from nsa_plugin.serving.launch import Launch, sglang_before
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.seam import calls, wraps, writes
 from nsa_plugin.serving.v4.attention import WindowDecode, WindowPrefill
-from nsa_plugin.serving.v4.deterministic import other_variables
+from nsa_plugin.serving.v4.deterministic import MHC_SWITCHES, other_variables
 from nsa_plugin.serving.v4.model import V41Model
 from nsa_plugin.serving.v4.stock import MODEL_MODULE, V41_FORM
 from nsa_plugin.serving.v4.v41_indexer.decode import Fp4Decode
@@ -45,6 +45,9 @@ _SMALL_BATCH_LIMITS = tuple(
     for name in ("weights_proj", "wk")
 )
 _MHC_TILE_ROWS = 16
+V41_SWITCHES = MHC_SWITCHES | {"SGLANG_OPT_HOPPER_BLOCK_FP8_BF16": False}
+"""With the last, SGLang would keep bf16 copies of the FP8 weights. Deterministic inference never
+reads them, and they rule out weight updates."""
 
 
 def without_bounded_replay(launch: Launch) -> Launch:
