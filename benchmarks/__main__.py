@@ -13,6 +13,7 @@ from benchmarks.timing import copy_bandwidth
 NAMES = (
     "attention",
     "invariant",
+    "invariant_ops",
     "window",
     "indexer",
     "fp4_scores",

@@ -42,6 +42,7 @@ class Op:
 
 
 _SOFTMAX_KERNELS = ("_reduce_kernel", "_write_kernel")
+_PRODUCT_KERNELS = ("_product_kernel", "_add_parts_kernel")
 _OPS = (
     Op(
         "build_metadata",
@@ -120,6 +121,15 @@ _OPS = (
     Op("pack_queries", "attention.exchange", "exchange", ("_pack_kernel",)),
     Op("cut_rows", "attention.parts", "parts", ("_cut_kernel",)),
     Op("merge_parts", "attention.parts", "parts", ("_merge_parts_kernel",)),
+    Op("invariant_matmul", "invariant.matmul", "invariant", _PRODUCT_KERNELS),
+    Op("invariant_fp8_matmul", "invariant.matmul", "invariant", _PRODUCT_KERNELS),
+    Op(
+        "invariant_fp4_experts",
+        "invariant.fp4_experts",
+        "invariant",
+        ("fp4_experts_kernel", "_portable_fp4_experts_kernel"),
+    ),
+    Op("invariant_rms_norm", "invariant.norm", "invariant", ("_rms_norm_kernel",)),
     Op("softmax", "softmax", "softmax", _SOFTMAX_KERNELS),
     Op("log_softmax", "softmax", "softmax", _SOFTMAX_KERNELS),
     Op("softmax_and_logsoftmax", "softmax", "softmax", _SOFTMAX_KERNELS),

@@ -7,11 +7,13 @@ import torch
 
 from nsa_plugin import Metadata, SparsePagedDecode, compress_attention
 from nsa_plugin.kernels.compress import compress_into_cache
+from nsa_plugin.kernels.invariant.fp4_experts import invariant_fp4_experts
 from nsa_plugin.kernels.select.indexer import index_queries, store_index_keys
 from nsa_plugin.reference import (
     attention,
     blocks,
     fp4_scores,
+    invariant,
     metadata,
     select,
     v4_metadata,
@@ -416,6 +418,26 @@ def scores_all_of_the_newest_block(q, weights, cache, page_size, table, lengths,
 def rounds_differently_through_blocks(*args, blocks=None, out=None):
     scores = torch_fp4_scores(*args, blocks=blocks, out=out)
     return scores if blocks is None else scores.mul_(1 + 2**-23)
+
+
+@wrong("invariant_matmul", "in a smaller batch")
+def rounds_a_lone_row_differently(x, weights, out):
+    return out.copy_(invariant.matmul(x, weights) * (1 + 2**-20 * (x.shape[1] == 1)))
+
+
+@wrong("invariant_fp8_matmul", "out")
+def takes_a_rows_first_scale_for_all(x, x_scales, *weights):
+    return invariant.fp8_matmul(x, x_scales[:, :1].expand_as(x_scales), *weights).bfloat16()
+
+
+@wrong("invariant_fp4_experts", "out")
+def ignores_the_gains(x, words, scales, routes, gains, out):
+    return invariant_fp4_experts(x, words, scales, routes, None, out)
+
+
+@wrong("invariant_rms_norm", "the norm")
+def ignores_epsilon(x, weight, epsilon, residual=None):
+    return tuple(each.bfloat16() for each in invariant.rms_norm(x, weight, 0, residual))
 
 
 if torch.cuda.is_available():

@@ -30,6 +30,10 @@ VARIANTS = {
     "compress_into_cache": (*_COMPRESS, *(f"{name}, invariant" for name in _COMPRESS[1:3])),
     "gather_kv_pages": ("K and V tables",),
     "gather_kv_slots": ("3 rows, k = 2048",),
+    "invariant_matmul": ("a router, in parts side by side", "many tiles, with the parts in turn"),
+    "invariant_fp8_matmul": ("blocks of 32, in two parts",),
+    "invariant_fp4_experts": ("blocks of 48, with gains",),
+    "invariant_rms_norm": ("with a residual",),
     "softmax": ("bfloat16",),
     "log_softmax": ("bfloat16",),
     "softmax_and_logsoftmax": ("bfloat16",),
@@ -85,6 +89,7 @@ def main():
         exchange,
         fp4_scores,
         indexer,
+        invariant,
         masked,
         metadata,
         parts,
@@ -99,7 +104,7 @@ def main():
     from nsa_plugin.kernels.registry import OPS
 
     modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
-    for module in (*modules, blocks, fp4_scores, parts, window, v4_metadata):
+    for module in (*modules, blocks, fp4_scores, invariant, parts, window, v4_metadata):
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right

@@ -1,6 +1,7 @@
 """Every variant of the CUDA kernels that a launcher may compile."""
 
 from nsa_plugin.kernels.attention import masked, sparse_mla, v4_prefill, window
+from nsa_plugin.kernels.invariant import fp4_experts
 from nsa_plugin.kernels.select import fp4_scores, topk
 
 
@@ -14,4 +15,7 @@ def cuda_variants():
     builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]
     for plan in (fp4_scores.SINGLE_ROWS, fp4_scores.GROUPED_ROWS):
         builds += [(fp4_scores.SOURCE, {**plan.variant(), "ADDS": adds}) for adds in (0, 1)]
+    for routes, blocks in ((8, 1), (8, 256), (16, 256), (64, 256)):
+        plan = fp4_experts.choose_plan(routes, blocks, 512, 4096)
+        builds.append((fp4_experts.SOURCE, plan.variant()))
     return builds

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from nsa_plugin.serving.feature import M
 from nsa_plugin.serving.launch import Launch
 from nsa_plugin.serving.ranks.shares import Rows, Stripes
 from nsa_plugin.serving.selection.split import SplitSelection
+from nsa_plugin.serving.stock import invariance
 from nsa_plugin.serving.v4 import costs
 from nsa_plugin.serving.v4.batch import V4Batch
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection, Queries
 from nsa_plugin.serving.v4.indexer.selection import Selection
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.verifier.checks import SAMPLED_ROWS
+from nsa_plugin.verify.comparison import Comparison
 
 
 class SplitQueries(SplitSelection[M]):
@@ -28,6 +33,19 @@ class SplitQueries(SplitSelection[M]):
         group = self.group
         places = stripes.rows_of((group.rank + 1 + layer_id % (group.size - 1)) % group.size)
         return places, slice(None, None, max(1, len(places) // SAMPLED_ROWS))
+
+    def compare(
+        self,
+        batch: Any,
+        name: str,
+        cut: Any,
+        select: Callable[[], torch.Tensor],
+        actual: torch.Tensor,
+    ) -> Comparison:
+        """The queries must come from the same product as the other rank's did."""
+        if self.model.deterministic:
+            select = invariance.invariant_operators()(select)
+        return super().compare(batch, name, cut, select, actual)
 
 
 class SplitIndexer(SplitQueries[V4Model]):
