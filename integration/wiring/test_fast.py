@@ -236,7 +236,7 @@ def test_deterministic_inference_takes_one_kernel_at_any_size(
 ):
     launches = []
 
-    def note(name, q_nope, *_, splits=None):
+    def note(name, q_nope, *_, splits=None, out=None):
         launches.append((name, splits))
         return q_nope
 
