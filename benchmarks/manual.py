@@ -5,64 +5,57 @@ import re
 from pathlib import Path
 
 from benchmarks import kernel_tables, served_tables, tables
-from nsa_plugin.bench.loads import Load
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "docs/results"
 PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
-V32_AND_GLM = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash")
-V4 = ("v4-flash", "v4-flash-tp4", "v4.1")
-"""For each of these, stock also ran with prefill graphs."""
-WITH_TURNS = ("glm-5.3", "v4-flash")
-HEADLINE = [Load.parse(length) for length in ("8K", "32K", "128K")]
+MODELS = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash", "v4-flash")
+WITH_SECOND_RIVAL = ("v4-flash-tp4", "v4-pro", "v4.1")
+"""For each of these, stock ran as it is by default, and again with prefill graphs."""
+FURTHER_LOADS = {
+    "glm-5.3": ("glm-5.3-long-prompts", "glm-5.3-long-rounds"),
+    "v4-flash": ("v4-flash-turns",),
+}
+"""These reports give a model the loads that its own report lacks."""
+WITHOUT_GRAPHS = ("glm-5.3-turns-eager", "v4-flash-turns-eager")
 _BLOCK = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def deployment(name, label="", column="fast"):
     (found,) = tables.read([f"{label}={RESULTS / name}.json"], column)
+    for other in FURTHER_LOADS.get(name, ()):
+        found.figures = deployment(other).figures | found.figures
     return found
 
 
-def v4_pairs():
-    return [(deployment(name), deployment(f"{name}-stock-graphs")) for name in V4]
+def with_second_rivals():
+    return [(deployment(name), deployment(f"{name}-stock-graphs")) for name in WITH_SECOND_RIVAL]
 
 
 def over_best_stock():
-    v4 = [served_tables.over_faster_stock(*pair) for pair in v4_pairs()]
-    return [*map(deployment, V32_AND_GLM), *v4]
-
-
-def with_turns():
-    """Read each model's NAME-turns.json, and then any further NAME-turns-*.json."""
-    files = []
-    for name in WITH_TURNS:
-        files += [
-            *RESULTS.glob(f"{name}-turns.json"),
-            *sorted(RESULTS.glob(f"{name}-turns-*.json")),
-        ]
-    return tables.read([f"={file}" for file in files], "fast")
+    others = [served_tables.over_faster_stock(*pair) for pair in with_second_rivals()]
+    return [*map(deployment, MODELS), *others]
 
 
 def blocks():
     """Return each table, by the name that marks its place."""
     measured = json.loads((RESULTS / "results.json").read_bytes())
     kernels = {name: each["results"] for name, each in measured.items()}
-    dsa, pro = list(map(deployment, V32_AND_GLM)), deployment("v4-pro")
-    others = [(deployment("v4.1-eager"), None), (pro, deployment("v4-pro-stock-graphs"))]
+    models, pairs = list(map(deployment, MODELS)), with_second_rivals()
+    served = [*models, *(own for own, _ in pairs)]
+    turns = [*served, *map(deployment, WITHOUT_GRAPHS)]
+    rounds = [*served, deployment("v4.1-no-draft", "V4.1, no draft")]
     deterministic = [
         deployment(f"deterministic-{heads}", f"{model}, {heads} heads", "deterministic")
         for model, heads in (("V3.2", 16), ("GLM-5.3", 64))
     ]
-    turns, in_graphs = with_turns(), [deployment(f"{name}-turns") for name in WITH_TURNS]
     return {
-        "turn_gains": tables.gains(in_graphs, "fast", measures=(tables.TURN, tables.GPU_TURN)),
-        "gains": tables.gains(over_best_stock(), "fast", HEADLINE),
-        "first_token": tables.times(dsa, "fast", tables.FIRST_TOKENS),
-        "v4_first_token": served_tables.v4_first_tokens([*v4_pairs(), *others]),
-        "rounds": tables.times([*dsa, *map(deployment, V4), pro], "fast", tables.ROUNDS),
+        "gains": served_tables.headline(over_best_stock()),
+        "first_token": tables.times(models, "fast", tables.FIRST_TOKENS),
+        "v4_first_token": served_tables.v4_first_tokens(pairs),
+        "rounds": tables.times(rounds, "fast", tables.ROUNDS),
         "turns": tables.times(turns, "fast", tables.TURNS),
         "turn_pace": tables.turn_pace(turns, "fast"),
-        "long_rounds": tables.times(turns, "fast", tables.ROUNDS),
         "deterministic": served_tables.deterministic(deterministic),
         "decode": kernel_tables.decode(kernels),
         "prefill": kernel_tables.prefill(kernels),

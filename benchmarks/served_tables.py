@@ -5,14 +5,41 @@ import dataclasses
 from benchmarks.tables import (
     GPU,
     MODELLED,
+    MODELLED_TURN,
     ROUND,
+    TURN,
     WALL,
     gain,
     markdown,
     milliseconds,
     ratio,
     spaced,
+    with_links,
 )
+from nsa_plugin.bench.loads import Load
+
+_HEADLINE = {
+    "Cold prompt of 8K": ("8K", WALL, MODELLED),
+    "Cold prompt of 128K": ("128K", WALL, MODELLED),
+    "Turn of 512 on 128K": ("128K+512", TURN, MODELLED_TURN),
+    "Turn of 2K on 128K": ("128K+2K", TURN, MODELLED_TURN),
+}
+
+
+def headline(deployments):
+    """The decode round is the one with the most tokens that was measured for each model."""
+    rows = []
+    for each in deployments:
+        prefills = [
+            with_links(each, "fast", Load.parse(load), *measures)
+            for load, *measures in _HEADLINE.values()
+        ]
+        longest = max(
+            each.loads(ROUND), key=lambda load: (load.requests * load.tokens, load.tokens)
+        )
+        decode = f"{gain(*each.pair(ROUND, 'fast', longest))} at {spaced(longest.round_name())}"
+        rows.append([each.label, *prefills, decode])
+    return markdown(rows, ["Model", *_HEADLINE, "Decode round"])
 
 
 def over_faster_stock(deployment, other):
@@ -26,12 +53,12 @@ def over_faster_stock(deployment, other):
 
 
 def v4_first_tokens(pairs):
-    """Each pair is a deployment, and stock's run of it with prefill graphs or else None."""
+    """Each pair is a deployment, and stock's run of it with prefill graphs."""
     rows = []
     for deployment, graphed in pairs:
         for index, load in enumerate(deployment.loads(WALL)):
             stock, ours = deployment.pair(WALL, "fast", load)
-            rival = graphed and graphed.figures.get((WALL, "stock", load))
+            rival = graphed.figures.get((WALL, "stock", load))
             rows.append(
                 [
                     "" if index else deployment.label,

@@ -50,12 +50,25 @@ GPU = Measure("gpu_first_token_ms", None, ", GPU time")
 ROUND = Measure("round_ms", "median", "")
 GPU_ROUND = Measure("gpu_round_ms", None, ", GPU time")
 TURN = Measure("turn_ms", "median", "")
+MODELLED_TURN = Measure("modelled_turn_ms", "total", ", links modelled")
 GPU_TURN = Measure("gpu_turn_ms", None, ", GPU time")
 SPAN = Measure("turn_span_ms", None, "")
 HOST = Measure("turn_host_ms", "median", "")
 IN_GRAPH = Measure("turn_in_graph", None, "")
 """This one's figure is no time, but true or false."""
-MEASURES = (WALL, MODELLED, GPU, ROUND, GPU_ROUND, TURN, GPU_TURN, SPAN, HOST, IN_GRAPH)
+MEASURES = (
+    WALL,
+    MODELLED,
+    GPU,
+    ROUND,
+    GPU_ROUND,
+    TURN,
+    MODELLED_TURN,
+    GPU_TURN,
+    SPAN,
+    HOST,
+    IN_GRAPH,
+)
 
 
 class Work(NamedTuple):
@@ -220,22 +233,23 @@ def _both(cells: Iterable[str | None]) -> str:
     return " → ".join(cell or "none" for cell in pair) if any(pair) else ""
 
 
-def gains(
-    deployments: Sequence[Deployment],
-    column: str,
-    loads: Sequence[Load] = (),
-    measures: tuple[Measure, Measure] = (WALL, MODELLED),
-) -> str:
-    """Give each deployment one row, with its gain by one measure and in brackets by the other."""
-    loads = loads or sorted({load for each in deployments for load in each.loads(measures[0])})
-    rows = []
-    for deployment in (each for each in deployments if each.loads(measures[0])):
-        row = [deployment.label]
-        for load in loads:
-            first, second = (gain(*deployment.pair(each, column, load)) for each in measures)
-            row.append(f"{first} ({second})" if second else first)
-        rows.append(row)
+def gains(deployments: Sequence[Deployment], column: str) -> str:
+    """Give each deployment one row, with its gain to first token at each length."""
+    loads = sorted({load for each in deployments for load in each.loads(WALL)})
+    rows = [
+        [each.label, *(with_links(each, column, load, WALL, MODELLED) for load in loads)]
+        for each in deployments
+        if each.loads(WALL)
+    ]
     return markdown(rows, ["Model", *(spaced(load.name()) for load in loads)])
+
+
+def with_links(
+    deployment: Deployment, column: str, load: Load, measured: Measure, modelled: Measure
+) -> str:
+    """Return the measured gain, and in brackets the one with links modelled, if there is one."""
+    first, second = (gain(*deployment.pair(each, column, load)) for each in (measured, modelled))
+    return f"{first} ({second})" if second else first
 
 
 def provenance(deployments: Sequence[Deployment], column: str) -> str:

@@ -125,30 +125,28 @@ def turn(wall, gpu, span, host, in_graph):
     return {key: {"8x128K+512": figure} for key, figure in figures.items()}
 
 
-def test_the_manual_takes_turns_and_long_rounds_from_their_own_files(save, tmp_path, monkeypatch):
-    results = shutil.copytree(
-        manual.RESULTS, tmp_path / "results", ignore=shutil.ignore_patterns("*-turns*")
-    )
+def test_the_manual_takes_from_further_reports_only_what_a_models_own_lacks(
+    save, tmp_path, monkeypatch
+):
+    results = shutil.copytree(manual.RESULTS, tmp_path / "results")
     monkeypatch.setattr(manual, "RESULTS", results)
-    page = "".join(f"<!-- {m} -->\n<!-- end -->\n" for m in ("turns", "turn_pace", "long_rounds"))
-    without_turns = {"stock": result({"8K": 300}), "fast": result({"8K": 200})}
-    for name in manual.WITH_TURNS:
-        shutil.copy(save(name, without_turns), results / f"{name}-turns.json")
-    with pytest.raises(ValueError, match="no figures for the table of turns"):
-        manual.filled(page)
+    page = "".join(f"<!-- {m} -->\n<!-- end -->\n" for m in ("turns", "turn_pace", "rounds"))
     stock = turn(300, 40, 240, 250, False)
-    graphed = {
-        "stock": result({}, {"64x128K": 30}, **stock),
-        "fast": result({}, {"64x128K": 20}, **turn(100, 20, 30, 25, True)),
+    own = {"stock": result({"8K": 300}, {"1x8K": 12}), "fast": result({"8K": 200}, {"1x8K": 10})}
+    further = {
+        "stock": result({}, {"64x128K": 30, "1x8K": 99}, **stock),
+        "fast": result({}, {"64x128K": 20, "1x8K": 9}, **turn(100, 20, 30, 25, True)),
     }
     eager = {"stock": result({}, **stock), "fast": result({}, **turn(400, 20, 300, 500, False))}
-    shutil.copy(save("v4-flash", graphed), results / "v4-flash-turns.json")
+    shutil.copy(save("v4-flash", own), results / "v4-flash.json")
+    shutil.copy(save("v4-flash", further), results / "v4-flash-turns.json")
     flags = "--cuda-graph-backend-prefill disabled"
     shutil.copy(save("v4-flash", eager, flags=flags), results / "v4-flash-turns-eager.json")
-    assert [row for row in rows(manual.filled(page)) if not row.startswith("Model")] == [
+    assert set(rows(manual.filled(page))) >= {
         "V4-Flash|8 x 128K + 512|300|100|3.00x|40|20|2.00x",
         "V4-Flash, no graphs|8 x 128K + 512|300|400|**0.75x**|40|20|2.00x",
         "V4-Flash|8 x 128K + 512|no → yes|250 → 25|10.00x|240 → 30|6.00 → 1.50",
         "V4-Flash, no graphs|8 x 128K + 512|no → no|250 → 500|**0.50x**|240 → 300|6.00 → 15.00",
-        "V4-Flash|64 x 128K|30.00|20.00|1.50x",
-    ]
+        "V4-Flash|1 x 8K|12.00|10.00|1.20x|||",
+        "|64 x 128K|30.00|20.00|1.50x|||",
+    }
