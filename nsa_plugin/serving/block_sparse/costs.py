@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nsa_plugin.serving.ranks import costs
 from nsa_plugin.verify.block_selection import Rule
 
-_TOKEN_KEY_NS, _POOLED_KEY_NS = 5e-4, 2.6e-3
+_TOKEN_KEY_NS, _POOLED_KEY_NS = 3.3e-4, 2.3e-3
 """Scoring a key for one row, and selecting: where each token has a key, and where a block has."""
 
 
