@@ -181,7 +181,7 @@ def qwen_decode(batch):
     (rows, listed), counts = qwen_tokens(batch).shape, torch.empty_like(lengths)
     cu_q, cu_k = ints(*range(rows + 1)), ints(*range(rows + 1))
     slots = lengths.new_empty(rows, -(-listed // 64) * 64)
-    copies = q.new_empty(2, rows * listed, 1, pool.model.width)
+    copies = q.new_zeros(2, rows * listed, 1, pool.model.width)
 
     def in_place(requests):
         tokens = qwen_tokens(batch)

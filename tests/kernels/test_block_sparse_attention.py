@@ -9,7 +9,7 @@ import torch
 
 from nsa_plugin import block_sparse_attention, gather_kv_slots
 from nsa_plugin.check.arena import expect_close, expect_equal
-from nsa_plugin.check.cases.block_sparse_attention import ERROR, MINIMAX, QWEN, Batch
+from nsa_plugin.check.cases.block_sparse_attention import BATCHES, ERROR, MINIMAX, QWEN, Batch
 from nsa_plugin.kernels.block_sparse import (
     attention,
     attention_by_block,
@@ -218,7 +218,7 @@ def test_every_field_of_the_batch_gets_its_own_value(launches):
 
 @pytest.mark.gpu
 @SHAPES
-@pytest.mark.parametrize("request_rows", [1, 4, 300])
+@pytest.mark.parametrize("request_rows", [1, 4, 600])
 def test_a_replay_for_one_request_reads_nothing_of_the_last_for_four(
     shape, request_rows, arena, captured
 ):
@@ -248,7 +248,7 @@ def test_4000_rows_of_2112_tokens(noise, arena):
 
 @pytest.mark.gpu
 @SHAPES
-@pytest.mark.parametrize("rows", [2, 1200])
+@pytest.mark.parametrize("rows", [2, 2000])
 def test_rows_and_slots_may_be_more_than_32_bits_apart(shape, rows, arena):
     arguments = Batch(shape, [(rows, 3000)], noise=(0.05,)).arguments(arena)
     expected = block_sparse_attention(**arguments)
@@ -264,6 +264,29 @@ def test_rows_and_slots_may_be_more_than_32_bits_apart(shape, rows, arena):
         torch.cuda.empty_cache()
     out = block_sparse_attention(**arguments, out=far_apart(torch.zeros_like(expected)))
     expect_equal("out", out, expected)
+
+
+def served_tiles(arguments, monkeypatch):
+    """Attend, and return for which tiles the unions did."""
+    seen, run_plan = [], attention_by_union.run_plan
+    monkeypatch.setattr(
+        attention_by_union, "run_plan", lambda *a: seen.append(run_plan(*a)) or seen[0]
+    )
+    block_sparse_attention(**arguments)
+    return seen[0].served[0].bool().tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["prefill, FP8", "prefill, and rows that no request owns"])
+def test_a_conformance_case_has_rows_that_share_and_rows_that_do_not(name, arena, monkeypatch):
+    served = served_tiles(BATCHES[f"Qwen, {name}"].arguments(arena), monkeypatch)
+    assert len(served) / 3 < sum(served) < len(served)
+
+
+@pytest.mark.gpu
+def test_a_few_tiles_that_share_do_not_keep_the_other_sms_waiting(arena, monkeypatch):
+    batch = Batch(QWEN._replace(selected=65), [(4000, 20_000)], noise=(0.01, *[1.0] * 39))
+    assert not any(served_tiles(batch.arguments(arena), monkeypatch))
 
 
 @pytest.mark.gpu

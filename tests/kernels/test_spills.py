@@ -14,8 +14,9 @@ VARIANTS = {
     " ".join([source.path.stem, *(f"{k}={v}" for k, v in macros.items())]): (source, macros)
     for source, macros in cuda_variants()
 }
-ALLOWED_BYTES = {"union_kernel": 32}
-"""Its launch bounds ask for 3 or 5 blocks on an SM, for which it spills up to 24 bytes a thread."""
+ALLOWED_BYTES = {"union_kernel": 32, "by_block_kernel": 32, "by_row_kernel": 32}
+"""The first two spill a little so that several blocks fit an SM. The third does only for 16 heads
+of 256 FP8 channels, which need every register that a thread can have."""
 CROWDED = """
 struct Arguments { volatile float* data; };
 extern "C" __global__ void __launch_bounds__(1024, 2) crowded(Arguments a) {

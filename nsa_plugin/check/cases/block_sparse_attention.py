@@ -15,7 +15,7 @@ from nsa_plugin.check.cases.case import Case
 from nsa_plugin.reference import block_sparse_attention as reference
 
 ERROR = 6e-3
-"""Of a head's norm. Rounding the probabilities and the result to bf16 gives about half of it."""
+"""Of a head's norm. Rounding the probabilities and the result to bf16 gives about 2e-3."""
 _GATHERING = ["blocks", "page_table", "cu_rows", "seq_lens", "table_rows", "token_table"]
 _GATHERING += ["block_size", "page_size"]
 
@@ -189,7 +189,7 @@ def _needles(shape: Shape, rows: int) -> Callable[[Callable, Arena], None]:
 def _family(shape: Shape, few: int, context: int) -> dict[str, Batch]:
     """`few` blocks keep the interpreter quick, and `context` has several times as many."""
     small = shape._replace(selected=few)
-    prefill = Batch(small, [(2, context), (0, 70), (1, 1)], growth=700, noise=(0.05, 0.05, 1.0))
+    prefill = Batch(small, [(2, context), (0, 70), (1, 1)], growth=1800, noise=(*[0.05] * 5, 1.0))
     drafts = [(4, context + 1), (4, 1), (4, 6)]
     return {
         "lengths 1, 129 and 2,049": Batch(shape, [(1, 1), (1, 129), (1, 2049)]),
@@ -211,7 +211,7 @@ def _family(shape: Shape, few: int, context: int) -> dict[str, Batch]:
 
 
 _FAMILIES = {"MiniMax": _family(MINIMAX, 4, 1500), "Qwen": _family(QWEN, 65, 1100)}
-_OTHER = Batch(Shape(5, 2, 128, 24, 48, 9), [(3, 700)], growth=600, noise=(0.05,))
+_OTHER = Batch(Shape(5, 2, 128, 24, 48, 9), [(3, 700)], growth=1500, noise=(0.05,))
 BATCHES = {
     **{f"{family}, {name}": b for family, own in _FAMILIES.items() for name, b in own.items()},
     "blocks of 24": _OTHER,

@@ -21,20 +21,27 @@ MAX_PARTS = 2**17
 """A part is a row's attention to one block, for 8 heads. Larger batches take several passes."""
 _PART_BYTES, _WEIGHT_BYTES, _RECORD_BYTES = 8 * WIDTH * 2, 8 * 8, 16
 _THREADS, _PAIR_THREADS, _MERGE_THREADS, _RESIDENT = 256, 256, 128, 2
-_SHARED_BYTES = 2 * WIDTH * (2 * BLOCK_SIZE + _THREADS // 2) + 1024
 _MAX_JOB_OCTETS = 256
+_TILE_BYTES = 2 * WIDTH * (2 * BLOCK_SIZE + _THREADS // 2)
+_SHARED_BYTES = _TILE_BYTES + _MAX_JOB_OCTETS * _RECORD_BYTES + 1024
+"""The next job comes last, and is padded to the alignment of the tiles."""
 _FEW_ROWS = 8
 """Up to so many rows of a request, such as its drafts, do better to read their own blocks."""
-_LEAST_SORTED_PAIRS, _LEAST_SORTED_INVARIANT_PAIRS = 3584, 512
-"""With fewer pairs of a row and a block, sorting them takes longer than it saves."""
+_LEAST_SORTED_PAIRS, _LEAST_SORTED_INVARIANT_PAIRS = {False: 3584, True: 7168}, 512
+"""With fewer pairs of a row and a block, sorting does not pay. The key is whether KV is FP8."""
+_ROUND_OCTETS = 16
+_JOB_ROUNDS, _LATE_JOB_ROUNDS, _LATE_EIGHTHS = 8, 2, 1
+"""The most rounds of a job, and of a late one, and the share of the blocks whose jobs are late."""
 
 
 class Plan(NamedTuple):
     """A plan changes the time, never the result. A list is one row's blocks for one KV head."""
 
-    job_readers: int
-    """A thread block reads a block for at most so many rows. With 0, nothing is sorted."""
     pass_lists: int
+    job_readers: int = 0
+    """A thread block reads a block for at most so many rows. With 0, nothing is sorted."""
+    late_job_readers: int = 0
+    """The same, for the jobs that are taken last."""
 
 
 class _Kernels(NamedTuple):
@@ -60,6 +67,8 @@ _Arguments = arguments.structure(
     octets=arguments.INT32,
     cache_blocks=arguments.INT32,
     job_readers=arguments.INT32,
+    late_job_readers=arguments.INT32,
+    late_eighths=arguments.INT32,
 )
 
 
@@ -99,13 +108,14 @@ def choose_plan(inputs: Attending, invariant: bool) -> Plan | None:
     requests = inputs.seq_lens.shape[0]
     if invariant:
         if rows <= requests or lists * selected < _LEAST_SORTED_INVARIANT_PAIRS:
-            return Plan(0, pass_lists)
-    elif kv_heads * (rows - _FEW_ROWS * requests) * selected < _LEAST_SORTED_PAIRS:
+            return Plan(pass_lists)
+    elif kv_heads * (rows - _FEW_ROWS * requests) * selected < _LEAST_SORTED_PAIRS[inputs.is_fp8]:
         return None
     # Each thread block should get several jobs, so that all end at about the same time.
     share = pass_lists * selected * octets // (_RESIDENT * cuda.sms(inputs.q.device))
-    job_octets = 16 * min(max(share // 32, 1), 4)
-    return Plan(max(job_octets // octets, 1), pass_lists)
+    rounds = min(max(share // (2 * _ROUND_OCTETS), 1), _JOB_ROUNDS)
+    late_rounds = min(cdiv(rounds, 2), _LATE_JOB_ROUNDS)
+    return Plan(pass_lists, *(max(n * _ROUND_OCTETS // octets, 1) for n in (rounds, late_rounds)))
 
 
 def run_plan(plan: Plan, inputs: Attending, batch: ctypes.Structure) -> None:
@@ -129,6 +139,8 @@ def run_plan(plan: Plan, inputs: Attending, batch: ctypes.Structure) -> None:
         octets=octets,
         cache_blocks=cache_blocks,
         job_readers=plan.job_readers,
+        late_job_readers=plan.late_job_readers,
+        late_eighths=_LATE_EIGHTHS,
     )
     kernels = load(inputs.is_fp8, device)
     preparations = [kernels.gather_pairs]

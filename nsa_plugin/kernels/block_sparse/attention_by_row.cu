@@ -19,7 +19,7 @@ constexpr float SLACK = 4, LIFT = FP8 ? 15 - SLACK : 0;
 // The compiler checks this against `_Arguments` in attention_by_row.py.
 struct Arguments {
   Batch batch;
-  const int* union_sizes;  // if given, a tile of rows with a positive size is done already
+  const int* served;  // if given, it says which tiles of rows `by_union_kernel` has done
   int tiles, tile_rows, splits, head_sets;
 };
 
@@ -282,7 +282,7 @@ by_row_kernel(const __grid_constant__ Arguments a) {
   int heads = min(b.group - head_set * HEADS, HEADS);
   int own_blocks = (u32)(b.selected - split + a.splits - 1) / a.splits;
   await_previous();
-  if (a.union_sizes && a.union_sizes[(i64)kv_head * a.tiles + row / a.tile_rows] > 0) return;
+  if (a.served && a.served[(i64)kv_head * a.tiles + row / a.tile_rows]) return;
 
   // Look up a window of this thread block's blocks, with all loads of a kind under way together.
   auto gather = [&](int first) {

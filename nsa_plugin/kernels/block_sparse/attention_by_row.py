@@ -56,7 +56,7 @@ class Plan(NamedTuple):
 
 _Arguments = arguments.structure(
     batch=Batch,
-    union_sizes=arguments.POINTER,
+    served=arguments.POINTER,
     tiles=arguments.INT32,
     tile_rows=arguments.INT32,
     splits=arguments.INT32,
@@ -101,7 +101,7 @@ def _splits(variant: Variant, clusters: int | None, most: int, device: torch.dev
     """Aim for about one thread block on each SM. None stands for any number of clusters."""
     wanted = _INVARIANT_SPLITS
     if clusters is not None:
-        wanted = min(3 * cuda.sms(device) // (2 * clusters), 16 if clusters <= 4 else 8)
+        wanted = min(3 * cuda.sms(device) // (2 * clusters), 16 if clusters <= 6 else 8)
     widest = load(variant, device).widest_cluster(32 * variant.warps, variant.shared_bytes())
     return 1 << max(min(wanted, most, widest, MAX_SPLITS), 1).bit_length() - 1
 
@@ -114,8 +114,8 @@ def run_plan(
     head_sets = cdiv(inputs.group, 8 * variant.octets)
     packed = _Arguments(batch=batch, splits=splits, head_sets=head_sets)
     if unions:
-        packed.union_sizes = unions.sizes.data_ptr()
-        packed.tiles, packed.tile_rows = unions.sizes.shape[1], unions.tile_rows
+        packed.served = unions.served.data_ptr()
+        packed.tiles, packed.tile_rows = unions.served.shape[1], unions.tile_rows
     load(variant, inputs.q.device).launch(
         (rows * splits, kv_heads * head_sets, 1),
         32 * variant.warps,

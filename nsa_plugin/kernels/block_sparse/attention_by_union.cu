@@ -16,13 +16,19 @@ struct alignas(16) Listed {
   int spare;
 };
 
+struct alignas(8) Size {
+  int blocks, pairs;  // a pair is a row with one of its blocks
+};
+
 // The compiler checks this against `_Arguments` in attention_by_union.py.
 struct Arguments {
   Batch batch;
   Listed* lists;  // [KV heads, tiles, capacity]
-  int* sizes;     // [KV heads, tiles]; 0 for a tile that is left
-  int tile_rows, capacity;
-  float least_sharing;  // a union pays if its blocks have so many rows, on average
+  Size* sizes;    // [KV heads, tiles]; zeros for a tile that has no list
+  int* served;    // [KV heads, tiles]; whether the second kernel has attended for the tile
+  int tile_rows, capacity, sms;
+  float cost_in_reads;  // a block of a union takes as long as so many rows' own reads of it
+  float least_sharing;  // a union is listed if its blocks have so many rows, on average
 };
 
 // Both grids are (tiles, KV heads). Later tiles see more, so they start first.
@@ -87,12 +93,12 @@ DEVICE int count_union(Listing& s, int words, int& pairs) {
   return __reduce_add_sync(ALL_LANES, counts.x);
 }
 
-// Returns the size of the list, or 0 if it wrote none.
-DEVICE int list_union(const Arguments& a, const Work& work, Listing& s) {
+// Returns the size of the list, or zeros if it wrote none.
+DEVICE Size list_union(const Arguments& a, const Work& work, Listing& s) {
   const Batch& b = a.batch;
   Row first(b, work.first_row), last(b, work.first_row + work.rows - 1);
   int words = last.position / b.block_size / 32 + 1;
-  if (first.request != last.request || last.position < 0 || words > BITMAP_WORDS) return 0;
+  if (first.request != last.request || last.position < 0 || words > BITMAP_WORDS) return {};
   int first_position = last.position - (work.rows - 1), pairs = 0;
   auto row_at = [&](int nth) {
     Row row = last;
@@ -107,7 +113,7 @@ DEVICE int list_union(const Arguments& a, const Work& work, Listing& s) {
   });
   __syncthreads();
   int size = count_union(s, words, pairs);
-  if (size == 0 || size > a.capacity || size * a.least_sharing > pairs) return 0;
+  if (size == 0 || size > a.capacity || size * a.least_sharing > pairs) return {};
 
   Listed* list = a.lists + work.index * a.capacity;
   for (int place = threadIdx.x; place < size; place += LISTERS) s.rows[place] = 0;
@@ -131,7 +137,7 @@ DEVICE int list_union(const Arguments& a, const Work& work, Listing& s) {
       b.report(work.kv_head, work.first_row + nth, column, slot);
     });
   }
-  return size;
+  return {size, pairs};
 }
 
 extern __shared__ __align__(1024) u8 shared[];
@@ -140,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(LISTERS, 3)
 list_union_kernel(const __grid_constant__ Arguments a) {
   Work work(a);
   await_previous();
-  int size = list_union(a, work, *(Listing*)shared);
+  Size size = list_union(a, work, *(Listing*)shared);
   if (threadIdx.x == 0) a.sizes[work.index] = size;
 }
 
@@ -247,13 +253,29 @@ struct Attention {
   }
 };
 
+// Whether the listed tiles together beat their rows' own reads. A few of them do not, since the
+// other SMs would wait for the longest. Every warp of the grid reaches the same answer.
+DEVICE bool unions_pay(const Arguments& a) {
+  constexpr int MANY_WAVES = 16;
+  int tiles = gridDim.x * gridDim.y;
+  if (tiles > MANY_WAVES * a.sms) return true;
+  float longest = 0, pairs = 0;
+  _Pragma("unroll 4") for (int tile = lane(); tile < tiles; tile += 32) {
+    Size size = a.sizes[tile];
+    longest = fmaxf(longest, size.blocks), pairs += size.pairs;
+  }
+  return lanes_max<32>(longest) * a.sms * a.cost_in_reads <= lanes_sum<32>(pairs);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 by_union_kernel(const __grid_constant__ Arguments a) {
   Stages& s = *(Stages*)shared;
   const Batch& b = a.batch;
   Work work(a);
   await_previous();
-  int size = __shfl_sync(ALL_LANES, a.sizes[work.index], 0);
+  int size = a.sizes[work.index].blocks;
+  size = __shfl_sync(ALL_LANES, size > 0 && unions_pay(a) ? size : 0, 0);
+  if (threadIdx.x == 0) a.served[work.index] = size > 0;
   if (size == 0) return;
 
   // Query n of the tile is head n % group of row n / group.

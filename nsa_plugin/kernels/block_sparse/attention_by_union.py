@@ -21,19 +21,19 @@ _QUERIES, _TOKENS, _THREADS, _LIST_THREADS = 128, 64, 256, 512
 _MAX_TILE_ROWS = 32
 _LISTED_WORDS = 4
 _LIST_SHARED_BYTES = 6 * MAX_CONTEXT_BLOCKS // 32 + 4 * MAX_UNION + 8 * _LIST_THREADS // 32
-_COST_IN_READS = {True: 5.5, False: 2.6}
+_COST_IN_READS = {True: 6.0, False: 3.0}
 """A block of a union takes as long as so many rows' own reads of it, with FP8 KV and without."""
 
 
 class Plan(NamedTuple):
     tile_rows: int
     least_sharing: float
-    """A tile attends to its union if the blocks there have so many rows, on average."""
+    """A tile's union is listed if the blocks there have so many rows, on average."""
 
 
 class Unions(NamedTuple):
-    sizes: torch.Tensor
-    """[kv_heads, tiles]. The tiles whose size is 0 are still to be done."""
+    served: torch.Tensor
+    """[kv_heads, tiles]. The tiles that have 0 here are still to be done."""
     tile_rows: int
 
 
@@ -41,8 +41,11 @@ _Arguments = arguments.structure(
     batch=Batch,
     lists=arguments.POINTER,
     sizes=arguments.POINTER,
+    served=arguments.POINTER,
     tile_rows=arguments.INT32,
     capacity=arguments.INT32,
+    sms=arguments.INT32,
+    cost_in_reads=arguments.FLOAT,
     least_sharing=arguments.FLOAT,
 )
 
@@ -93,17 +96,20 @@ def run_plan(plan: Plan, inputs: Attending, batch: ctypes.Structure) -> Unions:
     tiles = cdiv(rows, plan.tile_rows)
     capacity = min(int(plan.tile_rows * selected / plan.least_sharing), MAX_UNION)
     lists = inputs.blocks.new_empty(kv_heads, tiles, capacity, _LISTED_WORDS)
-    sizes = inputs.blocks.new_empty(kv_heads, tiles)
+    sizes, served = lists.new_empty(kv_heads, tiles, 2), lists.new_empty(kv_heads, tiles)
     packed = _Arguments(
         batch=batch,
         lists=lists.data_ptr(),
         sizes=sizes.data_ptr(),
+        served=served.data_ptr(),
         tile_rows=plan.tile_rows,
         capacity=capacity,
+        sms=cuda.sms(inputs.q.device),
+        cost_in_reads=_COST_IN_READS[inputs.is_fp8],
         least_sharing=plan.least_sharing,
     )
     list_union, attend = load(width, inputs.is_fp8, inputs.q.device)
     grid = (tiles, kv_heads, 1)
     list_union.launch(grid, _LIST_THREADS, [packed], shared_bytes=_LIST_SHARED_BYTES)
     attend.launch(grid, _THREADS, [packed], shared_bytes=_shared_bytes(width))
-    return Unions(sizes, plan.tile_rows)
+    return Unions(served, plan.tile_rows)

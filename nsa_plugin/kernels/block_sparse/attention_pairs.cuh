@@ -24,8 +24,8 @@ struct alignas(16) Job {
   int bin, visible, first_reader, readers;
 };
 
-struct Counters {
-  int readers, jobs, jobs_taken;
+struct alignas(16) Counters {
+  int readers, jobs, late_jobs, jobs_taken;
 };
 
 // The compiler checks this against `_Arguments` in attention_by_block.py. A list is one row's
@@ -41,7 +41,26 @@ struct Arguments {
   uint4* parts;     // [lists, selected, octets, 128]
   int first_list, lists, octets, cache_blocks;
   int job_readers;  // at most so many; with 0 nothing is sorted, and every pair is a job
+  int late_job_readers, late_eighths;
 };
+
+// Long jobs spend least on starting, but leave the thread blocks to end far apart. So the bins with
+// few readers, and some eighths of the others, become short jobs that are taken last. Those are
+// listed from the end of `jobs` backwards.
+DEVICE bool is_late(const Arguments& a, int bin, int readers) {
+  return readers <= a.late_job_readers || bin * 0x9e3779b9u >> 29 < a.late_eighths;
+}
+
+DEVICE Job& job_at(const Arguments& a, bool late, int nth) {
+  return a.jobs[late ? a.lists * a.batch.selected - 1 - nth : nth];
+}
+
+// Past the last job, the count of readers is negative.
+DEVICE Job nth_job(const Arguments& a, int nth) {
+  int early = a.counters->jobs;
+  if (nth >= early + a.counters->late_jobs) return {0, 0, 0, -1};
+  return job_at(a, nth >= early, nth >= early ? nth - early : nth);
+}
 
 // A thread's pair. A warp's lanes take the same column of neighbouring rows, which often agree.
 struct Place {
@@ -63,7 +82,7 @@ gather_pairs_kernel(const __grid_constant__ Arguments a) {
   Place own(a);
   await_previous();
   if (!own.exists) return;
-  if (own.thread == 0) *a.counters = {0, a.job_readers ? 0 : a.lists * b.selected, 0};
+  if (own.thread == 0) *a.counters = {0, a.job_readers ? 0 : a.lists * b.selected, 0, 0};
   int block = b.blocks_of(own.kv_head, own.row)[own.column];
   Span span = Row(b, own.row).gather(b, block);
   b.report(own.kv_head, own.row, own.column, span.slot);
@@ -106,7 +125,10 @@ place_bins_kernel(const __grid_constant__ Arguments a) {
   if (pair.bin < 0 || pair.rank > 0) return;
   Bin& bin = a.bins[pair.bin];
   int readers = bin.readers, first_reader = atomicAdd(&a.counters->readers, readers);
-  bin.first_job = atomicAdd(&a.counters->jobs, (readers + a.job_readers - 1) / a.job_readers);
+  bool late = is_late(a, pair.bin, readers);
+  int each = late ? a.late_job_readers : a.job_readers;
+  bin.first_job =
+      atomicAdd(late ? &a.counters->late_jobs : &a.counters->jobs, (readers + each - 1) / each);
   bin.first_reader = first_reader;
 }
 
@@ -119,7 +141,9 @@ list_pairs_kernel(const __grid_constant__ Arguments a) {
   Bin bin = a.bins[pair.bin];
   int reader = bin.first_reader + pair.rank;
   a.readers[reader] = {own.row, own.pair, pair.visible};
-  if (pair.rank % a.job_readers == 0)
-    a.jobs[bin.first_job + pair.rank / a.job_readers] = {
-        pair.bin, bin.visible, reader, min(bin.readers - pair.rank, a.job_readers)};
+  bool late = is_late(a, pair.bin, bin.readers);
+  int each = late ? a.late_job_readers : a.job_readers;
+  if (pair.rank % each == 0)
+    job_at(a, late, bin.first_job + pair.rank / each) = {
+        pair.bin, bin.visible, reader, min(bin.readers - pair.rank, each)};
 }

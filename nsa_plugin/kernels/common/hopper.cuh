@@ -193,6 +193,20 @@ DEVICE void copy_bytes(u32 to, const void* from, int bytes, Barrier& landed) {
                :: "r"(to), "l"(from), "r"(bytes), "r"(offset_of(&landed)) : "memory");
 }
 
+// From shared to global memory. The thread that starts such copies is the one that can await them.
+DEVICE void copy_bytes_out(void* to, u32 from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               "cp.async.bulk.commit_group;"
+               :: "l"(to), "r"(from), "r"(bytes) : "memory");
+}
+
+// Afterwards their shared memory may be reused, though they may not have arrived yet.
+DEVICE void await_outgoing_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+DEVICE void await_outgoing_copies() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 DEVICE void copy_tile(u32 to, const TileMap& map, int channel, int head, int token,
                       Barrier& landed) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
