@@ -183,3 +183,10 @@ def test_sixteen_heads(arena):
     batch = Batch([(40, 3000), (3, 5000)], heads=16)
     batch.exact(selection.select_blocks, arena)
     replace(batch, requests=[(3, 5000)]).exact(selection.select_blocks, arena)
+
+
+@pytest.mark.gpu
+@each_rule
+def test_the_portable_kernels_are_right_on_a_gpu_too(rule, arena, monkeypatch):
+    monkeypatch.setattr(selection.cuda, "is_hopper", lambda device: False)
+    replace(rule, dtype=FP8, as_served=True).exact(getattr(selection, rule.op), arena)
