@@ -7,6 +7,7 @@ from nsa_plugin.kernels.block_sparse import (
     attention_by_union,
     selection_hopper,
 )
+from nsa_plugin.kernels.invariant import fp4_experts
 from nsa_plugin.kernels.select import fp4_scores, topk
 
 
@@ -21,6 +22,9 @@ def cuda_variants():
     builds += [(topk.SOURCE, {"THREADS": threads}) for threads in topk.THREADS]
     for plan in (fp4_scores.SINGLE_ROWS, fp4_scores.GROUPED_ROWS):
         builds += [(fp4_scores.SOURCE, {**plan.variant(), "ADDS": adds}) for adds in (0, 1)]
+    for routes, blocks in ((8, 1), (8, 256), (16, 256), (64, 256)):
+        plan = fp4_experts.choose_plan(routes, blocks, 512, 4096)
+        builds.append((fp4_experts.SOURCE, plan.variant()))
     for fp8 in (0, 1):
         builds += [(attention_by_block.SOURCE, {"FP8": fp8})]
         for width in (128, 256):
