@@ -1,4 +1,4 @@
-"""The cookbook's lines for Hy4, Hy4-flash and GigaChat4, on two ranks of tiny models."""
+"""The cookbook's lines for Hy4, Hy4-flash and GigaChat4, on tiny models."""
 
 import re
 from typing import NamedTuple
@@ -22,11 +22,12 @@ def gated_lines():
 
 class Case(NamedTuple):
     tiny: str
-    """Each of two ranks gets the heads that one has under the line."""
+    """Each rank gets the heads that one has under the line."""
     model: str
     part: str
     """The model's first line that has this is served."""
     added_flags: str = ""
+    ranks: int = 2
 
     def our_flags(self):
         lines = (line for line in gated_lines() if line.model == self.model)
@@ -34,7 +35,8 @@ class Case(NamedTuple):
         graphs = f"--cuda-graph-bs-prefill 64 {LARGE_GRAPH}" * (
             _NO_PREFILL_GRAPHS not in line.flags
         )
-        return f"{shrunk(line.flags)} {graphs} {self.added_flags} {_FOR_ALL}"
+        flags = shrunk(line.flags).replace("--tp 2", f"--tp {self.ranks}")
+        return f"{flags} {graphs} {self.added_flags} {_FOR_ALL}"
 
     def stock_flags(self):
         """Stock only shows what rounding costs, so it is spared the draft and prefill graphs."""
@@ -53,5 +55,5 @@ CASES = {
         "--max-mamba-cache-size 64 --linear-attn-backend triton",
     ),
 }
-WITH_DFLY = Case("hy4-flash:4", "Hy4-flash", "DFLY", "--tp 1")
-"""This has one rank, with the heads that it has among eight."""
+CASES["gigachat4-one-rank"] = CASES["gigachat4"]._replace(tiny="gigachat4:8", ranks=1)
+WITH_DFLY = Case("hy4-flash:4", "Hy4-flash", "DFLY", ranks=1)

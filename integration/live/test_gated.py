@@ -1,4 +1,4 @@
-"""Hy4, Hy4-flash and GigaChat4 in real servers, on two ranks under the cookbook's lines.
+"""Hy4, Hy4-flash and GigaChat4 in real servers, under the cookbook's lines.
 
 A judge scores each sequence that a server produced: transformers for Hy4, and otherwise stock, as
 one prompt. Stock's own replies show how far rounding alone is from that judge.
@@ -36,7 +36,7 @@ MARGIN = 2
 """The two servers' replies differ, and some medians are of 200 tokens. A fault gives 15 or more."""
 CLOSE = 0.3
 """Unrelated log-probabilities would differ by about 1."""
-FORMS = {"hy4-flash": ("gathered", "split")}
+FORMS = {"hy4-flash": ("gathered", "split"), "gigachat4-one-rank": ("gathered", "masked")}
 ALL_FORMS = ("gathered", "masked scores", "split scores")
 
 
@@ -163,13 +163,14 @@ def test_as_near_to_the_judge_as_stock_and_a_wrong_slot_or_sink_is_not(
 def assert_our_kernels_ran(kind, server, status, counts, batches):
     """`counts` are those of the prefills in each form, and `batches` are the last form's."""
     assert_served_by_plugin(server)
-    assert counts["attention split"] >= 8 and counts["attention gathered"] >= 8
-    assert {"gathered attention", "split attention"} <= status["verified_calls"].keys()
-    if kind != "gigachat4":  # outside a graph, stock attends densely to its draft's short prompts
+    splits = CASES[kind].ranks > 1
+    for form in ("gathered", "split")[: 1 + splits]:
+        assert counts[f"attention {form}"] >= 8 and f"{form} attention" in status["verified_calls"]
+    if kind.startswith("hy4"):  # stock attends densely to the short prompts of GigaChat4's draft
         assert "attention stock" not in status["batches"]
     if kind == "hy4-flash":
         return
-    assert counts["attention masked"] == 2 and counts["scores split"] >= 4
+    assert counts["attention masked"] == 2 and counts["scores split"] >= 4 * splits
     assert [batch.in_graph for batch in batches] == [False] + [True] * 7
     running = {report["feature"] for report in status["features"] if report["active"]}
     assert running >= {
