@@ -70,6 +70,7 @@ DETERMINISTIC = {"flags": {"enable_deterministic_inference": True}}
         (MiniMaxLayer, {"sparse_disable_index_value": [0]}, "values of its own"),
         (MiniMaxLayer, {"sparse_local_block": 0}, "need not take its own"),
         (MiniMaxLayer, full_prefill_graphs(), "only breakable prefill graphs"),
+        (MiniMaxLayer, {"flags": {"speculative_algorithm": "DSPARK"}}, "with DSPARK drafts"),
         (MiniMaxLayer, DETERMINISTIC, "SGLang's own kernels"),
         (QwenLayer, DETERMINISTIC, "SGLang's own kernels"),
     ],

@@ -27,6 +27,23 @@ from nsa_plugin.serving.log import warn_once
 from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.protocols import ModelConfig
 
+_TESTED_DRAFTS = (None, "EAGLE", "EAGLE3", "NEXTN")
+
+
+def _untested(launch: Launch) -> str | None:
+    """Name what no live test has served with these models."""
+    resolved = launch.flags
+    is_data_parallel = flags.attention_dp_size(resolved) > 1
+    untested = {
+        f"{resolved.speculative_algorithm} drafts": (
+            resolved.speculative_algorithm not in _TESTED_DRAFTS
+        ),
+        "pipeline parallelism": resolved.pp_size > 1,
+        "data-parallel attention": is_data_parallel and stock.is_qwen(launch.model_config),
+    }
+    name = next((name for name, holds in untested.items() if holds), None)
+    return name and f"the fast path has not been tested for this model with {name}"
+
 
 class _BlockSparseFamily(Family):
     backend_names = ()
@@ -37,6 +54,7 @@ class _BlockSparseFamily(Family):
             "deterministic inference runs on SGLang's own kernels for this model",
             lambda launch: launch.deterministic,
         ),
+        _untested,
         not_bfloat16,
         CONTEXT_PARALLELISM,
         conflict("decode context parallelism", lambda launch: launch.flags.dcp_size > 1),
