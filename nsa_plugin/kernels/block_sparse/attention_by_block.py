@@ -30,7 +30,7 @@ _FEW_ROWS = 8
 _LEAST_SORTED_PAIRS, _LEAST_SORTED_INVARIANT_PAIRS = {False: 3584, True: 7168}, 512
 """With fewer pairs of a row and a block, sorting does not pay. The key is whether KV is FP8."""
 _ROUND_OCTETS = 16
-_JOB_ROUNDS, _LATE_JOB_ROUNDS, _LATE_EIGHTHS = 8, 2, 1
+_JOB_ROUNDS, _LATE_JOB_ROUNDS, _LATE_EIGHTHS = 12, 2, 2
 """The most rounds of a job, and of a late one, and the share of the blocks whose jobs are late."""
 
 
