@@ -150,6 +150,30 @@ def block_sparse_decode(results):
     return markdown(list(table.values()), ["Decode, µs", *columns])
 
 
+def _block_selection(results, phase, label, style):
+    models, table = results["block_selection"], {}
+    for measured in models.values():
+        for row in measured[phase]:
+            cell = _cell(row["stock_us"], row["plugin_us"], style=style)
+            table.setdefault(label(row), [label(row)]).append(cell)
+    return markdown(list(table.values()), [f"{phase.capitalize()}, µs", *models])
+
+
+def block_selection_prefill(results):
+    def label(row):
+        return f"{row['request_rows']:,} rows of {_length(row['tokens'])}"
+
+    return _block_selection(results, "prefill", label, ",.0f")
+
+
+def block_selection_decode(results):
+    def label(row):
+        drafts = f", {row['request_rows']} rows each" if row["request_rows"] > 1 else ""
+        return f"{row['requests']}{TIMES}{_length(row['tokens'])}{drafts}"
+
+    return _block_selection(results, "decode", label, ",.1f")
+
+
 def others(results):
     topk, indexer, gather = (results[name] for name in ("topk", "indexer", "gather"))
     compress, softmax = results["compress"]["shapes"], results["softmax"]

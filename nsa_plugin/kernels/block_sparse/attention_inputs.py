@@ -74,7 +74,8 @@ class Attending(NamedTuple):
         check_tensor("blocks", self.blocks, shape, INT32, device, strided=True)
         most_blocks = MAX_SELECTED_TOKENS // self.block_size
         check_int("the width of blocks", self.blocks.shape[2], 0, most_blocks)
-        self._check_requests()
+        check_requests(self.q, self.page_table, self.cu_rows, self.seq_lens, self.table_rows)
+        check_int("the tokens in a row of page_table", self.table_tokens, 0, MAX_TOKENS)
         for name in ("scale", "k_scale", "v_scale"):
             check_scale(name, getattr(self, name))
         check_scale("scale times k_scale", self.scale * self.k_scale)
@@ -97,24 +98,31 @@ class Attending(NamedTuple):
         check_aligned("k_cache", k_cache, 16)
         check_aligned("v_cache", v_cache, 16)
 
-    def _check_requests(self) -> None:
-        rows, device = self.q.shape[0], self.q.device
-        check_each_request("seq_lens", self.seq_lens, None, device)
-        requests = self.seq_lens.shape[0]
-        check_int("the length of seq_lens", requests, 0, MAX_ROWS)
-        if self.cu_rows is not None:
-            check_tensor("cu_rows", self.cu_rows, (requests + 1,), INDEX, device)
-        elif rows and (not requests or rows % requests):
-            raise ValueError(f"seq_lens has {requests} requests, which cannot share {rows} rows")
-        if self.table_rows is not None:
-            check_each_request("table_rows", self.table_rows, requests, device)
-        shape = (requests if self.table_rows is None else None, None)
-        check_tensor("page_table", self.page_table, shape, INT32, device, strided=True)
-        check_int("the rows of page_table", self.page_table.shape[0], 0)
-        check_int("the tokens in a row of page_table", self.table_tokens, 0, MAX_TOKENS)
+
+def check_requests(
+    q: torch.Tensor,
+    page_table: torch.Tensor,
+    cu_rows: torch.Tensor | None,
+    seq_lens: torch.Tensor,
+    table_rows: torch.Tensor | None,
+) -> None:
+    """Attention and selection describe a batch alike."""
+    rows, device = q.shape[0], q.device
+    _check_each_request("seq_lens", seq_lens, None, device)
+    requests = seq_lens.shape[0]
+    check_int("the length of seq_lens", requests, 0, MAX_ROWS)
+    if cu_rows is not None:
+        check_tensor("cu_rows", cu_rows, (requests + 1,), INDEX, device)
+    elif rows and (not requests or rows % requests):
+        raise ValueError(f"seq_lens has {requests} requests, which cannot share {rows} rows")
+    if table_rows is not None:
+        _check_each_request("table_rows", table_rows, requests, device)
+    shape = (requests if table_rows is None else None, None)
+    check_tensor("page_table", page_table, shape, INT32, device, strided=True)
+    check_int("the rows of page_table", page_table.shape[0], 0)
 
 
-def check_each_request(
+def _check_each_request(
     name: str, values: torch.Tensor, requests: int | None, device: torch.device
 ) -> None:
     """Any stride is fine, so that a batch with an entry for each draft row needs no copy."""

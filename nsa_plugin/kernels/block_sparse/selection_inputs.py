@@ -8,11 +8,10 @@ from typing import NamedTuple
 import torch
 
 from nsa_plugin.arithmetic import cdiv
-from nsa_plugin.kernels.block_sparse.attention_inputs import check_each_request
+from nsa_plugin.kernels.block_sparse.attention_inputs import check_requests
 from nsa_plugin.kernels.common.checks import (
     BF16,
     INDEX,
-    INT32,
     check_aligned,
     check_int,
     check_tensor,
@@ -90,7 +89,10 @@ class Selecting(NamedTuple):
         unit = self.block_size * (_LEAST_PAGE_KEYS if self.pooled else 1)
         if self.page_size % unit:
             raise ValueError(f"page_size must be a multiple of {unit}, got {self.page_size}")
-        self._check_requests()
+        check_requests(self.q, self.page_table, self.cu_rows, self.seq_lens, self.table_rows)
+        check_int("the tokens in a row of page_table", self.table_tokens, 0, MAX_TOKENS)
+        if self.positions is not None:
+            check_tensor("positions", self.positions, self.q.shape[:1], INDEX, self.q.device)
 
     def _check_queries_and_keys(self) -> None:
         q, keys = self.q, self.keys
@@ -103,21 +105,3 @@ class Selecting(NamedTuple):
         check_int("the slots of keys", keys.shape[0], 1)
         check_aligned("q", q, 16)
         check_aligned("keys", keys, 16)
-
-    def _check_requests(self) -> None:
-        rows, device = self.q.shape[0], self.q.device
-        check_each_request("seq_lens", self.seq_lens, None, device)
-        requests = self.seq_lens.shape[0]
-        check_int("the length of seq_lens", requests, 0, MAX_ROWS)
-        if self.cu_rows is not None:
-            check_tensor("cu_rows", self.cu_rows, (requests + 1,), INDEX, device)
-        elif rows and (not requests or rows % requests):
-            raise ValueError(f"seq_lens has {requests} requests, which cannot share {rows} rows")
-        if self.positions is not None:
-            check_tensor("positions", self.positions, (rows,), INDEX, device)
-        if self.table_rows is not None:
-            check_each_request("table_rows", self.table_rows, requests, device)
-        shape = (requests if self.table_rows is None else None, None)
-        check_tensor("page_table", self.page_table, shape, INT32, device, strided=True)
-        check_int("the rows of page_table", self.page_table.shape[0], 0)
-        check_int("the tokens in a row of page_table", self.table_tokens, 0, MAX_TOKENS)
