@@ -17,6 +17,8 @@ VARIANTS = {
 ALLOWED_BYTES = {"union_kernel": 32, "by_block_kernel": 32, "by_row_kernel": 32}
 """The first two spill a little so that several blocks fit an SM. The third does only for 16 heads
 of 256 FP8 channels, which need every register that a thread can have."""
+ALLOWED_BYTES["best_blocks_kernel"] = 16
+"""A thread has 64 registers. NVRTC 13.2 fits this kernel in them, but not every release does."""
 CROWDED = """
 struct Arguments { volatile float* data; };
 extern "C" __global__ void __launch_bounds__(1024, 2) crowded(Arguments a) {
