@@ -91,7 +91,7 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         help="with --real: cut prompts from this text, JSON chat log or file of token IDs",
     )
     bench.add_argument(
-        *_TP, type=_count, help="ranks that share it; default: the launch line's, or 8"
+        *_TP, type=_count, help="ranks that share it; default: the launch line's, or the cookbook's"
     )
     bench.add_argument("--layers", type=_count, metavar="N", help="default: as many as fit")
     for flag, what, unless in (
@@ -174,7 +174,7 @@ def _add_tiny_model_arguments(tiny: argparse.ArgumentParser) -> None:
         default="v32",
         help="default: v32",
     )
-    tiny.add_argument("--heads", type=_count, help="of attention; default: 64")
+    tiny.add_argument("--heads", type=_count, help="of attention; default: 64 for most models")
     tiny.add_argument("--fp8", action="store_true", help="quantise the weights by blocks")
     tiny.add_argument(*_TP, type=_count, default=1, help="ranks that will share it; default: 1")
     tiny.add_argument("--seed", type=int, default=0)
