@@ -16,7 +16,7 @@ from nsa_plugin.local_server.tiny_architectures import CONFIGS
 from nsa_plugin.serving import runtime
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode
 from nsa_plugin.serving.dsa.attention.masked import MaskedPrefill
-from nsa_plugin.serving.stock import seam
+from nsa_plugin.serving.stock import release, seam
 
 
 @pytest.fixture
@@ -162,7 +162,9 @@ def test_a_config_is_found_in_a_file_a_yaml_file_or_the_hubs_cache(tmp_path, mon
     (tmp_path / "mine.json").write_text(json.dumps(BUILT_IN["glm"]))
     (tmp_path / "flags.yaml").write_text(f"model-path: {tmp_path}/mine.json\ntp-size: 8\n")
     found = explained(f"--config {tmp_path}/flags.yaml", None)
-    assert (found.nearest.setup.model_type, found.differences) == ("glm_moe_dsa", [])
+    short_break = ["prefill graphs that break only for attention's kernel"]
+    assert found.nearest.setup.model_type == "glm_moe_dsa"
+    assert found.differences == (short_break if release.is_before("0.5.23") else [])
 
 
 def test_a_draft_that_is_elsewhere_is_left_out_and_the_models_own_is_kept():
