@@ -82,9 +82,13 @@ class Chooser:
 
 
 def _unmet(kind: type[Feature], obstacles: Obstacles) -> Obstacle | None:
+    """Of a chain of features that need each other, name only the one that has the cause."""
     for need in kind.needs:
         if obstacle := obstacles.get(need):
-            return obstacle._replace(reason=f"it needs {need.name}: {obstacle.reason}")
+            if obstacle.is_inherited:
+                return obstacle
+            reason = f"it needs {need.name}: {obstacle.reason}"
+            return obstacle._replace(reason=reason, is_inherited=True)
     return None
 
 

@@ -44,6 +44,8 @@ class Obstacle(NamedTuple):
     reason: str
     is_misfit: bool = False
     """Whether our code does not fit this SGLang or machine, where it was meant to run."""
+    is_inherited: bool = False
+    """Whether the cause lies with another feature, which this one needs."""
 
 
 class Feature(Generic[M]):

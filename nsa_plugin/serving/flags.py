@@ -80,7 +80,7 @@ def _resolve_as_ours(
     if not family.runs_under(launch.flags.attention_backend):
         warn_once(
             f"nothing is active: SGLang chose the attention backend "
-            f"{launch.flags.attention_backend} for {launch.config.architectures}"
+            f"{launch.flags.attention_backend} for {', '.join(launch.config.architectures)}"
         )
     if settings.verify_every:
         from nsa_plugin.serving.verifier.graphs import require_verifier

@@ -56,7 +56,7 @@ _OPS = {
 
 def _many_heads(launch: Launch) -> str | None:
     if launch.heads > costs.MAX_HEADS and not launch.deterministic:
-        return f"a rank has {launch.heads} heads, and stock pads few"
+        return f"a rank has {launch.heads} heads, and our kernels are for up to {costs.MAX_HEADS}"
     return None
 
 
