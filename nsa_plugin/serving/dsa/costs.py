@@ -67,7 +67,8 @@ class SplitWait(enum.IntEnum):
     NO_GRAPH = 400_000
     GRAPH = SPLIT_LAUNCHES_NS
     SHORT_BREAK = 20_000
-    """A graph that breaks only for attention's kernel leaves the host time to spare."""
+    """A graph that breaks only for attention's kernel leaves the host time to spare. This is an
+    estimate of the gaps between the launches."""
 
 
 class Heads(NamedTuple):
