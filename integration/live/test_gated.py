@@ -38,8 +38,6 @@ CLOSE = 0.3
 """Unrelated log-probabilities would differ by about 1."""
 FORMS = {"hy4-flash": ("gathered", "split"), "gigachat4-one-rank": ("gathered", "masked")}
 ALL_FORMS = ("gathered", "masked scores", "split scores")
-LEFT_TO_STOCK = ("hy4-flash", "gigachat4")
-NOT_YET = pytest.mark.skip("what this tests is left to stock until it has passed")
 
 
 def by_transformers(checkpoint):
@@ -111,9 +109,7 @@ def beyond(limits, label, found):
     return {name for name, distance in found.items() if not distance <= limits[name]}
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[NOT_YET] * (kind in LEFT_TO_STOCK)) for kind in CASES]
-)
+@pytest.mark.parametrize("kind", CASES)
 def test_as_near_to_the_judge_as_stock_and_a_wrong_slot_or_sink_is_not(
     kind, serve, switches, tiny_model, tmp_path
 ):
@@ -184,7 +180,6 @@ def assert_our_kernels_ran(kind, server, status, counts, batches):
     }
 
 
-@NOT_YET
 def test_dflys_rounds_are_as_near_to_a_prefill_as_rounding_leaves_them(serve, switches):
     """The test above shows that the prefill is right. Four requests fit the graph, eight do not.
 

@@ -9,7 +9,6 @@ from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPr
 from nsa_plugin.serving.dsa.attention.sinks import SINCE, DecodeSinks, OutputGates, PrefillSinks
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
 from nsa_plugin.serving.dsa.family import DsaFamily
-from nsa_plugin.serving.dsa.indexer.split import SplitIndexer
 from nsa_plugin.serving.dsa.metadata.replay import ReplayMetadata
 from nsa_plugin.serving.dsa.metadata.slots import SlotGathering
 from nsa_plugin.serving.dsa.model import DsaModel
@@ -19,19 +18,10 @@ from nsa_plugin.serving.stock.protocols import ModelConfig
 from nsa_plugin.serving.stock.seam import reads
 
 
-def _untested_flags(launch: Launch) -> str | None:
-    draft, name = launch.flags.speculative_algorithm, launch.config.architectures[0]
-    if draft not in (None, "EAGLE"):
-        return f"the fast path has not been tested with a {draft} draft for {name}"
-    if launch.flags.kv_cache_dtype.startswith("fp8"):
-        return f"the fast path has not been tested with an FP8 cache for {name}"
-    return None
-
-
 class _GatedFamily(DsaFamily):
     architecture: ClassVar[str]
     """The names of the target's and the draft's architectures begin so."""
-    conflicts = (*DsaFamily.conflicts, sglang_before(SINCE), _untested_flags)
+    conflicts = (*DsaFamily.conflicts, sglang_before(SINCE))
 
     def recognises(self, model_config: ModelConfig) -> bool:
         name = model_config.hf_config.architectures[0]
@@ -52,10 +42,6 @@ class GigaChatFamily(_GatedFamily):
     """Its gate is a hook on the output projection, which we call as stock does."""
 
     models, architecture = "GigaChat4", "GigaChat4ForCausalLM"
-    features = tuple(own for own in DsaFamily.features if own not in (SplitIndexer, SplitAttention))
-    left_to_stock = (
-        Report.left("whole prefills on every rank", "the splits have not been tested"),
-    )
 
 
 class Hy4FlashModel(DsaModel):
