@@ -47,6 +47,18 @@ def test_few_rows_are_scored_in_their_pages_and_in_pairs_of_one_request(
     assert counted()["scores paged"] == 1
 
 
+def test_few_rows_in_a_graph_may_have_padding_in_their_weights_alone(start_fast, scoring, route):
+    """Stock's break passes them so where the indexer's projections are not fused."""
+    route("gathered", few_rows=True)
+    indexer, rows = scoring(served := start_fast()), sum(NEW)
+    queries, weights = indexer.inputs(24)
+    picked = served.pool.new_full((24, TOP_K), -1)
+    with prefilling(served, NEW, TOTAL) as (backend, batch):
+        indexer.select(backend, batch, queries[:rows], weights, picked)
+    assert torch.equal(picked[:rows], indexer.expected(batch, queries, weights))
+    assert counted()["scores paged"] == 1
+
+
 @pytest.mark.parametrize("verify", [False, True])
 def test_long_rows_go_to_a_faster_top_k_of_stocks_unless_they_are_verified(
     verify, start_fast, route, monkeypatch

@@ -77,7 +77,7 @@ class PagedIndexer(PagedScoring[DsaModel]):
         score, starts = batch.few_rows
         if score is None or starts is None:
             return False
-        if len(starts) < len(queries):
+        if len(starts) < len(out):  # stock's break cuts the padding of only some of these
             queries, weights, out = (each[: len(starts)] for each in (queries, weights, out))
         cache = self.model.backend.token_to_kv_pool.get_index_k_with_scale_buffer(metadata.layer_id)
         scores = score(queries, weights.squeeze(-1), cache)
