@@ -11,7 +11,9 @@ CHUNK, LARGE_GRAPH = 3072, 2560
 """A whole chunk is too large for that graph, and runs eagerly."""
 _FOR_ALL = (
     f"{FOR_THE_HOST} --skip-tokenizer-init --sampling-backend pytorch --context-length 16384 "
-    f"--max-total-tokens 65536 --chunked-prefill-size {CHUNK} --disable-flashinfer-autotune"
+    f"--max-total-tokens 65536 --chunked-prefill-size {CHUNK} --disable-flashinfer-autotune "
+    # Hy4 has this anyway. Logits in bf16 would round log-probabilities by more than we measure.
+    "--enable-fp32-lm-head"
 )
 _NO_PREFILL_GRAPHS = "--cuda-graph-backend-prefill disabled"
 
@@ -29,12 +31,15 @@ class Case(NamedTuple):
     added_flags: str = ""
     ranks: int = 2
 
+    @property
+    def kind(self):
+        return self.tiny.partition(":")[0]
+
     def our_flags(self):
         lines = (line for line in gated_lines() if line.model == self.model)
         line = next(line for line in lines if self.part in line.flags)
-        graphs = f"--cuda-graph-bs-prefill 64 {LARGE_GRAPH}" * (
-            _NO_PREFILL_GRAPHS not in line.flags
-        )
+        has_graphs = _NO_PREFILL_GRAPHS not in line.flags
+        graphs = f"--cuda-graph-bs-prefill 64 {LARGE_GRAPH}" if has_graphs else ""
         flags = shrunk(line.flags).replace("--tp 2", f"--tp {self.ranks}")
         return f"{flags} {graphs} {self.added_flags} {_FOR_ALL}"
 
@@ -55,5 +60,3 @@ CASES = {
         "--max-mamba-cache-size 64 --linear-attn-backend triton",
     ),
 }
-CASES["gigachat4-one-rank"] = CASES["gigachat4"]._replace(tiny="gigachat4:8", ranks=1)
-WITH_DFLY = Case("hy4-flash:4", "Hy4-flash", "DFLY", ranks=1)

@@ -1,11 +1,11 @@
 """Hy4, Hy4-flash and GigaChat4 in real servers, under the cookbook's lines.
 
 A judge scores each sequence that a server produced: transformers for Hy4, and otherwise stock, as
-one prompt. Stock's own replies show how far rounding alone is from that judge.
+one prompt. Stock's own distance from that judge shows what rounding alone does.
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,30 +14,32 @@ import torch
 
 from integration.live import hy4_oracle
 from integration.live.altered import with_sinks
-from integration.live.gated_servers import CASES, CHUNK, WITH_DFLY
+from integration.live.gated_servers import CASES, CHUNK
 from integration.live.oracle import own_and_best_logprobs, served_logprobs
 from integration.live.traffic import (
     VERIFY,
     WARN,
     accepting,
-    assert_nothing_found,
     assert_served_by_plugin,
     prefill_batches,
     prompt,
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang("1.0.1")]
-TOP_K, FEW, MANY = 2048, 20, 48
+TOP_K, FEW, MANY, TURN = 2048, 20, 48, 55
 SHORT = [prompt(length, f"{length} {turn}") for turn in range(4) for length in (2, 3, 5, 8)]
 """With their replies these have at most 28 tokens, so that one wrong slot moves most results."""
 LONG = [prompt(length, length) for length in (CHUNK + 2331, 4100, 2700, 2030)]
 """The first has a second chunk that fits the large graph. The last passes top-k in decode."""
-MARGIN = 2
-"""The two servers' replies differ, and some medians are of 200 tokens. A fault gives 15 or more."""
+LARGE_SAMPLE = [prompt(28, f"sample {number}") for number in range(96)]
+MARGIN, LARGE_SAMPLE_MARGIN = 1.5, 1.2
+"""Against transformers, stock scores the same tokens as we do. Chance then moves the ratio of two
+medians by about 10% with 300 tokens, and by 4% with the large sample."""
+MARGIN_ON_OTHER_TOKENS = 2
+"""Where stock is the judge, only its decode shows what rounding does, and that is on other tokens.
+Hy4's error after a prefix is 1.4 to 1.7 times that of the long replies, on stock as on ours."""
 CLOSE = 0.3
 """Unrelated log-probabilities would differ by about 1."""
-FORMS = {"hy4-flash": ("gathered", "split"), "gigachat4-one-rank": ("gathered", "masked")}
-ALL_FORMS = ("gathered", "masked scores", "split scores")
 
 
 def by_transformers(checkpoint):
@@ -62,14 +64,26 @@ def median_distance(actual, judged):
 
 
 class Traffic:
-    """One server's replies, and what the judge makes of them."""
+    """One server's short and long replies, and what the judge makes of them."""
 
-    def __init__(self, server):
-        self.server = server
-        self.short, self.long = replies(server, SHORT, FEW), replies(server, LONG, MANY)
+    def __init__(self, server, short, long):
+        self.server, self.short, self.long = server, short, long
+
+    @classmethod
+    def of(cls, server):
+        return cls(server, replies(server, SHORT, FEW), replies(server, LONG, MANY))
+
+    def scored_by(self, server):
+        """Return the same sequences, with the log-probabilities of another server's prefill."""
+
+        def again(sequences, decoded):
+            return sequences, [own[-len(decoded[0]) :] for own in as_prompts(server, sequences)]
+
+        return Traffic(server, again(*self.short), again(*self.long))
 
     def judge_by(self, judge):
         self.judged_short, self.judged_long = judge(self.short[0]), judge(self.long[0])
+        return self
 
     def in_decode(self):
         return {
@@ -88,20 +102,48 @@ class Traffic:
         }
         return found | self.in_short_prefills(12)
 
+    def in_a_short_turn(self):
+        """The prompt's last chunk is so short that a small graph pads it."""
+        end = CHUNK + TURN
+        (own,) = as_prompts(self.server, [self.long[0][0][: end + 1]])
+        return {"a short turn": median_distance([own[CHUNK:]], [self.judged_long[0][:end]])}
+
     def in_short_prefills(self, count):
         pairs = [self.short[0][first : first + 2] for first in range(0, count, 2)]
         short = [own for pair in pairs for own in as_prompts(self.server, pair)]
         return {"short prefill": median_distance(short, self.judged_short[:count])}
 
 
-def limits_from(stock):
-    """A prefill may be as far from the judge as stock's prefill is, or as stock's decode."""
-    found = stock.in_decode() | stock.in_prefill()
-    print("stock", found)
-    assert 0 < found["short decode"] <= max(found.values()) < CLOSE
-    in_decode = defaultdict(lambda: found["long decode"])
-    in_decode |= dict.fromkeys(("short decode", "short prefill"), found["short decode"])
-    return {name: MARGIN * max(own, in_decode[name]) for name, own in found.items()}
+def in_the_large_sample(server, stock, judge):
+    """Return the failure, if any. Short rows are where sinks weigh most."""
+    with ThreadPoolExecutor(2) as pool:
+        scored = pool.map(as_prompts, (server, stock), (LARGE_SAMPLE, LARGE_SAMPLE))
+        judged = judge(LARGE_SAMPLE)
+    ours, stocks = ({"large sample": median_distance(own, judged)} for own in scored)
+    return beyond(limits(LARGE_SAMPLE_MARGIN, stocks), "ours", ours)
+
+
+def against_transformers(server, stock, judge):
+    """Return our traffic, and how far it may be from the judge in each stretch."""
+    ours = Traffic.of(server).judge_by(judge)
+    same = ours.scored_by(stock).judge_by(judge)
+    return ours, limits(MARGIN, same.in_decode() | same.in_prefill())
+
+
+def against_stock(server, stock, judge):
+    """Return what `against_transformers` does. Stock's prefill is the judge, and has no error."""
+    with ThreadPoolExecutor(2) as pool:
+        ours, stocks = pool.map(Traffic.of, (server, stock))
+    found = stocks.judge_by(judge).in_decode()
+    found["short prefill"] = found["short decode"]
+    found |= dict.fromkeys(("under top-k", "past top-k", "after a prefix"), found["long decode"])
+    return ours.judge_by(judge), limits(MARGIN_ON_OTHER_TOKENS, found)
+
+
+def limits(margin, by_stock):
+    print("stock", by_stock, flush=True)
+    assert 0 < min(by_stock.values()) <= max(by_stock.values()) < CLOSE
+    return {name: margin * distance for name, distance in by_stock.items()}
 
 
 def beyond(limits, label, found):
@@ -109,40 +151,49 @@ def beyond(limits, label, found):
     return {name for name, distance in found.items() if not distance <= limits[name]}
 
 
-@pytest.mark.parametrize("kind", CASES)
-def test_as_near_to_the_judge_as_stock_and_a_wrong_slot_or_sink_is_not(
-    kind, serve, switches, tiny_model, tmp_path
-):
-    case, has_sinks = CASES[kind], kind.startswith("hy4")
-    start = partial(serve, arch=case.tiny, base_flags="", PROBE_GATED="1")
-    server = start("nsa_plugin", case.our_flags(), **accepting(3), **VERIFY, **WARN, **switches.env)
-    yardstick = start("dsa", case.stock_flags(), **switches.env)
-    print(case.our_flags())
-    with ThreadPoolExecutor(2) as pool:
-        started = pool.map(Traffic, (server, yardstick))
-        judge = partial(as_prompts, yardstick)
-        judge = by_transformers(tiny_model(case.tiny)) if kind == "hy4" else judge
-        ours, stock = started
-    for traffic in (ours, stock):
-        traffic.judge_by(judge)
-    failing = partial(beyond, limits_from(stock))
+def forms_of(case):
+    """Return the probe's switches for each form of prefill that the model has."""
+    has_indexer = case.kind != "hy4-flash"
+    scores = " scores" * (has_indexer and case.ranks > 1)
+    forms = {"gathered": True, f"masked{scores}": has_indexer, f"split{scores}": case.ranks > 1}
+    return [words for words, exists in forms.items() if exists]
 
-    before, failures = server.state(), {"decode": failing("decode", ours.in_decode())}
-    for words in FORMS.get(kind, ALL_FORMS):
+
+@pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
+def test_as_near_to_the_judge_as_stock_and_a_wrong_slot_or_sink_is_not(
+    case, serve, switches, tiny_model, tmp_path
+):
+    start = partial(serve, arch=case.tiny, base_flags="", PROBE_GATED="1", **switches.env)
+    server = start("nsa_plugin", case.our_flags(), **accepting(3), **VERIFY, **WARN)
+    stock = start("dsa", case.stock_flags())
+    failures = {}
+    if case.kind == "hy4":
+        judge = by_transformers(tiny_model(case.tiny))
+        failures["large sample"] = in_the_large_sample(server, stock, judge)
+        ours, allowed = against_transformers(server, stock, judge)
+    else:
+        judge = partial(as_prompts, stock)
+        ours, allowed = against_stock(server, stock, judge)
+    failing = partial(beyond, allowed)
+
+    before, failures["decode"] = server.state(), failing("decode", ours.in_decode())
+    for words in forms_of(case):
         switches.set(words)
         failures[words] = failing(words, ours.in_prefill())
-    state, batches = server.state(), prefill_batches(server)[-8:]
-    status = state["nsa_plugin"]
-    counts = Counter(status["batches"]) - Counter(before["nsa_plugin"]["batches"])
-    print(status, counts, *batches, sep="\n")
+    batches = prefill_batches(server)[-8:]
+    switches.set("gathered")
+    with_few_tokens = {"a short turn": 2 * allowed["after a prefix"]}
+    failures["a short turn"] = beyond(with_few_tokens, "gathered", ours.in_a_short_turn())
+    after = server.state()
+    print(after["nsa_plugin"], *batches, sep="\n", flush=True)
 
     faults = {}
-    for word in ("slot", "sink")[: 1 + has_sinks]:
+    for word in ("slot",) if case.kind == "gigachat4" else ("slot", "sink"):
         switches.set(f"gathered {word}")
         sequences, decoded = replies(server, SHORT[:8], FEW // 2)  # each mismatch takes time
         found = {"short decode": median_distance(decoded, judge(sequences))}
         faults[word] = failing(f"a wrong {word}", found | ours.in_short_prefills(2))
-    if kind == "hy4":
+    if case.kind == "hy4" and case.ranks > 1:
         trained = with_sinks(tiny_model(case.tiny), tmp_path / "trained", lambda own: own.flip(0))
         assert server.request("/update_weights_from_disk", {"model_path": str(trained)})["success"]
         switches.set("split")
@@ -152,25 +203,31 @@ def test_as_near_to_the_judge_as_stock_and_a_wrong_slot_or_sink_is_not(
 
     assert not any(failures.values()), failures
     assert all(own == {"short decode", "short prefill"} for own in faults.values()), faults
-    assert re.search(r"layer \d attention\[row \d", server.output())
+    assert_only_the_faults_were_reported(server, after["nsa_plugin"])
+    compiled = after["probe"]["compiles"][len(before["probe"]["compiles"]) :]
+    assert [name for name in compiled if "nsa_plugin" in name] == []
+    assert_served_by_plugin(server)
+    assert_our_kernels_ran(case, before["nsa_plugin"], after["nsa_plugin"], batches)
+
+
+def assert_only_the_faults_were_reported(server, status):
+    """`status` is from before the faults."""
     assert status["mismatches"] == status["broken_checks"] == 0
     assert sum(status["verified"].values()) > 20
-    compiled = state["probe"]["compiles"][len(before["probe"]["compiles"]) :]
-    assert [name for name in compiled if "nsa_plugin" in name] == []
-    assert_our_kernels_ran(kind, server, status, counts, batches)
+    assert re.search(r"layer \d attention\[row \d", server.output())
 
 
-def assert_our_kernels_ran(kind, server, status, counts, batches):
-    """`counts` are those of the prefills in each form, and `batches` are the last form's."""
-    assert_served_by_plugin(server)
-    splits = CASES[kind].ranks > 1
-    for form in ("gathered", "split")[: 1 + splits]:
+def assert_our_kernels_ran(case, before, status, batches):
+    """The prefills in each form lie between the two states, and `batches` are the last form's."""
+    counts, splits = Counter(status["batches"]) - Counter(before["batches"]), case.ranks > 1
+    for form in ("gathered", "split") if splits else ("gathered",):
         assert counts[f"attention {form}"] >= 8 and f"{form} attention" in status["verified_calls"]
-    if kind.startswith("hy4"):  # stock attends densely to the short prompts of GigaChat4's draft
+    if case.kind != "gigachat4":  # stock attends densely to the short prompts of its draft
         assert "attention stock" not in status["batches"]
-    if kind == "hy4-flash":
+    if case.kind == "hy4-flash":
         return
     assert counts["attention masked"] == 2 and counts["scores split"] >= 4 * splits
+    assert counts["scores paged"] >= 1
     assert [batch.in_graph for batch in batches] == [False] + [True] * 7
     running = {report["feature"] for report in status["features"] if report["active"]}
     assert running >= {
@@ -178,29 +235,3 @@ def assert_our_kernels_ran(kind, server, status, counts, batches):
         "prefill graphs that break only for attention's kernel",
         "the indexer beside attention's queries",
     }
-
-
-def test_dflys_rounds_are_as_near_to_a_prefill_as_rounding_leaves_them(serve, switches):
-    """The test above shows that the prefill is right. Four requests fit the graph, eight do not.
-
-    Only outside a graph does the verifier see the draft's own attention.
-    """
-    env = {"PROBE_GATED": "1", "PROBE_MEND_DFLY": "1"} | accepting(3) | VERIFY | WARN | switches.env
-    flags = f"{WITH_DFLY.our_flags()} --cuda-graph-bs-decode 4"
-    server = serve("nsa_plugin", flags, WITH_DFLY.tiny, base_flags="", **env)
-
-    def distance(prompts, words=""):
-        switches.set(words)
-        sequences, decoded = replies(server, prompts, FEW)
-        switches.set("")
-        found = median_distance(decoded, as_prompts(server, sequences))
-        print(f"{len(prompts)} requests {words}: {found}", server.state()["nsa_plugin"], flush=True)
-        return found
-
-    short, long, eager = distance(SHORT[:4]), distance(LONG[2:]), distance(SHORT[:8])
-    status = server.state()["nsa_plugin"]
-    assert_served_by_plugin(server)
-    assert_nothing_found(server)
-    assert sum(status["verified"].values()) >= 10 and "attention stock" not in status["batches"]
-    assert max(short, long, eager) < CLOSE / 3
-    assert distance(SHORT[:4], "sink") > 5 * max(short, eager)

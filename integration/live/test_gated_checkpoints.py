@@ -5,12 +5,12 @@ import shlex
 
 import pytest
 
-from integration.live.gated_servers import CASES, WITH_DFLY
+from integration.live.gated_servers import CASES, Case
 from integration.live.test_checkpoints import ON_THE_CPU
 from tests.processes import python
 
 pytestmark = [pytest.mark.slow, pytest.mark.sglang("1.0.1")]
-WITH_DRAFTS = {"hy4": CASES["hy4"], "hy4-flash": WITH_DFLY, "gigachat4": CASES["gigachat4"]}
+WITH_DRAFTS = CASES | {"hy4-flash": Case("hy4-flash:4", "Hy4-flash", "DFLY")}
 
 
 @pytest.mark.parametrize("kind", WITH_DRAFTS)

@@ -35,17 +35,6 @@ def plant(around, switches):
     around("flashinfer.topk.top_k_ragged_transform", top_k_within_lengths)
 
 
-def mend_dfly(around):
-    """SGLang 1.0.1's scheduler passes DFLY's worker an argument too many, and so cannot start."""
-
-    def alloc_memory_pool(original, *args, sampling_params_pool=None, **kwargs):
-        return original(*args, **kwargs)
-
-    around(
-        "sglang.srt.speculative.dfly_worker_v2.DFlyWorkerV2.alloc_memory_pool", alloc_memory_pool
-    )
-
-
 def top_k_within_lengths(_, scores, offsets, lengths, count, **__):
     """Hy4-flash's indexer calls FlashInfer's top-k, which each new host would have to compile."""
     is_past = torch.arange(scores.shape[1], device=scores.device) >= lengths[:, None]

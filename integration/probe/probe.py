@@ -10,7 +10,6 @@ PROBE_JUDGE judges V4.1's selections: see `v41_selections`.
 PROBE_SWITCHES names a file of words that a test rewrites between requests: see `switches`.
 PROBE_BLOCK_SPARSE is for MiniMax and Qwen, whose switches are those of `block_sparse_faults`.
 PROBE_GATED is for Hy4 and GigaChat4, and adds the switches of `gated_faults`.
-PROBE_MEND_DFLY lets Hy4-flash's draft start on SGLang 1.0.1.
 """
 
 import functools
@@ -48,8 +47,6 @@ def install():
     if os.environ.get("PROBE_BLOCK_SPARSE"):
         for name in ("triton", "fa3", "flashinfer"):
             ATTENTION_BACKENDS[name] = functools.partial(create_dense, ATTENTION_BACKENDS[name])
-    if os.environ.get("PROBE_MEND_DFLY"):
-        gated_faults.mend_dfly(around)
     if FAULT == "settings":
         around("nsa_plugin.settings._demanded_switches", off_on_rank_1)
 
