@@ -40,7 +40,6 @@ class Hy4Flash(_Gated):
     name, built_in = "Hy4-flash", models.HY4_FLASH
     published: ClassVar[Mapping[str, Config]] = {"hy4-flash": models.as_published(built_in)}
     least_layers = 3
-    models_links = False  # its window layers never split their rows
 
     def check(self, config: Config) -> None:
         super().check(config)
@@ -66,12 +65,9 @@ class Hy4Flash(_Gated):
     def layer_bytes(self, rank: Config, tokens: int, fp8_kv: bool) -> int:
         """The routed experts work on a latent that is narrower than the hidden state."""
         narrower = rank["hidden_size"] - rank["routed_expert_hidden_size"]
-        widths = (
-            rank["num_hidden_layers"] * rank["n_routed_experts"] * rank["moe_intermediate_size"]
-        )
-        return super().layer_bytes(rank, tokens, fp8_kv) - 3 * narrower * widths * weight_bytes(
-            rank
-        )
+        experts = rank["num_hidden_layers"] * rank["n_routed_experts"]
+        saved = 3 * narrower * rank["moe_intermediate_size"] * experts * weight_bytes(rank)
+        return super().layer_bytes(rank, tokens, fp8_kv) - saved
 
     def differences(self, whole: Config, served: Config, tp: int) -> list[str]:
         left_out = "The vision encoder, Engram and the DFLY draft are left out."
