@@ -13,7 +13,10 @@ from integration.live.gated_servers import gated_lines
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.families import family_of
 from nsa_plugin.bench.model_files import write_model
+from nsa_plugin.serving import families
 from nsa_plugin.serving.flags import SELECTED
+from nsa_plugin.serving.launch import Launch
+from nsa_plugin.settings import Settings
 
 pytestmark = pytest.mark.sglang("1.0.1")
 LINES, OURS = gated_lines(), "--attention-backend nsa_plugin"
@@ -48,11 +51,24 @@ def test_a_line_turns_the_plugin_on_and_is_otherwise_as_for_stock(line, resolve_
     assert SELECTED.of(server_args)
     ours, fields = resolved_view(server_args), type(server_args).__struct_fields__
     differing = {name for name in fields if getattr(ours, name) != getattr(stock, name)}
-    if built_in(line) != "hy4-flash":
+    if built_in(line) != "hy4-flash" and ours.speculative_algorithm in (None, "EAGLE"):
         graphs = ours.cuda_graph_config.prefill
         assert (graphs.backend, graphs.bs[-1]) == ("breakable", 8192)
         differing -= {"cuda_graph_config"}
     assert differing == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "untested"),
+    [
+        ("gigachat4", "--kv-cache-dtype fp8_e4m3", "an FP8 cache"),
+        ("hy4", "--speculative-algorithm DFLY", "a DFLY draft"),
+    ],
+)
+def test_what_has_no_live_test_is_left_to_stock_by_name(name, flags, untested, resolve_gated):
+    launch = Launch.of_flags(resolve_gated(f"--tp 8 {flags} {OURS}", name), Settings.from_env())
+    conflicts = families.family_of(launch.model_config).conflicts
+    assert untested in next(filter(None, (reason(launch) for reason in conflicts)))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Hy4's sinks and output gate on SGLang's real layer, in each form of attention."""
+"""Hy4's sinks and gate, and GigaChat4's gate, on SGLang's real layer in each form of attention."""
 
 from functools import partial, wraps
 from types import SimpleNamespace
@@ -25,7 +25,6 @@ from integration.wiring.served_fast import (
 from nsa_plugin import Mode, VerificationError
 from nsa_plugin.check.arena import expect_close
 from nsa_plugin.reference import attention
-from nsa_plugin.serving.dsa import backend as our_backend
 from nsa_plugin.serving.dsa import costs, stock
 from nsa_plugin.serving.dsa.attention import gathered
 from nsa_plugin.serving.ranks import agreement
@@ -59,9 +58,9 @@ def start_hy4(start_fast, monkeypatch):
     return partial(start_fast, heads=HEADS, edit=as_hy4)
 
 
-def decode(served, arena, layer=None):
+def decode(served, arena):
     """Return the result for one row, and the inputs as the reference takes them."""
-    layer = layer or served.layer
+    layer = served.layer
     served.refresh(Mode.DECODE, [500], 4)
     q = arena.normal(1, HEADS, 576).bfloat16().to(arena.device)
     slots, (q_nope, q_rope) = (arena.permutation(TOP_K)[None] + 64).to(q.device), q.split(512, 2)
@@ -99,7 +98,7 @@ def test_where_stock_attends_it_gets_them(start_hy4, arena, monkeypatch):
     assert given[0]["attn_sink"] is served.layer.learnable_sink_param
 
 
-def prefill_and_judge(served, arena, context=None):
+def prefill_and_judge(served, arena, context=None, sinks=SINKS):
     """Run the layer from its input to its gated heads, and compare some rows with plain torch."""
     layer, hidden = served.layer, arena.normal(sum(NEW), HIDDEN).bfloat16().to(arena.device)
     with prefilling(served, NEW, TOTAL) as (backend, batch):
@@ -107,6 +106,7 @@ def prefill_and_judge(served, arena, context=None):
             context.forward_batch = batch
         picked, positions = select_in_prefill(backend, batch, arena)
         layer.indexer.forward = lambda **_: picked
+        layer._gate_input = hidden  # as GigaChat4's `forward` sets it
         state = prepare(layer, batch, hidden)
         q = torch.cat([state[9].q_nope_t.transpose(0, 1), state[0]], 2).double()
         out, _ = layer.forward_absorb_core(*state)
@@ -116,7 +116,7 @@ def prefill_and_judge(served, arena, context=None):
         latent, k_rope = attention.read_kv(served.runner.token_to_kv_pool.keys, slots).split(512, 1)
         k_nope, v = (latent @ weight.mT).split(128, 2)
         terms = (q[row, :, None] @ torch.cat([k_nope, k_rope.expand(HEADS, -1, -1)], 2).mT) * SCALE
-        total = terms.exp().sum(2, keepdim=True) + q.new_tensor(SINKS).exp()[:, None, None]
+        total = terms.exp().sum(2, keepdim=True) + q.new_tensor(sinks).exp()[:, None, None]
         expected = (terms.exp() / total @ v)[:, 0] * hidden[row].double().sigmoid()
         expect_close(f"row {row}", out[row].view(HEADS, -1), expected, 0.02)
 
@@ -125,6 +125,24 @@ def test_an_eager_masked_batch_has_sinks_and_the_gate(start_hy4, route, arena):
     route("masked")
     served = start_hy4()
     prefill_and_judge(served, arena)
+    assert served.verifier.verified_calls["masked attention"] == 1
+
+
+def as_gigachat4(runner):
+    from sglang.srt.models.gigachat35 import GigaChat35AttentionMLA
+
+    runner.model_config.hf_config.architectures = ["GigaChat4ForCausalLM"]
+    layer = runner.model.attention
+    layer.__class__, layer.gated_attention = GigaChat35AttentionMLA, True
+    layer.attn_gate = lambda hidden: (hidden.repeat(1, HEADS), None)
+    layer.o_proj.forward = lambda heads: (heads, None)
+    layer.o_proj.register_forward_pre_hook(layer._o_proj_gate_hook)
+
+
+def test_a_masked_batch_of_gigachat4_passes_the_hook_that_gates_it(start_hy4, route, arena):
+    route("masked")
+    served = start_hy4(edit=as_gigachat4)
+    prefill_and_judge(served, arena, sinks=[-torch.inf] * HEADS)
     assert served.verifier.verified_calls["masked attention"] == 1
 
 
@@ -202,20 +220,17 @@ def test_split_attention_has_all_ranks_sinks_as_they_are_now(start_hy4, flashmla
 
 @pytest.fixture
 def start_hy4_flash(start_hy4, arena):
-    """The one layer is of `kind`. A layer of the draft has its number, and other sinks."""
+    """The first layer is of `kind`. The second selects, and has other sinks."""
 
     def as_hy4_flash(kind, runner):
         as_hy4(runner, "HYV4FlashForConditionalGeneration")
         kinds = [kind, "deepseek_sparse_attention"]
         heads = {"num_attention_heads": HEADS, "swa_num_attention_heads": HEADS}
         vars(runner.model_config.hf_config).update(layer_types=kinds, **heads)
-        runner.model.second, draft = (attention_layer(runner, arena) for _ in range(2))
-        for layer, number in ((runner.model.second, 1), (draft, 0)):
-            with_sinks_and_a_gate(layer)
-            layer.layer_id = number
-            layer.learnable_sink_param.data += 100
-        runner.model.dfly = torch.nn.Module()
-        runner.model.dfly.layers = torch.nn.ModuleList([torch.nn.ModuleDict({"self_attn": draft})])
+        second = runner.model.second = attention_layer(runner, arena)
+        with_sinks_and_a_gate(second)
+        second.layer_id = 1
+        second.learnable_sink_param.data += 100
 
     return lambda kind, **flags: start_hy4(edit=partial(as_hy4_flash, kind), **flags)
 
@@ -231,17 +246,3 @@ def test_hy4_flash_splits_only_the_layers_that_select(
     prefill(served, [served.layer], arena)
     assert [name for name in counted() if name.startswith("attention")] == [f"attention {form}"]
     assert [sink for own in flashmla_sinks for sink in own[:HEADS]] == sinks
-
-
-def test_a_graph_does_not_check_a_draft_whose_rows_the_target_overwrites(
-    start_hy4_flash, arena, monkeypatch
-):
-    served = start_hy4_flash("deepseek_sparse_attention")
-    draft = served.runner.model.dfly.layers[0].self_attn
-    draft.learnable_sink_param.data -= 100
-    decode(served, arena, draft)
-    assert served.verifier.verified_calls == {"gathered attention": 1}
-    monkeypatch.setattr(our_backend, "is_capturing", lambda _: True)
-    for layer in (draft, served.layer):
-        decode(served, arena, layer)
-    assert served.verifier.verified_calls == {"gathered attention": 2}

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nsa_plugin.kernels.common.launch import is_capturing
 from nsa_plugin.serving.batch import Counts
 from nsa_plugin.serving.dsa import route, stock
 from nsa_plugin.serving.dsa.attention import gathered, sinks
@@ -41,7 +40,7 @@ _StockDraft: Any = stock.DRAFT_BACKEND_CLASS.get()
 class _Attending(NamedTuple):
     """What stock's `forward` methods know of a call, and do not pass on to their kernels."""
 
-    layer: Any
+    layer_id: int
     sinks: torch.Tensor | None
 
 
@@ -159,14 +158,14 @@ class PluginDsaBackend(_Stock):
         return self._attend(super().forward_extend, args, kwargs)
 
     def _attend(self, forward: Callable[..., torch.Tensor], args: tuple, kwargs: dict) -> Any:
-        layer, own_sinks = args[3] if len(args) > 3 else kwargs["layer"], None
+        layer_id, own_sinks = (args[3] if len(args) > 3 else kwargs["layer"]).layer_id, None
         if self.served_model.has_sinks and self.batch.route.attention is not Attention.STOCK:
             own_sinks = kwargs.pop(sinks.KEYWORD).detach()
         if self._overlap and not self.use_fused_topk:
             self._overlap.join()  # its positions are about to be turned into slots
-        self._attending = _Attending(layer, own_sinks)
+        self._attending = _Attending(layer_id, own_sinks)
         if self._slots:
-            result = self._slots.attend(self, self.batch, layer.layer_id, forward, args, kwargs)
+            result = self._slots.attend(self, self.batch, layer_id, forward, args, kwargs)
         else:
             result = forward(*args, **kwargs)
         if self._attending is not None:
@@ -180,13 +179,11 @@ class PluginDsaBackend(_Stock):
         batch, attending = self.batch, self._attending
         if batch.route.attention is Attention.STOCK or attending is None:
             return super()._forward_fa3(*args, **call)
-        self._attending, layer = None, attending.layer
+        self._attending = None
         q_nope, q_rope, scale = call["q_nope"], call["q_rope"], call["sm_scale"]
         cache, slots = call["kv_cache"].flatten(1), call["page_table"][: q_nope.shape[0]]
-        # A graph is checked after its replay, when the target has overwritten such a draft's rows.
-        is_lost = layer in self.served_model.borrowers and is_capturing(q_nope)
-        inputs = gathered.Call(q_nope, q_rope, cache, slots, scale, attending.sinks, not is_lost)
-        return self.routed_kernel(layer.layer_id).attend(batch, layer.layer_id, inputs)
+        inputs = gathered.Call(q_nope, q_rope, cache, slots, scale, attending.sinks)
+        return self.routed_kernel(attending.layer_id).attend(batch, attending.layer_id, inputs)
 
     def routed_kernel(self, layer_id: int) -> gathered.SlotAttention:
         form = self.batch.route.attention

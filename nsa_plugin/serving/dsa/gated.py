@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from nsa_plugin.serving.dsa.attention.gathered import GatheredDecode, GatheredPrefill
-from nsa_plugin.serving.dsa.attention.sinks import SINCE, DecodeSinks, OutputGates, PrefillSinks
+from nsa_plugin.serving.dsa.attention.output_gate import OutputGate
+from nsa_plugin.serving.dsa.attention.sinks import SINCE, DecodeSinks, PrefillSinks
 from nsa_plugin.serving.dsa.attention.split import SplitAttention
 from nsa_plugin.serving.dsa.family import DsaFamily
 from nsa_plugin.serving.dsa.metadata.replay import ReplayMetadata
@@ -15,13 +16,29 @@ from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.feature import Report, refuse_determinism
 from nsa_plugin.serving.launch import Launch, sglang_before
 from nsa_plugin.serving.stock.protocols import ModelConfig
-from nsa_plugin.serving.stock.seam import reads
+
+_TESTED_DRAFTS = (None, "EAGLE")
+
+
+def _untested_draft(launch: Launch) -> str | None:
+    """SGLang 1.0.1 cannot start DFLY, whose layers write into the target's cache."""
+    draft = launch.flags.speculative_algorithm
+    if draft in _TESTED_DRAFTS:
+        return None
+    return f"the fast path has not been tested with this model and a {draft} draft"
+
+
+def _untested_cache(launch: Launch) -> str | None:
+    """Only GigaChat4 can have one. SGLang refuses it to a model with sinks."""
+    if not launch.flags.kv_cache_dtype.startswith("fp8"):
+        return None
+    return "the fast path has not been tested with this model and an FP8 cache"
 
 
 class _GatedFamily(DsaFamily):
     architecture: ClassVar[str]
     """The names of the target's and the draft's architectures begin so."""
-    conflicts = (*DsaFamily.conflicts, sglang_before(SINCE))
+    conflicts = (*DsaFamily.conflicts, sglang_before(SINCE), _untested_draft, _untested_cache)
 
     def recognises(self, model_config: ModelConfig) -> bool:
         name = model_config.hf_config.architectures[0]
@@ -35,7 +52,7 @@ class _GatedFamily(DsaFamily):
 
 class Hy4Family(_GatedFamily):
     models, architecture = "Hy4", "HYV4ForCausalLM"
-    features = (PrefillSinks, DecodeSinks, OutputGates, *DsaFamily.features)
+    features = (PrefillSinks, DecodeSinks, OutputGate, *DsaFamily.features)
 
 
 class GigaChatFamily(_GatedFamily):
@@ -45,7 +62,7 @@ class GigaChatFamily(_GatedFamily):
 
 
 class Hy4FlashModel(DsaModel):
-    """Most layers attend to a window, with more heads. The DFLY draft is a part of the target."""
+    """Most layers attend to a window, with more heads than those that select."""
 
     @cached_property
     def window_layers(self) -> frozenset[int]:
@@ -57,23 +74,10 @@ class Hy4FlashModel(DsaModel):
         config, heads = self.runner.model_config.hf_text_config, self.shape.heads
         return {heads, heads * config.swa_num_attention_heads // config.num_attention_heads}
 
-    @cached_property
-    def borrowers(self) -> tuple[Any, ...]:
-        draft: Any = self.runner.model.dfly
-        return tuple(layer.self_attn.attn_mqa for layer in (draft.layers if draft else ()))
-
 
 class Hy4FlashFamily(_GatedFamily):
     models, architecture = "Hy4-flash", "HYV4FlashForConditionalGeneration"
     model = Hy4FlashModel
-    seams = (
-        *DsaFamily.seams,
-        reads(
-            f"sglang.srt.models.hunyuan_v4_flash.{architecture}.dfly",
-            "The draft's layers use the cache of the target's.",
-            since=SINCE,
-        ),
-    )
     features = (
         ReplayMetadata,
         SlotGathering,

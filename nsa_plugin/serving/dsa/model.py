@@ -73,13 +73,8 @@ class DsaModel(Model):
         return frozenset()
 
     @cached_property
-    def borrowers(self) -> tuple[Any, ...]:
-        """The attention modules of a draft that writes into the cache of the target's layers."""
-        return ()
-
-    @cached_property
     def has_sinks(self) -> bool:
-        return bool(getattr(self.launch.config, "learnable_sink", False))
+        return stock.has_sinks(self.launch.model_config)
 
     @property
     def top_k(self) -> int:

@@ -1,4 +1,4 @@
-"""Where stock keeps its classes for DeepSeek-V3.2 and GLM, and how they differ by release."""
+"""Where stock keeps the classes of its "dsa" backend, and how they differ by release."""
 
 from __future__ import annotations
 
@@ -120,6 +120,11 @@ def foreign_layout(backend: Backend) -> str | None:
         "translated KV page ids": runner_ids is not None and runner_ids.reads_are_translated,
     }
     return next((name for name, present in features.items() if present), None)
+
+
+def has_sinks(model: ModelConfig) -> bool:
+    """Whether each head has a learned logit that joins its softmax's denominator, as Hy4's do."""
+    return bool(getattr(model.hf_text_config, "learnable_sink", False))
 
 
 def shares_indices(model: ModelConfig) -> bool:

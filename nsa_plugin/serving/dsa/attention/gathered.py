@@ -56,8 +56,6 @@ class Call(NamedTuple):
     slots: torch.Tensor
     scale: float
     sinks: torch.Tensor | None = None
-    is_checkable: bool = True
-    """Whether the cache rows will still be as the kernel saw them when the verifier looks."""
 
     @property
     def inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, float]:
@@ -78,7 +76,7 @@ class SlotAttention(Feature[DsaModel]):
         """The sampled rows are spread over the batch, so after a split most are other ranks'."""
         out = self.launch(batch, layer_id, call, out)
         batch.count("attention", self.kernel)
-        if self.model.checks.is_on and call.is_checkable:
+        if self.model.checks.is_on:
             op = self.op._replace(compare=partial(self.op.compare, sinks=call.sinks))
             shared, by_row = (call.cache, call.scale), (call.q_nope, call.q_rope, call.slots, out)
             self.model.checks.call(op, batch.place, layer_id, shared, by_row)

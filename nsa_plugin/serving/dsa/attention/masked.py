@@ -20,6 +20,7 @@ from nsa_plugin.kernels.attention.read import read_kv
 from nsa_plugin.serving.dsa import costs, stock
 from nsa_plugin.serving.dsa.attention import sinks
 from nsa_plugin.serving.dsa.attention.gathered import ROUTING
+from nsa_plugin.serving.dsa.attention.output_gate import OutputGate
 from nsa_plugin.serving.dsa.batch import DsaBatch
 from nsa_plugin.serving.dsa.costs import Attention
 from nsa_plugin.serving.dsa.model import DsaModel
@@ -96,7 +97,7 @@ class MaskedPrefill(Feature[DsaModel]):
         ),
         stock.STORE_TOKENS,
     )
-    needs = (sinks.PrefillSinks, sinks.OutputGates)
+    needs = (sinks.PrefillSinks, OutputGate)
     conflicts = (
         DETERMINISTIC_INFERENCE,
         conflict("it reuses its prefill's selection as slots", lambda launch: launch.is_draft),
@@ -128,7 +129,7 @@ class MaskedPrefill(Feature[DsaModel]):
         if any(layer.use_deep_gemm_bmm or layer.w_kc.dtype != torch.bfloat16 for layer in layers):
             return "the model absorbs its queries in FP8"
         is_gated = any(hasattr(layer, "prepare_attention_output_gate") for layer in layers)
-        has_unknown_gate = is_gated and not self.model.get(sinks.OutputGates)
+        has_unknown_gate = is_gated and not self.model.get(OutputGate)
         if has_unknown_gate or getattr(self.model.launch.config, "llama_4_scaling", None):
             return "the model rescales or gates its attention"
         if not all(getattr(layer, "save_kv_cache", True) for layer in layers):
@@ -203,8 +204,8 @@ class MaskedPrefill(Feature[DsaModel]):
         else:
             _attend_real_rows(layer, batch, tokens)
         heads = tokens.out.flatten(1)
-        if self.model.get(sinks.OutputGates):
-            heads = layer.apply_attention_output_gate(heads, state[-1])
+        if gate := self.model.get(OutputGate):
+            heads = gate.apply(layer, heads, state[-1])
         hidden = layer.o_proj(heads)[0]  # GigaChat4's gate is a hook on this module
         if layer.next_skip_topk is None:
             return hidden
@@ -231,7 +232,6 @@ def _attend_real_rows(layer: Any, batch: ForwardBatch, padded: _Tokens) -> None:
 def _absorbed(backend: Any, layer: Any, batch: ForwardBatch, tokens: _Tokens) -> None:
     q_nope, q_rope = tokens.q.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], 2)
     absorbed = torch.bmm(q_nope.transpose(0, 1), layer.w_kc).transpose(0, 1)
-    own_sinks = sinks.sinks_of(layer)
     mixed = backend.forward_extend(
         absorbed,
         tokens.latent,
@@ -241,7 +241,7 @@ def _absorbed(backend: Any, layer: Any, batch: ForwardBatch, tokens: _Tokens) ->
         q_rope=q_rope,
         k_rope=tokens.k_rope,
         topk_indices=tokens.selection,
-        **{} if own_sinks is None else {sinks.KEYWORD: own_sinks},
+        **sinks.as_keyword(sinks.sinks_of(layer)),
     )
     by_head = mixed.reshape(absorbed.shape).transpose(0, 1)
     torch.bmm(by_head, layer.w_vc, out=tokens.out.transpose(0, 1))

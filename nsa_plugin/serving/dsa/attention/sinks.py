@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from nsa_plugin.serving.dsa.model import DsaModel
-from nsa_plugin.serving.dsa.stock import BACKEND, LAYER
+from nsa_plugin.serving.dsa.stock import BACKEND, LAYER, has_sinks
 from nsa_plugin.serving.feature import Feature
-from nsa_plugin.serving.launch import DETERMINISTIC_INFERENCE, Launch
+from nsa_plugin.serving.launch import Launch
 from nsa_plugin.serving.ranks.group import Group
 from nsa_plugin.serving.stock.seam import calls, overrides, writes
 
@@ -40,13 +40,11 @@ _FORWARDS = tuple(
 
 
 class _Sinks(Feature[DsaModel]):
-    """Our attention features need it for a model with sinks."""
-
-    conflicts = (DETERMINISTIC_INFERENCE,)
+    """It only declares the seams that our attention also needs where a model has sinks."""
 
     @classmethod
     def applies_to(cls, launch: Launch) -> bool:
-        return bool(getattr(launch.config, "learnable_sink", False))
+        return has_sinks(launch.model_config)
 
 
 class DecodeSinks(_Sinks):
@@ -67,22 +65,9 @@ class PrefillSinks(_Sinks):
     )
 
 
-class OutputGates(Feature[DsaModel]):
-    """Masked attention replaces the step of the layer that applies Hy4's gate."""
-
-    name, switch = "output gates after masked attention", "prefill"
-    seams = (
-        calls(
-            "sglang.srt.models.hunyuan_v4.HYV4Attention.apply_attention_output_gate",
-            "attn_out, gate",
-            "It gates masked attention's result.",
-            **_FORM,
-        ),
-    )
-
-    @classmethod
-    def applies_to(cls, launch: Launch) -> bool:
-        return bool(getattr(launch.config, "gated_mla", False))
+def as_keyword(sinks: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    """Return the keyword for stock's methods. Older releases have none, and no sinks either."""
+    return {} if sinks is None else {KEYWORD: sinks}
 
 
 def sinks_of(layer: Any) -> torch.Tensor | None:

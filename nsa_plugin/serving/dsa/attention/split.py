@@ -82,12 +82,7 @@ class SplitAttention(SlotAttention):
     def install(self) -> None:
         model = self.model
         if model.has_sinks and model.group:
-            layers = [
-                layer
-                for layer in model.layers
-                if layer.layer_id not in model.window_layers
-                and layer.attn_mqa not in model.borrowers
-            ]
+            layers = [own for own in model.layers if own.layer_id not in model.window_layers]
             self._sinks = sinks.SinksOfAllRanks(model.group, layers, model.device)
 
     def launch(
@@ -125,7 +120,7 @@ class SplitAttention(SlotAttention):
             page_table_1=slots,
             sm_scale=call.scale,
             topk_length=lengths,
-            **{} if call.sinks is None else {sinks.KEYWORD: call.sinks},
+            **sinks.as_keyword(call.sinks),
         )
 
 
