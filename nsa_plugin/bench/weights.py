@@ -23,7 +23,7 @@ _GAIN_LESS_ONE = ("GemmaRMSNorm", "GroupedGemmaRMSNorm", "Qwen4ExpPLEGroupedNorm
 def fill_weights(model: torch.nn.Module) -> None:
     """Give matrices variance 1 / fan-in, embeddings variance 1, gains 1 and biases 0.
 
-    A quantised matrix has codes of a fixed size, and its scales bring it to that variance. Tables
+    A quantised matrix has codes of a fixed size, and its scales bring it near that variance. Tables
     of integers, such as the hash layers' choice of experts, keep what SGLang gave them.
     """
     state = model.state_dict()
@@ -52,13 +52,15 @@ def _is_fp4(tensor: torch.Tensor) -> bool:
 
 
 def _fill_scales(scales: torch.Tensor, matrix: torch.Tensor) -> None:
+    """They are powers of two, as in V4.1's checkpoint. Others would get SGLang's slower kernel."""
     scale = matrix.shape[-1] ** -0.5
     if _is_fp4(matrix):
-        scale = 2.0 ** round(math.log2((2 * matrix.shape[-1]) ** -0.5 / _FP4_DEVIATION))
+        scale = (2 * matrix.shape[-1]) ** -0.5 / _FP4_DEVIATION
+    exponent = round(math.log2(scale))
     if scales.itemsize == 1:  # e8m0 holds an exponent alone
-        scales.view(torch.uint8).fill_(_EXPONENT_BIAS + round(math.log2(scale)))
+        scales.view(torch.uint8).fill_(_EXPONENT_BIAS + exponent)
     else:
-        scales.fill_(scale)
+        scales.fill_(2.0**exponent)
 
 
 def _fill_normal(tensor: torch.Tensor, deviation: float, dice: torch.Generator) -> None:

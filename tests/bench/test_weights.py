@@ -8,13 +8,20 @@ from nsa_plugin.bench.weights import fill_weights
 def test_filled_weights_keep_the_scale_of_what_passes_through_them():
     model = torch.nn.Module()
     model.plain, model.norm = torch.nn.Linear(512, 256), torch.nn.LayerNorm(512)
-    model.register_buffer("w13_weight", torch.zeros(2, 256, 512, dtype=torch.float8_e4m3fn))
-    model.register_buffer("w13_weight_scale_inv", torch.zeros(2, 2, 4))
     fill_weights(model)
     x = model.norm(torch.randn(64, 512))
-    experts = model.w13_weight.float() * model.w13_weight_scale_inv[0, 0, 0]
-    for output in (x, model.plain(x), x @ experts[0].T):
+    for output in (x, model.plain(x)):
         assert output.std().item() == pytest.approx(1, abs=0.05)
+
+
+def test_fp8_matrices_keep_it_with_scales_that_are_powers_of_two():
+    model = torch.nn.Module()
+    model.register_buffer("w13_weight", torch.zeros(2, 256, 1280, dtype=torch.float8_e4m3fn))
+    model.register_buffer("w13_weight_scale_inv", torch.zeros(2, 2, 10))
+    fill_weights(model)
+    assert model.w13_weight_scale_inv.unique().tolist() == [1 / 32]
+    experts = model.w13_weight.float() / 32
+    assert 0.7 < (torch.randn(64, 1280) @ experts[0].T).std() < 1.42
     assert not torch.equal(*experts)
 
 
