@@ -120,11 +120,18 @@ def test_a_real_size_rank_with_fp8_weights_and_a_control_without_the_flag(serve_
     assert distance < ROUNDING
 
 
-@pytest.mark.parametrize(("ranks", "model"), [(2, "v32:32"), (4, "glm-shared:32")])
+@pytest.mark.parametrize(
+    ("ranks", "model"),
+    [
+        pytest.param("--tp-size 2 --ep-size 2", "v32:32:fp8", id="fp8-experts-dealt-to-2"),
+        pytest.param("--tp-size 4", "glm-shared:32", id="4"),
+    ],
+)
 def test_the_same_bits_on_several_ranks_with_the_verifier_split_or_not(
     ranks, model, serve, switches
 ):
-    flags = f"{DETERMINISTIC} {BF16_DEFAULT} --tp-size {ranks} --cuda-graph-bs-decode 1 4"
+    """Only from three ranks on does the all-reduce have an order that could change."""
+    flags = f"{DETERMINISTIC} {BF16_DEFAULT} {ranks} --cuda-graph-bs-decode 1 4"
     server = serve("nsa_plugin", flags, model, **VERIFY, **switches.env)
     own, results = PROMPTS[1], {}
     results["among 0"] = among(server, own, 0, reply=6)

@@ -62,9 +62,11 @@ def test_a_real_size_rank_with_fp4_experts(model, layers, drafts, serve_real_siz
     ("model", "more"),
     [
         pytest.param("v4-flash:16", "--fp8-gemm-backend triton", id="v4-flash"),
+        pytest.param("v4.1-flash:16", "--ep-size 2", id="v4.1", marks=pytest.mark.sglang("1.0.1")),
     ],
 )
 def test_the_published_formats_on_two_ranks(model, more, serve, switches, tiny_model):
+    """V4 divides each expert between the ranks, and V4.1 deals whole ones, as their recipes do."""
     flags = f"{DETERMINISTIC} {FLAGS} --tp-size 2 --cuda-graph-bs-decode 4 {more}"
     server, own = serve("nsa_plugin", flags, model, **VERIFY, **switches.env), text(2900, "own")
     results = {"among 0": among(server, own, 0, reply=6)}

@@ -66,15 +66,12 @@ def test_v41_gets_whole_prefills_and_our_fp8_products(settled):
     assert (resolved.moe_runner_backend, resolved.fp8_gemm_runner_backend) == ("marlin", "triton")
     with pytest.raises(ValueError, match=r"cannot honour .*decoder-swa-bounded-replay"):
         settled("--enable-decoder-swa-bounded-replay", "v4.1")
-    with pytest.raises(ValueError, match=r"cannot honour .*only on one rank"):
-        settled("--tp-size 2", "v4.1")
 
 
 @pytest.mark.parametrize(
     ("more", "variable", "cause"),
     [
         ("--tp-size 2 --moe-a2a-backend deepep", None, "--moe-a2a-backend deepep"),
-        ("--tp-size 2 --ep-size 2", None, "--ep-size above 1"),
         ("--moe-runner-backend deep_gemm", None, "--moe-runner-backend deep_gemm"),
         ("--fp8-gemm-backend cutlass", None, "--fp8-gemm-backend cutlass"),
         ("--enable-fused-moe-sum-all-reduce", None, "--enable-fused-moe-sum-all-reduce"),

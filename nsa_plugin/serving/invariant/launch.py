@@ -96,8 +96,6 @@ def _refuse_flags(resolved: Any) -> None:
         refuse_determinism(
             f"--moe-a2a-backend {resolved.moe_a2a_backend} {_UNTESTED}: leave it out"
         )
-    if resolved.ep_size > 1:
-        refuse_determinism(f"--ep-size above 1 {_UNTESTED}: leave it out")
     is_compiled = resolved.cuda_graph_config.prefill.backend == "tc_piecewise"
     if is_compiled and is_hopper(torch.device(resolved.device)):  # elsewhere, the GPU is the cause
         refuse_determinism(f"--cuda-graph-backend-prefill tc_piecewise {_UNTESTED}: use breakable")

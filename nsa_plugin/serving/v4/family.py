@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from nsa_plugin.serving.family import Family
-from nsa_plugin.serving.feature import Feature, Report, refuse_determinism
+from nsa_plugin.serving.feature import Feature, Report
 from nsa_plugin.serving.invariant.features import INVARIANT_OPS
 from nsa_plugin.serving.invariant.launch import settle
 from nsa_plugin.serving.launch import (
@@ -146,8 +146,6 @@ class V41Family(_WindowFamily):
 
     def check(self, launch: Launch) -> None:
         if launch.deterministic:
-            if launch.flags.tp_size > 1:
-                refuse_determinism("V4.1 has been shown to give the same bits only on one rank")
             launch = settle(without_bounded_replay(launch), V41_SWITCHES)
         super().check(launch)
 
