@@ -6,42 +6,22 @@ An installed package has no docs/results, so it carries this digest of them.
 import dataclasses
 import json
 import re
-from collections import defaultdict
-from pathlib import Path
 
-from benchmarks.tables import label_of
+from benchmarks import published, tables
 from nsa_plugin.bench import rank
-from nsa_plugin.bench.loads import Load
 from nsa_plugin.bench.models import BUILT_IN
-from nsa_plugin.explain.gains import FILE, Setup
+from nsa_plugin.explain.gains import FILE, Gain, Setup
 
-RESULTS = Path(__file__).parents[1] / "docs/results"
-WORK = {"first_token": "First token", "turn": "Turn", "round": "Decode round"}
-
-
-def reports_in(directory):
-    """Yield bench's reports of built-in models, apart from those of deterministic inference."""
-    for path in sorted(directory.glob("*.json"), key=lambda path: path.stem):
-        content = json.loads(path.read_bytes())
-        for report in content if isinstance(content, list) else [content]:
-            if report.get("model") in BUILT_IN and "deterministic" not in report["results"]:
-                yield report
+WORK = {
+    "First token": (tables.FIRST_TOKENS.name, tables.WALL, tables.MODELLED, tables.GPU),
+    "Turn": (tables.TURNS.name, tables.TURN, tables.MODELLED_TURN, tables.GPU_TURN),
+    "Decode round": (tables.ROUNDS.name, tables.ROUND, None, tables.GPU_ROUND),
+}
+"""How its loads are named, and its measures: wall time, that with links, and GPU time."""
 
 
-def deployments(reports):
-    by_label = defaultdict(list)
-    for report in reports:
-        by_label[label_of(report)].append(report)
-    found = []
-    for label, own in by_label.items():
-        compared = [each for each in own if {"stock", "fast"} <= each["results"].keys()]
-        rivals = [each["results"]["stock"] for each in own if each["results"].keys() == {"stock"}]
-        if gains := _gains(compared, rivals):
-            found.append({"label": label, **_description(compared), "gains": gains})
-    return found
-
-
-def _description(reports):
+def digest(deployment):
+    reports = deployment.reports
     first = reports[0]
     config, flags = BUILT_IN[first["model"]], first["flags"]
     setup = Setup(
@@ -52,45 +32,31 @@ def _description(reports):
         asks_for_fp8_kv=bool(re.search("--kv-cache-dtype[ =]fp8", flags)),
     )
     return {
+        "label": deployment.label,
         "setup": dataclasses.asdict(setup),
         "is_full_depth": first["layers"] == first["model_layers"],
         "gpu": first["gpu"],
         "sglang": first["sglang"],
         "active": sorted({name for each in reports for name in each["results"]["fast"]["active"]}),
+        "gains": list(map(dataclasses.asdict, _gains(deployment))),
     }
 
 
-def _gains(reports, rivals):
-    """A rival is stock with other flags. As in the manual, the faster first token counts."""
-    gains = []
-    for work, title in WORK.items():
-        by_load = {}
-        for report in reports:
-            stock, ours = report["results"]["stock"], report["results"]["fast"]
-            others = rivals if work == "first_token" else []
-            for load in ours.get(f"{work}_ms", {}).keys() & stock.get(f"{work}_ms", {}).keys():
-                figures = {
-                    "wall": _gain(stock, others, ours, f"{work}_ms", load, "median"),
-                    "with_links": _gain(stock, others, ours, f"modelled_{work}_ms", load, "total"),
-                    "gpu": _gain(stock, [], ours, f"gpu_{work}_ms", load),
-                }
-                by_load.setdefault(load, {"work": title, "load": load, **figures})
-        gains += [by_load[load] for load in sorted(by_load, key=Load.parse)]
-    return gains
+def _gains(deployment):
+    for work, (name, *measures) in WORK.items():
+        for load in deployment.loads(measures[0]):
+            wall, *others = (_gain(*deployment.pair(each, "fast", load)) for each in measures)
+            if wall:
+                yield Gain(work, name(load), wall, *others)
 
 
-def _gain(stock, rivals, ours, key, load, part=None):
-    def time(result):
-        figure = result.get(key, {}).get(load)
-        return figure[part] if figure and part else figure
-
-    if not (time(stock) and time(ours)):
-        return None
-    return round(min(filter(None, map(time, [stock, *rivals]))) / time(ours), 2)
+def _gain(stock, ours):
+    return round(stock.milliseconds / ours.milliseconds, 2) if stock and ours else None
 
 
 def text():
-    return json.dumps(deployments(reports_in(RESULTS)), indent=1) + "\n"
+    eager = map(published.deployment, published.WITHOUT_GRAPHS)
+    return json.dumps(list(map(digest, [*published.over_best_stock(), *eager])), indent=1) + "\n"
 
 
 if __name__ == "__main__":

@@ -97,10 +97,12 @@ class Deployment:
     machine: str
     figures: dict[tuple[Measure, str, Load], Figure] = field(default_factory=dict)
     """The key's middle part is the column."""
+    reports: list[Report] = field(default_factory=list)
 
     def add(self, report: Report, columns: Iterable[str]) -> None:
         if machine_of(report) != self.machine:
             raise ValueError(f"{self.label} ran on {machine_of(report)}, and on {self.machine}")
+        self.reports.append(report)
         for column in columns:
             for measure in MEASURES:
                 for name, figure in report["results"].get(column, {}).get(measure.key, {}).items():

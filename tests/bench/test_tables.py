@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from benchmarks import manual, served_tables
+from benchmarks import manual, published, served_tables
 from benchmarks.tables import gains, main, read
 
 RUN = {"tp": 8, "layers": 4, "model_layers": 4, "gpu": "H200", "sglang": "1.0.1", "flags": ""}
@@ -128,8 +128,8 @@ def turn(wall, gpu, span, host, in_graph):
 def test_the_manual_takes_from_further_reports_only_what_a_models_own_lacks(
     save, tmp_path, monkeypatch
 ):
-    results = shutil.copytree(manual.RESULTS, tmp_path / "results")
-    monkeypatch.setattr(manual, "RESULTS", results)
+    results = shutil.copytree(published.RESULTS, tmp_path / "results")
+    monkeypatch.setattr(published, "RESULTS", results)
     page = "".join(f"<!-- {m} -->\n<!-- end -->\n" for m in ("turns", "turn_pace", "rounds"))
     stock = turn(300, 40, 240, 250, False)
     own = {"stock": result({"8K": 300}, {"1x8K": 12}), "fast": result({"8K": 200}, {"1x8K": 10})}

@@ -1,21 +1,12 @@
 """The gains that `explain` quotes are those of the result files."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
-from benchmarks import published_gains
+from benchmarks import published, published_gains
 from nsa_plugin.explain import gains
-
-
-def report(flags="", tp=8, **columns):
-    results = {
-        column: {"first_token_ms": {"8K": {"median": wall}}, "active": ["top-k"]}
-        | {"modelled_first_token_ms": {"8K": {"total": wall + 100}}}
-        for column, wall in columns.items()
-    }
-    machine = {"gpu": "NVIDIA H200", "sglang": "1.0.1", "layers": 61, "model_layers": 61}
-    return {"model": "v32", "tp": tp, "flags": flags, "results": results, **machine}
 
 
 def test_the_packages_copy_is_up_to_date():
@@ -24,11 +15,17 @@ def test_the_packages_copy_is_up_to_date():
 
 
 def test_a_gain_is_over_the_faster_stock_of_the_same_deployment():
-    reports = [report(stock=400, fast=100), report(stock=300), report(tp=4, stock=90, fast=100)]
-    eight, four = published_gains.deployments([*reports, report(tp=2, fast=1)])
-    gain = {"work": "First token", "load": "8K", "gpu": None}
-    assert eight["gains"] == [gain | {"wall": 3.0, "with_links": 2.0}]
-    assert four["gains"] == [gain | {"wall": 0.9, "with_links": 0.95}]
+    def first_tokens(name, column):
+        report = json.loads((published.RESULTS / f"{name}.json").read_bytes())
+        return {k: v["median"] for k, v in report["results"][column]["first_token_ms"].items()}
+
+    ours, usual = (first_tokens("v4-flash-tp4", column) for column in ("fast", "stock"))
+    graphed = first_tokens("v4-flash-tp4-stock-graphs", "stock")
+    assert graphed["512"] < usual["512"] and usual["8K"] < graphed["8K"]
+    (found,) = (each for each in gains.published() if each.label == "V4-Flash, TP 4")
+    quoted = {gain.load: gain.wall for gain in found.gains}
+    assert quoted["512"] == round(graphed["512"] / ours["512"], 2)
+    assert quoted["8K"] == round(usual["8K"] / ours["8K"], 2)
 
 
 USUAL = gains.Setup("one type", 4096, 8, has_prefill_graphs=True, asks_for_fp8_kv=False)

@@ -1,0 +1,47 @@
+"""Which reports in docs/results make up each published deployment.
+
+The manual's tables and the gains that `nsa-plugin explain` quotes both come from here.
+"""
+
+import json
+from pathlib import Path
+
+from benchmarks import served_tables, tables
+
+RESULTS = Path(__file__).parents[1] / "docs/results"
+MODELS = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash", "v4-flash")
+WITH_SECOND_RIVAL = ("v4-flash-tp4", "v4-pro", "v4.1")
+"""For each of these, stock ran as it is by default, and again with prefill graphs."""
+FURTHER_LOADS = {
+    "glm-5.3": ("glm-5.3-long-prompts", "glm-5.3-long-rounds"),
+    "v4-flash": ("v4-flash-turns",),
+}
+"""These reports give a model the loads that its own report lacks."""
+WITHOUT_GRAPHS = ("glm-5.3-turns-eager", "v4-flash-turns-eager")
+DETERMINISTIC = {"deterministic-16": "V3.2, 16 heads", "deterministic-64": "GLM-5.3, 64 heads"}
+
+
+def deployment(name, label="", column="fast"):
+    (found,) = tables.read([f"{label}={RESULTS / name}.json"], column)
+    for other in map(deployment, FURTHER_LOADS.get(name, ())):
+        found.figures = other.figures | found.figures
+        found.reports += other.reports
+    return found
+
+
+def with_second_rivals():
+    return [(deployment(name), deployment(f"{name}-stock-graphs")) for name in WITH_SECOND_RIVAL]
+
+
+def over_best_stock():
+    others = [served_tables.over_faster_stock(*pair) for pair in with_second_rivals()]
+    return [*map(deployment, MODELS), *others]
+
+
+def deterministic():
+    return [deployment(name, label, "deterministic") for name, label in DETERMINISTIC.items()]
+
+
+def kernels():
+    measured = json.loads((RESULTS / "results.json").read_bytes())
+    return {name: each["results"] for name, each in measured.items()}
