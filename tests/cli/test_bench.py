@@ -487,8 +487,12 @@ def test_v4_1_as_it_is_published_gets_dspark_and_says_what_differs(
     assert (report["model_layers"], report["link"]) == (40, None)
     for note in ("vision tower", "every look-up is local", "8 of these 10 layers select"):
         assert note in " ".join(report["notes"])
-    assert main(["bench", "v4.1", "--columns", "deterministic"]) == 2
-    assert "no deterministic column for DeepSeek-V4.1 yet: choose" in capsys.readouterr().err
+
+
+def test_a_column_that_a_model_lacks_is_refused(started, capsys, monkeypatch):
+    monkeypatch.setattr(bench, "version", lambda _: "1.0.1")
+    assert main(["bench", "glm-5.3-flash", "--columns", "deterministic"]) == 2
+    assert "no deterministic column for GLM-5.3-Flash yet: choose" in capsys.readouterr().err
 
 
 def test_a_real_checkpoint_of_v4_is_left_to_pad_and_to_name_its_experts(

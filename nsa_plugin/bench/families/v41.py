@@ -51,7 +51,6 @@ _VISION_BYTES = 2**30
 class V41(V4):
     name = "DeepSeek-V4.1"
     published: ClassVar[Mapping[str, Config]] = {"v4.1": features.nested(_FLASH)}
-    columns = ("stock", "fast")
     oldest_sglang = "0.5.23"
     models_links = False  # under bounded replay, the later layers see only a prompt's end
     ratios = (0, 1, 2)
