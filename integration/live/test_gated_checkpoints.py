@@ -10,7 +10,11 @@ from integration.live.test_checkpoints import ON_THE_CPU
 from tests.processes import python
 
 pytestmark = [pytest.mark.slow, pytest.mark.sglang("1.0.1")]
-WITH_DRAFTS = CASES | {"hy4-flash": Case("hy4-flash:4", "Hy4-flash", "DFLY")}
+WITH_DRAFTS = {
+    "hy4": CASES["hy4"],
+    "hy4-flash": Case("hy4-flash:4", "Hy4-flash", "DFLY"),
+    "gigachat4": CASES["gigachat4"],
+}
 
 
 @pytest.mark.parametrize("kind", WITH_DRAFTS)
