@@ -23,7 +23,7 @@ _GAIN_LESS_ONE = ("GemmaRMSNorm", "GroupedGemmaRMSNorm", "Qwen4ExpPLEGroupedNorm
 def fill_weights(model: torch.nn.Module) -> None:
     """Give matrices variance 1 / fan-in, embeddings variance 1, gains 1 and biases 0.
 
-    A quantised matrix has codes of a fixed size, and its scales bring it near that variance. Tables
+    A quantised matrix has codes of about one size, and its scales bring it to that variance. Tables
     of integers, such as the hash layers' choice of experts, keep what SGLang gave them.
     """
     state = model.state_dict()
@@ -37,8 +37,10 @@ def fill_weights(model: torch.nn.Module) -> None:
         elif _is_fp4(tensor) and name.endswith("weight"):
             tensor.view(torch.uint8).random_(generator=dice)
         elif tensor.is_floating_point() and tensor.ndim >= 2:
-            carries_scale = tensor.itemsize > 1 and "embed_tokens" not in name
-            _fill_normal(tensor, tensor.shape[-1] ** -0.5 if carries_scale else 1, dice)
+            deviation = tensor.shape[-1] ** -0.5
+            if tensor.itemsize == 1:  # its scales are the nearest power of two
+                deviation /= 2.0 ** round(math.log2(deviation))
+            _fill_normal(tensor, 1 if "embed_tokens" in name else deviation, dice)
         elif tensor.is_floating_point():
             tensor.fill_(not name.endswith(("bias", "bias_vl")))
     for module in model.modules():

@@ -21,7 +21,7 @@ def test_fp8_matrices_keep_it_with_scales_that_are_powers_of_two():
     fill_weights(model)
     assert model.w13_weight_scale_inv.unique().tolist() == [1 / 32]
     experts = model.w13_weight.float() / 32
-    assert 0.7 < (torch.randn(64, 1280) @ experts[0].T).std() < 1.42
+    assert (torch.randn(64, 1280) @ experts[0].T).std().item() == pytest.approx(1, abs=0.05)
     assert not torch.equal(*experts)
 
 
