@@ -1,7 +1,8 @@
 """Hy4, Hy4-flash and GigaChat4 in real servers, under the cookbook's lines.
 
-A judge scores each sequence that a server produced: transformers for Hy4, and otherwise stock, as
-one prompt. Stock's own distance from that judge shows what rounding alone does.
+A judge scores each sequence that a server produced, as one prompt. For Hy4 that is transformers.
+For Hy4-flash it is stock with its attention in float64, and for GigaChat4 stock as it is. Stock's
+own distance from that judge shows what rounding alone does.
 """
 
 import re
@@ -26,14 +27,14 @@ from integration.live.traffic import (
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang("1.0.1")]
-TOP_K, FEW, MANY, TURN = 2048, 20, 48, 55
+TOP_K, FEW, MANY, TURN = 2048, 20, 96, 55
 SHORT = [prompt(length, f"{length} {turn}") for turn in range(4) for length in (2, 3, 5, 8)]
 """With their replies these have at most 28 tokens, so that one wrong slot moves most results."""
 LONG = [prompt(length, length) for length in (CHUNK + 2331, 4100, 2700, 2030)]
 """The first has a second chunk that fits the large graph. The last passes top-k in decode."""
 LARGE_SAMPLE = [prompt(28, f"sample {number}") for number in range(96)]
 MARGIN, LARGE_SAMPLE_MARGIN = 1.5, 1.2
-"""Against transformers, stock scores the same tokens as we do. Chance then moves the ratio of two
+"""Against an exact judge, stock scores the same tokens as we do. Chance then moves the ratio of two
 medians by about 10% with 300 tokens, and by 4% with the large sample."""
 MARGIN_ON_OTHER_TOKENS = 2
 """Where stock is the judge, only its decode shows what rounding does, and that is on other tokens.
@@ -45,6 +46,14 @@ CLOSE = 0.3
 def by_transformers(checkpoint):
     model = hy4_oracle.exact_model(checkpoint).cuda()
     return lambda sequences: [own for own, _ in own_and_best_logprobs(model, sequences)]
+
+
+def with_exact_attention(stock, switches, sequences):
+    """With sinks, stock decodes with its prefill kernel, so the two would share its rounding."""
+    switches.write_text("exact")
+    judged = as_prompts(stock, sequences)
+    switches.write_text("")
+    return judged
 
 
 def as_prompts(server, sequences):
@@ -123,7 +132,7 @@ def in_the_large_sample(server, stock, judge):
     return beyond(limits(LARGE_SAMPLE_MARGIN, stocks), "ours", ours)
 
 
-def against_transformers(server, stock, judge):
+def against_an_exact_judge(server, stock, judge):
     """Return our traffic, and how far it may be from the judge in each stretch."""
     ours = Traffic.of(server).judge_by(judge)
     same = ours.scored_by(stock).judge_by(judge)
@@ -131,7 +140,7 @@ def against_transformers(server, stock, judge):
 
 
 def against_stock(server, stock, judge):
-    """Return what `against_transformers` does. Stock's prefill is the judge, and has no error."""
+    """Stock's prefill is the judge here, so only its decode can show an error."""
     with ThreadPoolExecutor(2) as pool:
         ours, stocks = pool.map(Traffic.of, (server, stock))
     found = stocks.judge_by(judge).in_decode()
@@ -163,14 +172,18 @@ def forms_of(case):
 def test_as_near_to_the_judge_as_stock_and_a_wrong_slot_or_sink_is_not(
     case, serve, switches, tiny_model, tmp_path
 ):
-    start = partial(serve, arch=case.tiny, base_flags="", PROBE_GATED="1", **switches.env)
-    server = start("nsa_plugin", case.our_flags(), **accepting(3), **VERIFY, **WARN)
-    stock = start("dsa", case.stock_flags())
+    start = partial(serve, arch=case.tiny, base_flags="", PROBE_GATED="1")
+    server = start("nsa_plugin", case.our_flags(), **accepting(3), **VERIFY, **WARN, **switches.env)
+    (stocks_switches := tmp_path / "stock's switches").touch()
+    stock = start("dsa", case.stock_flags(), PROBE_SWITCHES=str(stocks_switches))
     failures = {}
     if case.kind == "hy4":
         judge = by_transformers(tiny_model(case.tiny))
         failures["large sample"] = in_the_large_sample(server, stock, judge)
-        ours, allowed = against_transformers(server, stock, judge)
+        ours, allowed = against_an_exact_judge(server, stock, judge)
+    elif case.kind == "hy4-flash":
+        judge = partial(with_exact_attention, stock, stocks_switches)
+        ours, allowed = against_an_exact_judge(server, stock, judge)
     else:
         judge = partial(as_prompts, stock)
         ours, allowed = against_stock(server, stock, judge)

@@ -3,11 +3,13 @@
 Each fault is on while its word is among the probe's switches.
 "slot": each row's second selected token is its first one again.
 "sink": each head gets its neighbour's sink.
+"exact" is no fault: stock's sparse attention then runs in float64, outside graphs.
 """
 
 import torch
 
 ATTENTION = "nsa_plugin.serving.dsa.attention"
+BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
 
 
 def plant(around, switches):
@@ -28,11 +30,22 @@ def plant(around, switches):
             sinks = torch.where(is_on["sink"], sinks.roll(1), sinks)
         return original(*args[:3], selection, *args[4:], sinks=sinks, **options)
 
+    def attend_in_stock(original, backend, **call):
+        return exact_attention(**call) if "exact" in switches() else original(backend, **call)
+
+    around(f"{BACKEND}._forward_flashmla_sparse", attend_in_stock)
     around("sglang.srt.managers.scheduler.Scheduler.run_batch", run_batch)
     around(f"{ATTENTION}.gathered.sparse_mla_attention", attend)
     around(f"{ATTENTION}.masked.masked_attention", attend)
     around("flashinfer.top_k", lambda _, scores, count: scores.topk(count))
     around("flashinfer.topk.top_k_ragged_transform", top_k_within_lengths)
+
+
+def exact_attention(q_all, kv_cache, page_table_1, sm_scale, attn_sink, **_):
+    from nsa_plugin.reference.attention import sparse_mla_attention
+
+    inputs = *q_all.split(512, 2), kv_cache.flatten(1), page_table_1, sm_scale
+    return sparse_mla_attention(*inputs, sinks=attn_sink).to(q_all.dtype)
 
 
 def top_k_within_lengths(_, scores, offsets, lengths, count, **__):
