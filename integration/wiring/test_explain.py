@@ -134,6 +134,8 @@ def test_a_seam_that_has_moved_costs_its_feature_or_stops_a_server_that_demands_
         ("--model v32 -- --tp 8 --quantization awq", 1, "SGLang refuses it"),
         ("--model v32 -- --no-such-flag", 2, "unrecognized arguments: --no-such-flag"),
         ("--model v32 -- vllm serve", 2, "neither a flag of SGLang nor its command"),
+        ("-- --model-path --tp 8", 2, "a variable that is not set?"),
+        ("-- docker run -e NSA_PLUGIN_FAST=0 i sglang serve /no/GLM-5.3/", 3, "built-in glm-5.3"),
         ("-- --tp 8", 2, "names no model"),
         ("-- --model-path someone/something", 2, "nothing is downloaded"),
         ("", 2, "give a launch line"),

@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
+from typing import Any
 
 from nsa_plugin.explain.cards import CARDS, DEFAULT_CARD
 from nsa_plugin.settings import API_KEY, expanded
@@ -64,7 +66,11 @@ def _add_status_arguments(status: argparse.ArgumentParser) -> None:
         "--api-key", metavar="KEY", help=f"the server's --api-key; default: ${API_KEY}"
     )
     status.add_argument(
-        "--timeout", type=_seconds, default=10, metavar="SECONDS", help="in all; default: 10"
+        "--timeout",
+        type=_seconds,
+        default=10,
+        metavar="SECONDS",
+        help="the longest time for the whole request; default: 10",
     )
     status.add_argument("--json", action="store_true", help="print the answer as JSON")
 
@@ -106,7 +112,9 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
         action="store_true",
         help="prefill every cached prefix, as --real does, and not just one chunk",
     )
-    bench.add_argument("--runs", type=_count, default=3, metavar="N", help="a load; default: 3")
+    bench.add_argument(
+        "--runs", type=_count, default=3, metavar="N", help="of each load; default: 3"
+    )
     bench.add_argument(
         "--min-seconds",
         type=partial(_count, least=0),
@@ -183,7 +191,8 @@ def _add_tiny_model_arguments(tiny: argparse.ArgumentParser) -> None:
 def _parser(chosen: str | None = None) -> argparse.ArgumentParser:
     """Listing the models imports torch. So unless `chosen` is None, only that command does it."""
     parser = argparse.ArgumentParser(
-        prog="nsa-plugin", description="Fused, verifiable sparse attention kernels for SGLang."
+        prog="nsa-plugin",
+        description="Faster sparse attention for SGLang: plan, measure and check it.",
     )
     parser.add_argument("--version", action="version", version=version("nsa-plugin"))
     commands = parser.add_subparsers(dest="command", required=True)
@@ -197,11 +206,11 @@ def _parser(chosen: str | None = None) -> argparse.ArgumentParser:
         command("explain", "Say what the plugin does for a launch line, without weights or a GPU.")
     )
     _add_status_arguments(
-        command("status", "Say what a running server has of the plugin, and what was found.")
+        command("status", "Say whether a server runs the plugin, and what its verifier has found.")
     )
 
     bench = command(
-        "bench", "Time stock and the plugin on one rank of a real-size model, or on all."
+        "bench", "Time a model with and without the plugin, on one GPU and without weights."
     )
     tiny = command("tiny-model", "Write a small random checkpoint that SGLang can serve.")
     if chosen in (None, "bench"):
@@ -225,6 +234,18 @@ def _parser(chosen: str | None = None) -> argparse.ArgumentParser:
     return parser
 
 
+def _arguments(chosen: str, words: Sequence[str]) -> dict[str, Any]:
+    parser = _parser(chosen)
+    known, unknown = parser.parse_known_args(words)
+    if unknown:
+        hint = ". SGLang's command and flags go after a lone --"
+        parser.error(
+            f"unrecognized arguments: {shlex.join(unknown)}"
+            + (hint if chosen in _TAKE_A_LAUNCH_LINE else "")
+        )
+    return vars(known)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0 for success, 1 for a failed check, and 2 for bad input or a broken set-up.
 
@@ -234,7 +255,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     chosen = words[0] if words else ""
     if chosen in _TAKE_A_LAUNCH_LINE and "--" in words:
         words, sglang_flags = words[: words.index("--")], words[words.index("--") + 1 :]
-    arguments = vars(_parser(chosen).parse_args(words))
+    arguments = _arguments(chosen, words)
     name = arguments.pop("command")
     if name in _TAKE_A_LAUNCH_LINE:
         arguments["sglang_flags"] = sglang_flags

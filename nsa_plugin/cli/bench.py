@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import json as json_format
+import os
 import shlex
 import signal
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ from nsa_plugin.bench.measure import WITHOUT_FAST_PATH
 from nsa_plugin.bench.plan import Plan
 from nsa_plugin.bench.prompts import read_tokens
 from nsa_plugin.bench.table import render
+from nsa_plugin.cli.pasted_line import PastedLine
 from nsa_plugin.settings import Settings, expanded, verify_every
 
 _DEFAULT_COLUMNS = ("stock", "fast")
@@ -70,8 +72,10 @@ def run(
     real_prefills: bool = False,
 ) -> int:
     loads = _choose_loads({"--first-token": first_token, "--turns": turns, "--rounds": rounds})
-    line = LaunchLine.read(sglang_flags, real)
-    notes = list(line.notes)
+    pasted = PastedLine.read(sglang_flags)
+    os.environ.update(pasted.variables)
+    line = LaunchLine.read(pasted.flags, real)
+    notes = [*pasted.notes, *line.notes]
     model = _choose_model(model, notes)
     tp = _choose_tp(tp, line.tp, real) or models.default_tp(model)
     plan = Plan(

@@ -8,6 +8,7 @@ import os
 import pkgutil
 import platform
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -125,7 +126,10 @@ def _judge(subject: Subject, device: str) -> dict[str, Any]:
     print(f"{op} ({owner}) ", end="", flush=True)
     for case in cases:
         try:
-            case.run(kernel, device)
+            with warnings.catch_warnings():
+                # Triton's interpreter computes with NumPy, which warns of the cases' inf and NaN.
+                warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
+                case.run(kernel, device)
             print(".", end="", flush=True)
         except (Exception, SystemExit) as error:
             failures.append({"case": case.name, "error": f"{type(error).__name__}: {error}"})

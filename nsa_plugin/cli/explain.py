@@ -12,14 +12,20 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
+from nsa_plugin.cli.pasted_line import PastedLine
+
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "SGLANG_USE_MODELSCOPE": "0"}
 
 
 def run(model: str | None, gpu: str | None, json: bool, sglang_flags: Sequence[str]) -> int:
     if not (model or sglang_flags):
         raise ValueError("give a launch line after --, as in: -- --model-path MODEL --tp 8")
+    PastedLine.read(sglang_flags)  # a bad line need not wait for SGLang's import
     if importlib.util.find_spec("sglang") is None:
-        raise ValueError("SGLang is not installed, and its own rules are needed. No GPU is")
+        raise ValueError(
+            "this Python has no SGLang, whose code resolves the line. Run the command where "
+            "SGLang is installed. It needs no GPU there"
+        )
     with offline_and_quiet():
         from nsa_plugin.explain.explanation import explain
         from nsa_plugin.explain.text import render

@@ -10,14 +10,14 @@ from nsa_plugin.settings import expanded
 
 
 def config_directory(model: str, scratch: Path, notes: list[str]) -> Path:
-    """A path comes first, then Hugging Face's cache, and then a built-in model of that name."""
+    """A path comes first, then Hugging Face's cache, and then a built-in model of the last name."""
     path = expanded(model)
     if directory := local_directory(model):
         models.load_config(str(directory))  # it says what is wrong with the file
         return directory
     if path.is_file():
         config = models.load_config(str(path.absolute()))
-    elif (name := models.known_name(model, models.BUILT_IN)) in models.BUILT_IN:
+    elif (name := models.known_name(path.name, models.BUILT_IN)) in models.BUILT_IN:
         config = models.BUILT_IN[name]
         if name != model:
             notes.append(f"{model} is not on this machine, so the built-in {name} stands for it.")

@@ -21,6 +21,7 @@ from sglang.srt.server_args import ServerArgs
 
 import nsa_plugin
 from nsa_plugin.bench.models import load_config
+from nsa_plugin.cli.pasted_line import PastedLine
 from nsa_plugin.explain import gains, line, machine
 from nsa_plugin.explain.cards import DEFAULT_CARD
 from nsa_plugin.explain.forecast import Forecast, forecast
@@ -81,17 +82,18 @@ class Explanation:
 
 def explain(words: Sequence[str], model: str | None = None, gpu: str | None = None) -> Explanation:
     """`model` stands for the line's own, and `gpu` names a card to assume."""
-    variables, words = line.split_variables(words)
+    pasted = PastedLine.read(words)
     gpu = gpu or (None if torch.cuda.is_available() else DEFAULT_CARD)
     with (
-        mock.patch.dict(os.environ, variables),  # resolving sets variables too
+        mock.patch.dict(os.environ, pasted.variables),  # resolving sets variables too
         tempfile.TemporaryDirectory() as scratch,
     ):
         fit.require_visible()
-        given = line.parse(words)
+        given = line.parse(pasted.flags)
         if not (model := model or given.model_path):
             raise ValueError("the line names no model: give it --model-path, after the --")
         found = Explanation(model, gpu or torch.cuda.get_device_name(), gpu is not None)
+        found.notes += pasted.notes
         line.make_local(given, model, Path(scratch), found.notes)
         _import_layers()
         with machine.assumed(gpu) if gpu else contextlib.nullcontext():

@@ -1,9 +1,8 @@
-"""Read a pasted launch line with SGLang's own parser, and point it at files on this machine."""
+"""Read a launch line's flags with SGLang's own parser, and point it at files on this machine."""
 
 from __future__ import annotations
 
 import argparse
-import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,30 +10,25 @@ from typing import NoReturn
 
 from sglang.srt.server_args import ServerArgs
 
-from nsa_plugin.bench.launch_line import without_command
 from nsa_plugin.explain.configs import config_directory, local_directory
 from nsa_plugin.serving.flags import NAME
+
+_NO_VALUE = re.compile(r"expected (at least )?one argument$|value: '(\$.*)?'$")
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"SGLang does not understand the line: {message}")
+        hint = ". Is its value a variable that is not set?" if _NO_VALUE.search(message) else ""
+        raise ValueError(f"SGLang does not understand the line: {message}{hint}")
 
 
-def split_variables(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """Return the variables that the line sets before its command, and its other words."""
-    leading = list(itertools.takewhile(re.compile(r"[A-Za-z_]\w*=").match, words))
-    return dict(word.split("=", 1) for word in leading), list(words[len(leading) :])
-
-
-def parse(words: Sequence[str]) -> argparse.Namespace:
+def parse(flags: Sequence[str]) -> argparse.Namespace:
     """The result's `model_path` is empty if the line names no model."""
-    model, flags = without_command(words)
     parser = _Parser("sglang serve", add_help=False)
     ServerArgs.add_cli_args(parser)
     if "--config" in flags:
-        flags = _with_yaml_file(parser, flags)
-    return parser.parse_args([f"--model-path={model or ''}", *flags])
+        flags = _with_yaml_file(parser, list(flags))
+    return parser.parse_args(["--model-path=", *flags])
 
 
 def make_local(given: argparse.Namespace, model: str, scratch: Path, notes: list[str]) -> None:

@@ -168,7 +168,7 @@ def test_an_interrupt_leaves_no_server_and_no_file(number, started, monkeypatch)
         ("v32 -- --tensor-parallel 3", "does not divide"),
         ("v32 -- --tp 0", "at least 1"),
         ("v32 -- --attn-dp-size 8", "bench runs one rank"),
-        ("v32 -- A=1 sglang serve --tp 8", "Variables go before nsa-plugin"),
+        ("v32 -- vllm serve --tp 8", "neither a flag of SGLang nor its command"),
         ("/models/GLM-5.3", "there is no /models/GLM-5.3"),
         ("deepseek-ai/DeepSeek-V4-Pro-0813", "there is no deepseek-ai"),
         ("v32 -- --pipeline=2", "bench runs one rank"),
@@ -543,3 +543,11 @@ def test_a_directory_is_not_taken_for_the_model_that_it_is_named_after(
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     run("GLM-5.3 --real --first-token 300 --rounds --columns stock", capsys)
     assert str(directory) in started()[0]["argv"]
+
+
+def test_the_variables_of_a_pasted_line_reach_the_servers(started, capsys, monkeypatch):
+    monkeypatch.setenv("NSA_PLUGIN_VERIFY", "")
+    line = "'export NSA_PLUGIN_VERIFY=7 && sglang serve --tp 4 > log &'"
+    report = run(f"v32 --layers 4 {SMALL} --columns plugin -- {line}", capsys)
+    assert (report["tp"], started()[0]["verify"]) == (4, "7")
+    assert "The line sets NSA_PLUGIN_VERIFY." in report["notes"]
