@@ -51,6 +51,7 @@ def test_a_pasted_line_gets_its_features_and_the_published_gain(command):
         "masked prefill attention",
         "nearest measured deployment, GLM-5.3:",
         "First token 128K",
+        "8x4K is 8 requests",
         "What only a loaded model can tell:",
     ):
         assert words in text
@@ -132,6 +133,8 @@ def test_a_seam_that_has_moved_costs_its_feature_or_stops_a_server_that_demands_
         ("--model v32 -- NSA_PLUGIN_FAST=0 --tp 8", 3, "would be off"),
         ("--model v32 -- --decode-attention-backend fa3", 1, "The plugin refuses it"),
         ("--model v32 -- --tp 8 --quantization awq", 1, "SGLang refuses it"),
+        ("--model v32 -- --tp 6", 1, "6 ranks cannot share the model's 128 attention heads"),
+        ("--model v32 --gpu 'NVIDIA A100-SXM4-80GB' -- --tp 8", 3, "GPU: A100 (assumed)"),
         ("--model v32 -- --no-such-flag", 2, "unrecognized arguments: --no-such-flag"),
         ("--model v32 -- vllm serve", 2, "neither a flag of SGLang nor its command"),
         ("-- --model-path --tp 8", 2, "a variable that is not set?"),

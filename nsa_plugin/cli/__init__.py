@@ -13,7 +13,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-from nsa_plugin.explain.cards import CARDS, DEFAULT_CARD
+from nsa_plugin.explain.cards import CARDS, DEFAULT_CARD, card_in
 from nsa_plugin.settings import API_KEY, expanded
 
 _TP = ("--tp", "--tp-size", "--tensor-parallel-size")
@@ -48,7 +48,7 @@ def _add_explain_arguments(explain: argparse.ArgumentParser) -> None:
     )
     explain.add_argument(
         "--gpu",
-        type=str.upper,
+        type=card_in,
         choices=tuple(CARDS),
         help=f"the card to assume; default: this machine's, or without one {DEFAULT_CARD}",
     )

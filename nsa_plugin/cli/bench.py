@@ -366,6 +366,11 @@ def _check_room_for_all(plan: Plan, columns: Sequence[str]) -> None:
 
 def _caveats(plan: Plan, columns: Sequence[str], preload: bool, alternate: bool) -> list[str]:
     notes = []
+    if "--config" in plan.extra_flags:
+        notes.append(
+            "Only SGLang reads the file of --config, so bench does not know of any parallel size "
+            "or drafts in it. Give those as flags."
+        )
     if plan.parallelism().must_share_a_gpu():
         notes.append(
             f"This host has too few GPUs, so all {plan.parallelism().ranks} ranks took turns on "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 
@@ -20,3 +21,8 @@ CARDS = {
     "A100": Card((8, 0), 80),
 }
 DEFAULT_CARD = "H200"
+
+
+def card_in(typed: str) -> str:
+    """Return the card that a name such as "NVIDIA H100 80GB HBM3" holds, or else `typed`."""
+    return next((word for word in re.split(r"[\W_]+", typed.upper()) if word in CARDS), typed)

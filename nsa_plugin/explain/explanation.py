@@ -143,6 +143,9 @@ def _choose(server_args: ServerArgs, warnings: list[str], found: Explanation) ->
     if found.why_off or not SELECTED.of(server_args):
         return None
     launch = Launch.of_flags(server_args, Settings.from_env())
+    if uneven := _uneven_heads(launch):
+        found.refusal = Refusal(by_plugin=False, reason=uneven)
+        return None
     family = family_of(launch.model_config)
     assert family is not None, "the flags have selected it"
     found.family, found.why_off = family.models, first_misfit(family.seams)
@@ -153,6 +156,15 @@ def _choose(server_args: ServerArgs, warnings: list[str], found: Explanation) ->
         left = found.features.left_to_sglang.items()
         found.why_off = main_reason([Report.left(*each) for each in left])
     return launch
+
+
+def _uneven_heads(launch: Launch) -> str | None:
+    """SGLang finds this out only when it builds the layers."""
+    resolved, heads = launch.flags, launch.model_config.num_attention_heads
+    ranks = resolved.tp_size // (flags.attention_dp_size(resolved) * resolved.attn_cp_size)
+    if ranks and heads % ranks:
+        return f"{ranks} ranks cannot share the model's {heads} attention heads evenly"
+    return None
 
 
 def _find_gain(launch: Launch, setup: gains.Setup, found: Explanation) -> None:

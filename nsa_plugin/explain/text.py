@@ -20,6 +20,10 @@ _AFTER_LOADING = (
     "start-up. Nothing here says that the weights fit the GPUs. Once the server runs, `nsa-plugin "
     "status` shows the outcome."
 )
+_LOADS = (
+    "32K+2K is 2K new tokens on a cached prefix of 32K, and 8x4K is 8 requests of 4K tokens each. "
+    "An empty cell was not measured."
+)
 
 
 def render(found: Explanation) -> str:
@@ -77,8 +81,9 @@ def _gains(measured: Measured, differences: list[str]) -> list[str]:
     rows = [[each.work, each.load, each.wall, each.with_links, each.gpu] for each in measured.gains]
     headings = ["Work", "Load", "Wall time", "With links", "GPU time"]
     table = tabulate(rows, headings, floatfmt=".2f", disable_numparse=[1])
+    legend = ["", *textwrap.wrap(_LOADS, _WIDTH + 2, initial_indent="  ", subsequent_indent="  ")]
     heading = f"Speed-up of the nearest measured deployment, {measured.label}:"
-    return [*_paragraph(heading, method), "", textwrap.indent(table, "  ")]
+    return [*_paragraph(heading, method), "", textwrap.indent(table, "  "), *legend]
 
 
 def _paragraph(heading: str, text: str) -> list[str]:

@@ -551,7 +551,8 @@ def test_a_directory_is_not_taken_for_the_model_that_it_is_named_after(
 
 def test_the_variables_of_a_pasted_line_reach_the_servers(started, capsys, monkeypatch):
     monkeypatch.setenv("NSA_PLUGIN_VERIFY", "")
-    line = "'export NSA_PLUGIN_VERIFY=7 && sglang serve --tp 4 > log &'"
+    line = "'export NSA_PLUGIN_VERIFY=7 && sglang serve --tp 4 --config a.yaml > log &'"
     report = run(f"v32 --layers 4 {SMALL} --columns plugin -- {line}", capsys)
     assert (report["tp"], started()[0]["verify"]) == (4, "7")
     assert "The line sets NSA_PLUGIN_VERIFY." in report["notes"]
+    assert "Only SGLang reads the file of --config" in " ".join(report["notes"])

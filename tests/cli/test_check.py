@@ -28,6 +28,11 @@ def test_check_reports_the_machine_and_its_results(capsys):
     assert "5/5" in output.out
 
 
+def test_the_cases_infinities_cause_no_warnings(capsys, recwarn):
+    assert check(capsys, "--op", "softmax")[0] == 0
+    assert not [each for each in recwarn if each.category is RuntimeWarning]
+
+
 @pytest.mark.parametrize(
     ("op", "kernel", "complaint"), WRONG, ids=[f"{op} {kernel.__name__}" for op, kernel, _ in WRONG]
 )
