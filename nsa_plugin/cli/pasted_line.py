@@ -79,22 +79,23 @@ def _server_flags(flags: list[str]) -> list[str]:
 
 
 def _words_of(text: str) -> list[str]:
-    """Return the variables that the text sets, and then the words of its launch command.
+    """Return the variables that the text exports, and then the words of its launch command.
 
     Any other command before that one is refused, since it might set variables too.
     """
     variables: dict[str, str] = {}
-    commands = _commands(text)
+    exported, commands = set(os.environ), _commands(text)
     for command in commands:
-        if command[0] == "set":
+        if command[0] == "set" and not re.search(r"\s-\w*a|allexport", " ".join(command)):
             continue
-        words = command[1:] if command[0] == "export" else command
-        if all(map(_ASSIGNMENT.fullmatch, words)):
-            for word in words:
+        if command[0] == "export" or all(map(_ASSIGNMENT.fullmatch, command)):
+            for word in filter(_ASSIGNMENT.fullmatch, command):
                 name, _, value = _expanded(word, variables).partition("=")
                 variables[name] = value
+            if command[0] == "export":
+                exported.update(word.partition("=")[0] for word in command[1:])
             continue
-        launch = [f"{name}={value}" for name, value in variables.items()]
+        launch = [f"{name}={value}" for name, value in variables.items() if name in exported]
         for word in command:
             value = _expanded(word, variables)
             if _HOLDS_SEVERAL_WORDS.search(value) and not word.startswith("$"):  # after `bash -c`

@@ -14,7 +14,8 @@ SCRIPT = """#!/bin/bash
 set -euo pipefail
 # Don't change this without a test.
 MODEL="/m/GLM 5"; MORE="--ep 2"
-export A=1 B="${NOT_SET:-x y}"
+A=1
+export A B="${NOT_SET:-x y}"
 C=$A sglang serve \\
   --model-path "$MODEL" \\
   --tp ${TP:-8} $MORE \\
@@ -49,12 +50,13 @@ def test_every_form_of_a_line_gives_its_flags_and_variables(line, variables, is_
 
 @pytest.mark.parametrize("saved", [SCRIPT, "\ufeff" + SCRIPT.replace("\\\n", "\\ \r\n")])
 def test_a_script_is_read_as_bash_reads_it(saved, monkeypatch):
-    for name in ("TP", "NOT_SET"):
+    for name in ("TP", "NOT_SET", "MODEL"):
         monkeypatch.delenv(name, raising=False)
     stand_in = """sglang() { printf '%s\\0' "$A" "$B" "$C" "${@:2}"; }\n"""
     printed = subprocess.check_output(["bash", "-c", stand_in + SCRIPT], text=True)
     found = PastedLine.read([saved])
     assert [*map(found.variables.get, "ABC"), *found.flags] == printed.split("\0")[:-1]
+    assert "MODEL" not in found.variables  # it is not exported, so the server would not see it
 
 
 def test_the_notes_name_variables_and_never_their_values():
@@ -69,6 +71,7 @@ def test_the_notes_name_variables_and_never_their_values():
         ("sglang serve --tp $(nproc)", "only a shell can work out"),
         ('sglang serve "$@"', "only a shell can work out"),
         ("source env.sh && sglang serve", "the command 'source'"),
+        ("set -a; A=1; sglang serve", "the command 'set'"),
         ("if true; then A=1; fi; sglang serve", "the command 'if'"),
         ("sglang serve --model-path 'a", "a ' that nothing closes"),
         ("sglang serve --model-path a\n  --tp 8", "ends before --tp"),
