@@ -17,6 +17,8 @@ Prompts = list[list[int]]
 _EXTRA_TOKENS = 2
 """A prompt needs so many more than the prefix that it is to find. Under EAGLE a token is found in
 the cache only if the next one matches too, and SGLang never looks up a prompt's last token."""
+_FILL_REPLY = 2
+"""A request that ends with its prefill keeps a sliding window's KV for all of its last chunk."""
 _OWN_TOKENS = 4
 """So many random tokens make a piece of text differ from every other, within its first page."""
 
@@ -84,7 +86,7 @@ class Client:
             for prompt in prompts:  # together, long ones could outlast a request's time limit
                 self.generate([prompt], 1)
             return
-        self.generate([prompt[:filled] for prompt in prompts], 1, self.new_id(FILL))
+        self.generate([prompt[:filled] for prompt in prompts], _FILL_REPLY, self.new_id(FILL))
         # The oldest is evicted first. Without it, the next request could prefill all for real.
         (reply,) = self.generate(prompts[:1], 1)
         if (found := reply["meta_info"]["cached_tokens"]) < filled - chunk:
