@@ -41,6 +41,11 @@ def test_the_flag_alone_gives_graphs_for_a_whole_chunk(arch, line, largest, grap
     assert expected[:2] == ("breakable", largest)
 
 
+@pytest.mark.sglang("0.5.23")
+def test_deterministic_inference_gets_them_too(graphs):
+    assert graphs(f"{OURS} {V4} --enable-deterministic-inference", "v4")[:2] == ("breakable", 8192)
+
+
 @pytest.mark.parametrize(
     "line",
     [

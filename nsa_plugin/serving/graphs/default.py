@@ -33,7 +33,6 @@ class DefaultGraphs(Feature[M]):
     switch = "prefill"
     seams: ClassVar[tuple[Seam, ...]] = (*graphs.SEAMS, *memory.SEAMS)
     conflicts: ClassVar[tuple[Conflict, ...]] = (
-        conflict("deterministic inference", lambda launch: launch.deterministic),
         DATA_PARALLEL_ATTENTION,
         CONTEXT_PARALLELISM,
         conflict("pipeline parallelism", lambda launch: launch.flags.pp_size > 1),
