@@ -57,7 +57,7 @@ def test_a_line_gets_prefill_graphs_and_is_otherwise_as_for_stock(
 
 @pytest.mark.parametrize("line", TENSOR_PARALLEL, ids=lambda line: line.name)
 def test_bench_takes_a_pasted_line(line):
-    words = shlex.split(f"sglang serve --model-path {line.model} {line.flags} --port 30000")
+    words = shlex.split(f"--model-path {line.model} {line.flags} --port 30000")
     read = LaunchLine.read(words, real=False)
     own = r"--(tp|tp-size|ep|ep-size|attention-backend) \S+"
     assert read.flags == shlex.split(re.sub(own, "", line.flags))

@@ -50,7 +50,7 @@ def test_a_line_turns_the_plugin_on_and_is_otherwise_as_for_stock(
 
 @pytest.mark.parametrize("line", LINES, ids=lambda line: line.name)
 def test_bench_takes_a_pasted_line_and_has_its_ranks_by_default(line):
-    words = shlex.split(f"sglang serve --model-path {line.model} {line.flags} --port 30000")
+    words = shlex.split(f"--model-path {line.model} {line.flags} --port 30000")
     read = LaunchLine.read(words, real=False)
     assert read.flags == shlex.split(re.sub(r"--(tp|ep) \S+", "", line.flags))
     assert read.tp == models.default_tp(built_in(line))

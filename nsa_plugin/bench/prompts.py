@@ -16,7 +16,7 @@ MAX_RECORD = 2**25
 _BLOCK = 2**16
 """So many characters are tokenised at once, since that takes about a hundred bytes for each."""
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"|\s*\[[\s\[]*\d+\s*,|[\s\d,\[\]]*\Z')
+_STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"|\s*\[[\s\[]*(\d+\s*,|")|[\s\d,\[\]]*\Z')
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 _ID_FIELDS = ("input_ids", "prompt_token_ids", "token_ids")
 _TEXT_FIELDS = (
@@ -65,6 +65,8 @@ def _tokens(blocks: Iterator[str], is_json: bool, tokenizer: Callable[[], Any]) 
         yield from encode(blocks)
         return
     for number, record in enumerate(_records(blocks), 1):
+        if isinstance(record, str) and not record.isdecimal():  # quoted IDs are a mistake
+            record = {"text": record}
         fields = record if isinstance(record, dict) else {_ID_FIELDS[0]: [record]}
         ids = next((fields[name] for name in _ID_FIELDS if fields.get(name) is not None), None)
         if ids is None:
@@ -81,7 +83,7 @@ def _tokens(blocks: Iterator[str], is_json: bool, tokenizer: Callable[[], Any]) 
 
 
 def _records(blocks: Iterator[str]) -> Iterator[Any]:
-    """Yield each JSON object or number. Lists only group them, as lines do.
+    """Yield each JSON object, string or number. Lists only group them, as lines do.
 
     So a list of any size is read one entry at a time.
     """

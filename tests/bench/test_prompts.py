@@ -42,6 +42,7 @@ def lines(*records):
         (lines(*CHAT, {"role": "assistant", "content": None, "tool_calls": []}), SAID),
         (json.dumps([CHAT, CHAT], indent=2), SAID * 2),
         (json.dumps([{"conversations": [{"value": "Où?"}, {"value": "Ici."}]}]), SAID),
+        (json.dumps(["Où?", "Ici."], indent=2), SAID),
         (lines({"prompt": "Où?"}, {"text": "Ici."}), SAID),
         (lines({"content": [{"type": "image_url"}, {"type": "text", "text": "A"}]}), [65, 10, 10]),
         ('{"text": "\\ud83d"}', list(b"?\n\n")),
