@@ -144,6 +144,12 @@ _OPS = (
         ("fp4_experts_kernel", "_portable_fp4_experts_kernel"),
     ),
     Op("invariant_rms_norm", "invariant.norm", "invariant", ("_rms_norm_kernel",)),
+    Op(
+        "invariant_attention",
+        "invariant.attention",
+        "dense_attention",
+        ("_dense_parts_kernel", "_merge_dense_parts_kernel"),
+    ),
     Op("softmax", "softmax", "softmax", _SOFTMAX_KERNELS),
     Op("log_softmax", "softmax", "softmax", _SOFTMAX_KERNELS),
     Op("softmax_and_logsoftmax", "softmax", "softmax", _SOFTMAX_KERNELS),

@@ -13,6 +13,7 @@ WRITTEN = {
     "masked_attention": ("out",),
     "fp4_index_scores": ("out",),
     "block_sparse_attention": ("gathered", "out"),
+    "invariant_attention": ("out",),
     "select_blocks": ("out",),
     "select_pooled_blocks": ("out",),
     "merge_parts": ("out",),
