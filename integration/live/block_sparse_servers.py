@@ -1,15 +1,14 @@
 """The servers of MiniMax and Qwen that the live tests start."""
 
-import json
 import re
 from typing import NamedTuple
 
 from integration.cookbook import block_sparse_lines
+from integration.live.block_sparse_drafts import EAGLE3, eagle3_draft
 from integration.live.block_sparse_traffic import CHUNK
 from integration.live.tiny_lines import shrunk
 from integration.live.traffic import accepting
-from nsa_plugin.local_server.server import FP8, eagle
-from nsa_plugin.local_server.tiny_architectures import HIDDEN, VOCABULARY
+from nsa_plugin.local_server.server import FP8
 
 FOR_THE_HOST = (
     "--skip-server-warmup --skip-tokenizer-init --random-seed 0 --sampling-backend pytorch "
@@ -27,21 +26,6 @@ FEW_PREFILL_GRAPHS = f"--cuda-graph-bs-prefill 64 256 512 1024 {CHUNK}"
 EVERY_COUNT_ACCEPTED = accepting(2.5) | {"SGLANG_SIMULATE_ACC_METHOD": "multinomial"}
 """Each round draws its count, from 1 to 4."""
 _DROPPED = ("linear-attn-prefill-backend", "linear-attn-decode-backend", "tokenizer-worker-num")
-EAGLE3_DRAFT = {
-    "architectures": ["LlamaForCausalLMEagle3"],
-    "model_type": "llama",
-    "dtype": "bfloat16",
-    "vocab_size": VOCABULARY,
-    "draft_vocab_size": VOCABULARY,
-    "max_position_embeddings": 2**20,
-    "num_hidden_layers": 1,
-    "hidden_size": HIDDEN,
-    "intermediate_size": 256,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 64,
-    "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]},
-}
 
 
 class Case(NamedTuple):
@@ -82,14 +66,7 @@ class Case(NamedTuple):
     def our_flags(self, folder):
         """MiniMax's drafts are checkpoints of their own. This one is written to `folder`."""
         flags = f"{self.flags} {self.common_flags()}"
-        if "EAGLE3" not in flags:
-            return flags
-        folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(EAGLE3_DRAFT))
-        return (
-            f"{flags} --speculative-draft-model-path {folder} --speculative-draft-load-format "
-            "dummy --speculative-draft-attention-backend triton"
-        )
+        return f"{flags} {eagle3_draft(folder)}" if "EAGLE3" in flags else flags
 
     def yardstick_flags(self):
         """Stock only shows what rounding costs. It has the same ranks and number formats."""
@@ -99,9 +76,7 @@ class Case(NamedTuple):
 
 CASES = {
     "m3": Case("minimax-m3", NO_PREFILL_GRAPHS, backend=DENSE),
-    "m3.1-line": Case(
-        "minimax-m3.1:16", f"{FP8} {eagle(3).replace('EAGLE', 'EAGLE3')}", "MiniMax-M3.1-Flash"
-    ),
+    "m3.1-line": Case("minimax-m3.1:16", f"{FP8} {EAGLE3}", "MiniMax-M3.1-Flash"),
     "flash-next": Case("qwen3.8-flash-next", NO_PREFILL_GRAPHS, backend=DENSE),
     "flash-next-line": Case("qwen3.8-flash-next:12::2", "", "Qwen3.8-Flash-Next"),
     "qwen4-line": Case("qwen4", "", "Qwen4-35B-A3B"),

@@ -31,6 +31,7 @@ class ResolvedFlags(Protocol):
     speculative_algorithm: str | None
     speculative_num_draft_tokens: int | None
     speculative_draft_attention_backend: str | None
+    speculative_eagle_topk: int | None
     speculative_adaptive: bool
     speculative_adaptive_config: str | None
     enable_deterministic_inference: bool
@@ -45,6 +46,7 @@ class ResolvedFlags(Protocol):
     tp_size: int
     dp_size: int
     pp_size: int
+    ep_size: int
     attn_cp_size: int
     dcp_size: int
     moe_a2a_backend: str
@@ -57,6 +59,7 @@ class ResolvedFlags(Protocol):
     enable_nvidia_megakernel: bool
     enable_multi_layer_eagle: bool
     enable_deepseek_v4_fp4_indexer: bool
+    quantization: str | None
     kv_cache_dtype: str
     dsa_prefill_backend: str
     dsa_decode_backend: str
