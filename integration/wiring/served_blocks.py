@@ -115,6 +115,7 @@ class Layer:
 
 class MiniMaxLayer(Layer):
     PAGE, WIDTH, TOP_K = 128, 700, 3
+    DENSE_LAYERS = ()
 
     def __init__(self, runner, seed, kv_heads=2, **sparse):
         from sglang.srt.mem_cache.memory_pool import MiniMaxSparseKVPool
@@ -128,20 +129,23 @@ class MiniMaxLayer(Layer):
             "sparse_block_size": 128,
             "sparse_init_block": 0,
             "sparse_local_block": 1,
-            "sparse_attention_freq": [1],
-            "sparse_disable_index_value": [1],
+            "sparse_attention_freq": [1, *(0 for _ in self.DENSE_LAYERS)],
+            "sparse_disable_index_value": [1, *(0 for _ in self.DENSE_LAYERS)],
         } | sparse
         config = PretrainedConfig(
             architectures=["MiniMaxM3SparseForCausalLM"],
             sparse_attention_config=sparse,
             num_key_value_heads=sparse["sparse_num_index_heads"],
+            hidden_act="swigluoai",
+            swiglu_alpha=1.702,
+            swiglu_limit=7.0,
         )
         vars(runner.model_config).update(hf_config=config, hf_text_config=config, quantization=None)
         runner.token_to_kv_pool = pool = MiniMaxSparseKVPool(
             *(int(self.slots.max()) // 128 * 128, 128, runner.kv_cache_dtype, kv_heads),
-            *(128, 128, [], [LAYER], runner.device, [LAYER]),
+            *(128, 128, list(self.DENSE_LAYERS), [LAYER], runner.device, [LAYER]),
             start_layer=0,
-            end_layer=1,
+            end_layer=1 + len(self.DENSE_LAYERS),
         )
         for cache in (*pool.get_kv_buffer(LAYER), pool.get_index_k_buffer(LAYER)):
             poison(cache)

@@ -42,9 +42,10 @@ def test_the_dense_layers_keep_the_backend_that_the_flags_name(
 
 
 @needs_the_family
-def test_deterministic_inference_is_stocks_own_and_not_refused(resolve):
-    given = "--attention-backend nsa_plugin --enable-deterministic-inference"
-    assert flags.resolved(resolve(given, CONFIGS["minimax-m3"])).enable_deterministic_inference
+def test_qwens_deterministic_inference_is_stocks_own_and_not_refused(resolve):
+    given = "--attention-backend nsa_plugin --enable-deterministic-inference --disable-radix-cache"
+    config = CONFIGS["qwen3.8-flash-next"]
+    assert flags.resolved(resolve(given, config)).enable_deterministic_inference
 
 
 def test_qwen_without_an_indexer_is_not_ours():
@@ -71,7 +72,6 @@ DETERMINISTIC = {"flags": {"enable_deterministic_inference": True}}
         (MiniMaxLayer, {"sparse_local_block": 0}, "need not take its own"),
         (MiniMaxLayer, full_prefill_graphs(), "only breakable prefill graphs"),
         (MiniMaxLayer, {"flags": {"speculative_algorithm": "DSPARK"}}, "with DSPARK drafts"),
-        (MiniMaxLayer, DETERMINISTIC, "SGLang's own kernels"),
         (QwenLayer, DETERMINISTIC, "SGLang's own kernels"),
     ],
 )

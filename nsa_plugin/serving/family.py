@@ -41,6 +41,8 @@ class Family(ABC):
     """What operators might expect of us, and the family has no feature for."""
     stock_is_deterministic: ClassVar[bool] = False
     """Whether SGLang itself honours deterministic inference for the family's models."""
+    leaves_determinism_to_stock: ClassVar[bool] = False
+    """Whether we promise nothing beyond that."""
 
     @abstractmethod
     def recognises(self, model_config: ModelConfig) -> bool:
@@ -82,7 +84,7 @@ class Family(ABC):
 
     def stop_if_asked_for(self, launch: Launch, what: str, obstacle: Obstacle) -> None:
         """This is called before a whole backend is left to stock."""
-        if launch.deterministic and not self.stock_is_deterministic:
+        if launch.deterministic and not self.leaves_determinism_to_stock:
             refuse_determinism(f"{what} is stock's ({obstacle.reason})")
         if obstacle.is_misfit and launch.settings.demanded:
             refuse("NSA_PLUGIN_FAST", what, obstacle.reason)

@@ -120,5 +120,9 @@ def refuse(asked_by: str, what: str, reason: str) -> NoReturn:
     raise RuntimeError(f"{asked_by} needs {what}, which cannot run: {reason}")
 
 
+class NotReproducibleError(ValueError):
+    """A launch asks for deterministic inference, and we cannot promise it."""
+
+
 def refuse_determinism(cause: str) -> NoReturn:
-    raise ValueError(f"nsa_plugin cannot honour {DETERMINISTIC}: {cause}")
+    raise NotReproducibleError(f"nsa_plugin cannot honour {DETERMINISTIC}: {cause}")

@@ -64,6 +64,7 @@ def resolve_flags(resolve: Resolve, server_args: ServerArgs) -> None:
 def _resolve_as_ours(
     resolve: Resolve, server_args: ServerArgs, settings: Settings, given: Mapping[str, str | None]
 ) -> None:
+    from nsa_plugin.serving.feature import NotReproducibleError
     from nsa_plugin.serving.graphs.default import GraphPlanner
     from nsa_plugin.serving.launch import Launch
 
@@ -86,7 +87,12 @@ def _resolve_as_ours(
         from nsa_plugin.serving.verifier.graphs import require_verifier
 
         require_verifier()
-    family.check(launch)
+    try:
+        family.check(launch)
+    except NotReproducibleError as refusal:
+        if is_named or not family.stock_is_deterministic:
+            raise
+        return _leave_determinism(server_args, refusal)
     graphs.finish(family, launch)
 
 
@@ -107,6 +113,15 @@ def _leave_everything(
     warn_once(f"nothing is active, and everything is left to stock: {misfit}")
     SELECTED.put(server_args, False)
     resolve(server_args)
+
+
+def _leave_determinism(server_args: ServerArgs, refusal: ValueError) -> None:
+    """The variable reaches all of a job's servers, so it stops none that SGLang serves as asked."""
+    SELECTED.put(server_args, False)
+    warn_once(
+        f"nothing is active: {refusal}. SGLang's own deterministic inference runs instead, and "
+        "its prefill may differ from its decode"
+    )
 
 
 def _leave_other_model(server_args: ServerArgs, launch: Launch, is_named: bool) -> None:

@@ -7,12 +7,18 @@ from typing import Any, ClassVar
 from nsa_plugin.kernels.block_sparse.selection_inputs import BLOCK_TOKENS
 from nsa_plugin.serving.block_sparse import stock
 from nsa_plugin.serving.block_sparse.minimax import stock as minimax
+from nsa_plugin.serving.block_sparse.minimax.deterministic import MiniMaxDeterministic
 from nsa_plugin.serving.block_sparse.minimax.model import MiniMaxModel
 from nsa_plugin.serving.block_sparse.qwen import stock as qwen
 from nsa_plugin.serving.block_sparse.qwen.model import QwenModel
 from nsa_plugin.serving.block_sparse.sparse import BlockDecode, BlockPrefill
 from nsa_plugin.serving.block_sparse.split import SplitBlocks
 from nsa_plugin.serving.family import Family
+from nsa_plugin.serving.feature import Feature
+from nsa_plugin.serving.invariant.expert_tiles import ExpertTiles
+from nsa_plugin.serving.invariant.launch import settle
+from nsa_plugin.serving.invariant.products import Products
+from nsa_plugin.serving.invariant.rows import LogSoftmax
 from nsa_plugin.serving.launch import (
     CONTEXT_PARALLELISM,
     HISPARSE,
@@ -48,12 +54,8 @@ def _untested(launch: Launch) -> str | None:
 class _BlockSparseFamily(Family):
     backend_names = ()
     stock_is_deterministic = True
-    features = (BlockPrefill, BlockDecode, SplitBlocks)
+    features: ClassVar[tuple[type[Feature], ...]] = (BlockPrefill, BlockDecode, SplitBlocks)
     conflicts: ClassVar[tuple[Conflict, ...]] = (
-        conflict(
-            "deterministic inference runs on SGLang's own kernels for this model",
-            lambda launch: launch.deterministic,
-        ),
         _untested,
         not_bfloat16,
         CONTEXT_PARALLELISM,
@@ -86,6 +88,13 @@ class _BlockSparseFamily(Family):
 class MiniMaxFamily(_BlockSparseFamily):
     models, model = "MiniMax-M3 and M3.1", MiniMaxModel
     seams = (*minimax.SEAMS, *stock.SEAMS)
+    features = (
+        *_BlockSparseFamily.features,
+        MiniMaxDeterministic,
+        Products,
+        ExpertTiles,
+        LogSoftmax,
+    )
     conflicts = (
         *_BlockSparseFamily.conflicts,
         conflict(
@@ -96,6 +105,12 @@ class MiniMaxFamily(_BlockSparseFamily):
 
     def recognises(self, model_config: ModelConfig) -> bool:
         return stock.is_minimax(model_config)
+
+    def check(self, launch: Launch) -> None:
+        """Nothing is set for a launch that is refused, since SGLang may then serve it alone."""
+        super().check(launch)
+        if launch.deterministic:
+            settle(launch)
 
     def foreign(self, backend: Any) -> str | None:
         is_known = type(backend) is minimax.BACKEND_CLASS.get()
@@ -111,7 +126,12 @@ class MiniMaxFamily(_BlockSparseFamily):
 class QwenFamily(_BlockSparseFamily):
     models, model = "Qwen3.8-Flash-Next, Qwen4", QwenModel
     seams, draft_factories = (*qwen.SEAMS, *stock.SEAMS), qwen.DRAFT_FACTORIES
+    leaves_determinism_to_stock = True
     conflicts = (
+        conflict(
+            "deterministic inference runs on SGLang's own kernels for this model",
+            lambda launch: launch.deterministic,
+        ),
         *_BlockSparseFamily.conflicts,
         conflict(
             "its steps reuse the selection of its prefill, so NSA_PLUGIN_FAST must list both "

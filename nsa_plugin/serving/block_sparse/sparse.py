@@ -85,6 +85,7 @@ class BlockSparse(Feature[BlockSparseModel]):
             page_size=model.layout.page_size,
             k_scale=kv.k_scale,
             v_scale=kv.v_scale,
+            invariant=model.deterministic,
             gathered=gathered,
             out=mixed,
         )

@@ -32,4 +32,5 @@ def warm_up(model: BlockSparseModel) -> None:
             *(pages, cu_rows, seq_lens, 1.0),
             block_size=block_size,
             page_size=layout.page_size,
+            invariant=model.deterministic,
         )

@@ -6,7 +6,7 @@ from nsa_plugin.serving.block_sparse.stock import FORM
 from nsa_plugin.serving.stock.seam import calls, fields, overrides, reads
 
 _BACKEND = "sglang.srt.layers.attention.minimax_sparse.bf16_backend.MiniMaxBF16SparseAttnBackend"
-_POOL = "sglang.srt.mem_cache.memory_pool.MiniMaxSparseKVPool"
+POOL = "sglang.srt.mem_cache.memory_pool.MiniMaxSparseKVPool"
 _FORWARD = "q, k, v, layer, forward_batch, save_kv_cache, idx_q, idx_k, idx_v, out_quant"
 
 BACKEND_CLASS = reads(_BACKEND, "Our backend extends it.", **FORM)
@@ -49,7 +49,7 @@ SEAMS = (
         **FORM,
     ),
     calls(
-        f"{_POOL}.set_fused_kv_index_buffer",
+        f"{POOL}.set_fused_kv_index_buffer",
         "layer, loc, cache_k, cache_v, cache_idx_k, cache_idx_v, k_scale, v_scale, idx_k_scale",
         "It stores a layer's new keys.",
         **FORM,
@@ -62,5 +62,5 @@ SEAMS = (
         "They describe the model's rule and its caches.",
         **FORM,
     ),
-    reads(f"{_POOL}.sparse_layer_id_mapping", "It has this stage's sparse layers.", **FORM),
+    reads(f"{POOL}.sparse_layer_id_mapping", "It has this stage's sparse layers.", **FORM),
 )
