@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from integration.cookbook import block_sparse_lines
-from integration.live.block_sparse_drafts import EAGLE3, eagle3_draft
+from integration.live.block_sparse_drafts import DSPARK, EAGLE3, dspark_draft, eagle3_draft
 from integration.live.block_sparse_traffic import CHUNK
 from integration.live.tiny_lines import shrunk
 from integration.live.traffic import accepting
@@ -24,7 +24,7 @@ DENSE = "triton"
 NO_PREFILL_GRAPHS = "--cuda-graph-backend-prefill disabled"
 FEW_PREFILL_GRAPHS = f"--cuda-graph-bs-prefill 64 256 512 1024 {CHUNK}"
 EVERY_COUNT_ACCEPTED = accepting(2.5) | {"SGLANG_SIMULATE_ACC_METHOD": "multinomial"}
-"""Each round draws its count, from 1 to 4."""
+"""Each round draws its count, nearly always from 1 to 4."""
 _DROPPED = ("linear-attn-prefill-backend", "linear-attn-decode-backend", "tokenizer-worker-num")
 
 
@@ -63,9 +63,11 @@ class Case(NamedTuple):
     def common_flags(self):
         return f"{FOR_THE_HOST} {FOR_QWEN if self.tiny.startswith('qwen') else FOR_MINIMAX}"
 
-    def our_flags(self, folder):
+    def our_flags(self, folder, checkpoint):
         """MiniMax's drafts are checkpoints of their own. This one is written to `folder`."""
         flags = f"{self.flags} {self.common_flags()}"
+        if DSPARK in flags:
+            return f"{flags} {dspark_draft(folder, checkpoint)}"
         return f"{flags} {eagle3_draft(folder)}" if "EAGLE3" in flags else flags
 
     def yardstick_flags(self):
@@ -77,6 +79,9 @@ class Case(NamedTuple):
 CASES = {
     "m3": Case("minimax-m3", NO_PREFILL_GRAPHS, backend=DENSE),
     "m3.1-line": Case("minimax-m3.1:16", f"{FP8} {EAGLE3}", "MiniMax-M3.1-Flash"),
+    "m3.1-dspark": Case(
+        "minimax-m3.1", f"{DSPARK} --cuda-graph-backend-prefill breakable {FEW_PREFILL_GRAPHS}"
+    ),
     "flash-next": Case("qwen3.8-flash-next", NO_PREFILL_GRAPHS, backend=DENSE),
     "flash-next-line": Case("qwen3.8-flash-next:12::2", "", "Qwen3.8-Flash-Next"),
     "qwen4-line": Case("qwen4", "", "Qwen4-35B-A3B"),

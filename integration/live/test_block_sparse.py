@@ -85,11 +85,11 @@ class Comparison:
         return far
 
 
-def start_both(case, serve, switches, tmp_path):
+def start_both(case, serve, switches, checkpoint, tmp_path):
     env = VERIFY | WARN | switches.env | {"PROBE_BLOCK_SPARSE": "1"}
     env |= EVERY_COUNT_ACCEPTED if case.has_drafts else {}
     env |= {} if case.backend == "nsa_plugin" else {SELECT: "1"}
-    flags = case.our_flags(tmp_path / "draft")
+    flags = case.our_flags(tmp_path / "draft", checkpoint)
     print(flags)
     ours = serve(case.backend, flags, case.tiny, base_flags="", **env)
     return ours, serve(DENSE, case.yardstick_flags(), case.tiny, base_flags="")
@@ -120,8 +120,9 @@ def test_as_near_to_transformers_as_stock_and_one_wrong_block_is_not(
     name, serve, tiny_model, switches, tmp_path
 ):
     case = CASES[name]
-    ours, stock = start_both(case, serve, switches, tmp_path)
-    both = Comparison(ours, stock, tiny_model(case.tiny))
+    checkpoint = tiny_model(case.tiny)
+    ours, stock = start_both(case, serve, switches, checkpoint, tmp_path)
+    both = Comparison(ours, stock, checkpoint)
     together, factor = (160, 1.15) if case.is_all_bf16 else (32, 2)
     long_requests = partial(traffic.shrinking_batch, together=together)
 

@@ -60,6 +60,7 @@ def full_prefill_graphs():
 
 
 DETERMINISTIC = {"flags": {"enable_deterministic_inference": True}}
+DSPARK = {"flags": {"speculative_algorithm": "DSPARK"}}
 
 
 @needs_the_family
@@ -71,7 +72,8 @@ DETERMINISTIC = {"flags": {"enable_deterministic_inference": True}}
         (MiniMaxLayer, {"sparse_disable_index_value": [0]}, "values of its own"),
         (MiniMaxLayer, {"sparse_local_block": 0}, "need not take its own"),
         (MiniMaxLayer, full_prefill_graphs(), "only breakable prefill graphs"),
-        (MiniMaxLayer, {"flags": {"speculative_algorithm": "DSPARK"}}, "with DSPARK drafts"),
+        (MiniMaxLayer, {"flags": {"speculative_algorithm": "NGRAM"}}, "with NGRAM drafts"),
+        (QwenLayer, DSPARK, "with DSPARK drafts"),
         (QwenLayer, DETERMINISTIC, "SGLang's own kernels"),
     ],
 )
@@ -80,6 +82,15 @@ def test_what_we_cannot_serve_is_left_untouched_by_name(kind, options, reason, s
     assert all(reason in features()[name] for name in BOTH)
     untouched = [layer.runtime.backends["target"], *layer.runner.model.modules()]
     assert not any(type(each).__module__.startswith("nsa_plugin") for each in untouched)
+
+
+@needs_the_family
+@pytest.mark.parametrize("mode", ["static", "compact"])
+def test_minimax_with_dspark_is_ours_unless_its_verify_is_ragged(mode, start_blocks, monkeypatch):
+    monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", mode)
+    start_blocks(MiniMaxLayer, **DSPARK)
+    reason = features()[BlockDecode.name]
+    assert not reason if mode == "static" else "equally many drafts" in reason
 
 
 @needs_the_family

@@ -34,16 +34,18 @@ from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.protocols import ModelConfig
 
 _TESTED_DRAFTS = (None, "EAGLE", "EAGLE3", "NEXTN")
+_RAGGED_VERIFY = "SGLANG_RAGGED_VERIFY_MODE"
 
 
 def _untested(launch: Launch) -> str | None:
     """Name what no live test has served with these models."""
     resolved = launch.flags
+    drafts = (
+        (*_TESTED_DRAFTS, "DSPARK") if stock.is_minimax(launch.model_config) else _TESTED_DRAFTS
+    )
     is_data_parallel = flags.attention_dp_size(resolved) > 1
     untested = {
-        f"{resolved.speculative_algorithm} drafts": (
-            resolved.speculative_algorithm not in _TESTED_DRAFTS
-        ),
+        f"{resolved.speculative_algorithm} drafts": resolved.speculative_algorithm not in drafts,
         "pipeline parallelism": resolved.pp_size > 1,
         "data-parallel attention": is_data_parallel and stock.is_qwen(launch.model_config),
     }
@@ -100,6 +102,13 @@ class MiniMaxFamily(_BlockSparseFamily):
         conflict(
             f"its pages do not hold whole blocks: pass --page-size {BLOCK_TOKENS}",
             lambda launch: launch.flags.page_size % BLOCK_TOKENS,
+        ),
+        conflict(
+            f"every request must verify equally many drafts: set {_RAGGED_VERIFY}=static",
+            lambda launch: (
+                launch.flags.speculative_algorithm == "DSPARK"
+                and flags.variable(_RAGGED_VERIFY) != "static"
+            ),
         ),
     )
 
