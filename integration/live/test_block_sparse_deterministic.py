@@ -2,8 +2,9 @@
 
 import pytest
 
-from integration.live.block_sparse_drafts import EAGLE3, eagle3_draft
+from integration.live.block_sparse_drafts import DSPARK, EAGLE3, dspark_draft, eagle3_draft
 from integration.live.block_sparse_oracle import exact_model
+from integration.live.block_sparse_servers import EVERY_COUNT_ACCEPTED
 from integration.live.conversations import text
 from integration.live.oracle import own_and_best_logprobs, served_logprobs
 from integration.live.reproducible import DETERMINISTIC
@@ -69,6 +70,16 @@ def test_the_same_bits_on_two_ranks_with_fp8_kv_and_the_verifier_split_or_not(
     assert status["batches"].keys() == OUR_KERNELS | {"scores split"}
     assert status["verified"]["decode"] >= 10
     assert median_error(server, tiny_model("minimax-m3:16")) < 0.2
+
+
+def test_accepted_drafts_of_m31_have_the_bits_of_a_prefill(serve, tiny_model, tmp_path):
+    """A random draft is otherwise always rejected, and only a round's first row would show."""
+    drafts = f"{DSPARK} {dspark_draft(tmp_path / 'dspark', tiny_model('minimax-m3.1'))}"
+    server = serve("nsa_plugin", f"{FLAGS} {drafts}", "minimax-m3.1", **EVERY_COUNT_ACCEPTED)
+    for others in (0, 7):
+        assert prefill_minus_decode(server, PROMPTS[1], among(server, PROMPTS[1], others)) == 0
+    (reply,) = server.generate(PROMPTS[:1], [24])
+    assert reply["meta_info"]["spec_verify_ct"] < 16
 
 
 def test_a_real_size_rank(serve_real_size):  # noqa: F811
