@@ -60,8 +60,9 @@ class Comparison:
 
     def yardstick(self, name):
         """Return stock's error. In a small group, its luck and its own faults are capped."""
-        errors, usual = self.stocks_errors[name], self.stocks_errors[traffic.LONG_TURNS].median()
+        errors = self.stocks_errors[name]
         if len(errors) < FEW_TOKENS:
+            usual = self.stocks_errors[traffic.LONG_TURNS].median()
             return errors.median().clamp(0.7 * usual, 1.5 * usual)
         return errors.median()
 
