@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from nsa_plugin import Metadata, SparsePagedDecode, compress_attention
+from nsa_plugin.check.cases import dense_attention
 from nsa_plugin.check.cases.block_sparse_attention import expected_slots
 from nsa_plugin.kernels.compress import compress_into_cache
 from nsa_plugin.kernels.invariant.fp4_experts import invariant_fp4_experts
@@ -481,8 +482,20 @@ def rounds_differently_for_one_row(**named):
     return out.mul_(1 + 2**-7) if len(out) == 1 and named.get("invariant") else out
 
 
+def torch_dense(out=None, **named):
+    result = dense_attention.expected(**named).bfloat16()
+    return result if out is None else out.copy_(result)
+
+
+@wrong("invariant_attention", "the result for 1 rows")
+def decodes_with_other_rounding(**named):
+    out = torch_dense(**named)
+    return out.mul_(1 + 2**-7) if len(out) == 1 else out
+
+
 for ignored in ("k_scale", "v_scale"):
     ignores("block_sparse_attention", torch_block_sparse, ignored, "out")
+    ignores("invariant_attention", torch_dense, ignored, "out")
 
 
 ignores("select_blocks", block_selection.select_blocks, "first_blocks", "out[")

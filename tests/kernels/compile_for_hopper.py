@@ -34,6 +34,7 @@ VARIANTS = {
     "invariant_fp8_matmul": ("blocks of 32, in two parts",),
     "invariant_fp4_experts": ("blocks of 48, with gains",),
     "invariant_rms_norm": ("with a residual",),
+    "invariant_attention": ("decode in a graph", "draft rows, FP8"),
     "softmax": ("bfloat16",),
     "log_softmax": ("bfloat16",),
     "softmax_and_logsoftmax": ("bfloat16",),
@@ -91,6 +92,7 @@ def main():
         block_sparse_attention,
         blocks,
         compress,
+        dense_attention,
         exchange,
         fp4_scores,
         indexer,
@@ -110,7 +112,7 @@ def main():
 
     modules = (compress, exchange, indexer, masked, metadata, select, softmax, sparse_mla, topk)
     modules += (block_selection, block_sparse_attention, blocks, fp4_scores, parts, window)
-    for module in (*modules, invariant, v4_metadata):
+    for module in (*modules, dense_attention, invariant, v4_metadata):
         for name in dir(module):
             if name.startswith(("expect_", "check_")) or name in ("verify_metadata", "confirm"):
                 setattr(module, name, lambda *args: None)  # nothing runs, so nothing is right
