@@ -60,7 +60,6 @@ class Case(NamedTuple):
 CASES = {
     # SGLang 1.0.1 has no DFLY draft for this architecture, so it gets Hy4-preview's.
     "hy4": Case("hy4:16", "Hy4-FP8", "auto --served-model-name", eagle(3)),
-    "hy4-flash": Case("hy4-flash:16", "Hy4-flash-FP8", "--tp 4"),
     "gigachat4": Case("gigachat4:16::2", _GIGACHAT, "EAGLE", _LINEAR_LAYERS),
     "gigachat4-dflash": Case("gigachat4:8", _GIGACHAT, "DFLASH", f"{_LINEAR_LAYERS} {_DFLASH}", 1),
 }

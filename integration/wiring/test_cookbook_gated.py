@@ -63,6 +63,7 @@ def test_a_line_turns_the_plugin_on_and_is_otherwise_as_for_stock(line, resolve_
     [
         ("gigachat4", "--kv-cache-dtype fp8_e4m3", "an FP8 cache"),
         ("hy4", "--speculative-algorithm DFLY", "a DFLY draft"),
+        ("hy4-flash", "", "HYV4Flash"),
     ],
 )
 def test_what_has_no_live_test_is_left_to_stock_by_name(name, flags, untested, resolve_gated):
