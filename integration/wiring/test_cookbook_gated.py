@@ -51,7 +51,7 @@ def test_a_line_turns_the_plugin_on_and_is_otherwise_as_for_stock(line, resolve_
     assert SELECTED.of(server_args)
     ours, fields = resolved_view(server_args), type(server_args).__struct_fields__
     differing = {name for name in fields if getattr(ours, name) != getattr(stock, name)}
-    if built_in(line) != "hy4-flash" and ours.speculative_algorithm != "DFLY":
+    if built_in(line) != "hy4-flash" and ours.speculative_algorithm in (None, "EAGLE"):
         graphs = ours.cuda_graph_config.prefill
         assert (graphs.backend, graphs.bs[-1]) == ("breakable", 8192)
         differing -= {"cuda_graph_config"}

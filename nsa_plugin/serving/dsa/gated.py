@@ -17,7 +17,7 @@ from nsa_plugin.serving.feature import Report, refuse_determinism
 from nsa_plugin.serving.launch import Launch, sglang_before
 from nsa_plugin.serving.stock.protocols import ModelConfig
 
-_TESTED_DRAFTS = (None, "EAGLE", "DFLASH")
+_TESTED_DRAFTS = (None, "EAGLE")
 
 
 def _untested_draft(launch: Launch) -> str | None:
