@@ -66,6 +66,18 @@ def invariant(results):
     return markdown(table, ["µs", "1 row", "32 rows", "256 rows", "Prefill, 8K of 32K"])
 
 
+def invariant_ops(results):
+    table, previous = [], None
+    for row in results["invariant_ops"]:
+        times, label, previous = row["us"], "" if row["op"] == previous else row["op"], row["op"]
+        rivals = ("default", "invariant", "plugin")
+        cells = [f"{times[name]:,.1f}" if name in times else "" for name in rivals]
+        label = label[:1].upper() + label[1:]
+        table.append([label, f"{row['rows']:,}", *cells, ratio(times["default"], times["plugin"])])
+    headings = ["SGLang's default", "Its invariant op", "Ours", "Gain over the default"]
+    return markdown(table, ["µs", "Rows", *headings])
+
+
 def window(results):
     rows, table = results["window"], []
     for layer in ("ratio 128, 8K", "ratio 4, k 512", "ratio 4, k 1024"):
@@ -124,6 +136,54 @@ def fp4_prefill(results):
         for row in results["fp4_scores"]["prefill"]
     ]
     return markdown(table, ["Prefill", "All keys, µs", "Our ns a score", "Our candidates, µs"])
+
+
+_BLOCK_SPARSE = {"minimax": "MiniMax-M3", "qwen": "Qwen"}
+
+
+def block_sparse_prefill(results):
+    table = {}
+    for row in results["block_sparse_attention"]["prefill"]:
+        chunk = f"{row['request_rows']:,} rows of {_length(row['length'])}"
+        label = f"{_BLOCK_SPARSE[row['model']]}, {_KV[row['kv']]}, {chunk}"
+        cell = _cell(row["stock_us"], row["plugin_us"], style=",.0f")
+        table.setdefault(label, [label]).append(cell)
+    return markdown(list(table.values()), ["Prefill, µs", "Near", "Loose", "Random"])
+
+
+def block_sparse_decode(results):
+    table, columns = {}, {}
+    for row in results["block_sparse_attention"]["decode"]:
+        label = f"{row['requests']}{TIMES}{_length(row['length'])}"
+        if row["request_rows"] > 1:
+            label += f", {row['request_rows']} rows each, {row['selection']}"
+        table.setdefault(label, [label]).append(_pair(row))
+        columns[f"{_BLOCK_SPARSE[row['model']]}, {_KV[row['kv']]}"] = None
+    return markdown(list(table.values()), ["Decode, µs", *columns])
+
+
+def _block_selection(results, phase, label, style):
+    models, table = results["block_selection"], {}
+    for measured in models.values():
+        for row in measured[phase]:
+            cell = _cell(row["stock_us"], row["plugin_us"], style=style)
+            table.setdefault(label(row), [label(row)]).append(cell)
+    return markdown(list(table.values()), [f"{phase.capitalize()}, µs", *models])
+
+
+def block_selection_prefill(results):
+    def label(row):
+        return f"{row['request_rows']:,} rows of {_length(row['tokens'])}"
+
+    return _block_selection(results, "prefill", label, ",.0f")
+
+
+def block_selection_decode(results):
+    def label(row):
+        drafts = f", {row['request_rows']} rows each" if row["request_rows"] > 1 else ""
+        return f"{row['requests']}{TIMES}{_length(row['tokens'])}{drafts}"
+
+    return _block_selection(results, "decode", label, ",.1f")
 
 
 def others(results):

@@ -7,7 +7,7 @@ from benchmarks import kernel_tables, published, served_tables, tables
 from benchmarks.published import deployment, over_best_stock
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
+PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/kernel-benchmarks.md")
 _BLOCK = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -15,23 +15,31 @@ def blocks():
     """Return each table, by the name that marks its place."""
     kernels, pairs = published.kernels(), published.with_second_rivals()
     models = list(map(deployment, published.MODELS))
-    served = [*models, *(own for own, _ in pairs)]
+    block_sparse = list(map(deployment, published.BLOCK_SPARSE))
+    served = [*models, *(own for own, _ in pairs), *block_sparse]
     turns = [*served, *map(deployment, published.WITHOUT_GRAPHS)]
-    rounds = [*served, deployment("v4.1-no-draft", "V4.1, no draft")]
+    further = [deployment("minimax-m3-48-layers"), deployment("v4.1-no-draft", "V4.1, no draft")]
     return {
         "gains": served_tables.headline(over_best_stock()),
         "first_token": tables.times(models, "fast", tables.FIRST_TOKENS),
         "v4_first_token": served_tables.v4_first_tokens(pairs),
-        "rounds": tables.times(rounds, "fast", tables.ROUNDS),
+        "v41_chunk_graph": tables.times([deployment("v4.1-chunk-graph")], "fast", tables.FIRST_TOKENS),
+        "block_sparse_first_token": tables.times(block_sparse, "fast", tables.FIRST_TOKENS),
+        "rounds": tables.times([*served, *further], "fast", tables.ROUNDS),
         "turns": tables.times(turns, "fast", tables.TURNS),
         "turn_pace": tables.turn_pace(turns, "fast"),
         "deterministic": served_tables.deterministic(published.deterministic()),
         "decode": kernel_tables.decode(kernels),
         "prefill": kernel_tables.prefill(kernels),
         "invariant": kernel_tables.invariant(kernels),
+        "invariant_ops": kernel_tables.invariant_ops(kernels),
         "window": kernel_tables.window(kernels),
         "fp4_decode": kernel_tables.fp4_decode(kernels),
         "fp4_prefill": kernel_tables.fp4_prefill(kernels),
+        "block_sparse_prefill": kernel_tables.block_sparse_prefill(kernels),
+        "block_sparse_decode": kernel_tables.block_sparse_decode(kernels),
+        "block_selection_prefill": kernel_tables.block_selection_prefill(kernels),
+        "block_selection_decode": kernel_tables.block_selection_decode(kernels),
         "others": kernel_tables.others(kernels),
     }
 

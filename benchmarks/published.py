@@ -12,13 +12,18 @@ RESULTS = Path(__file__).parents[1] / "docs/results"
 MODELS = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash", "v4-flash")
 WITH_SECOND_RIVAL = ("v4-flash-tp4", "v4-pro", "v4.1")
 """For each of these, stock ran as it is by default, and again with prefill graphs."""
+BLOCK_SPARSE = ("minimax-m3", "qwen3.8-flash-next")
 FURTHER_LOADS = {
     "glm-5.3": ("glm-5.3-long-prompts", "glm-5.3-long-rounds"),
     "v4-flash": ("v4-flash-turns",),
 }
 """These reports give a model the loads that its own report lacks."""
 WITHOUT_GRAPHS = ("glm-5.3-turns-eager", "v4-flash-turns-eager")
-DETERMINISTIC = {"deterministic-16": "V3.2, 16 heads", "deterministic-64": "GLM-5.3, 64 heads"}
+DETERMINISTIC = {
+    "deterministic-16": "V3.2, 16 heads",
+    "deterministic-glm-5.3": "GLM-5.3, 8 heads",
+    "deterministic-64": "GLM-5.3, 64 heads",
+}
 
 
 def deployment(name, label="", column="fast"):
@@ -35,7 +40,7 @@ def with_second_rivals():
 
 def over_best_stock():
     others = [served_tables.over_faster_stock(*pair) for pair in with_second_rivals()]
-    return [*map(deployment, MODELS), *others]
+    return [*map(deployment, MODELS), *others, *map(deployment, BLOCK_SPARSE)]
 
 
 def deterministic():

@@ -7,12 +7,12 @@ from benchmarks.tables import (
     MODELLED,
     MODELLED_TURN,
     ROUND,
+    TIMES,
     TURN,
     WALL,
     gain,
     markdown,
     milliseconds,
-    ratio,
     spaced,
     with_links,
 )
@@ -85,7 +85,7 @@ def deterministic(deployments):
                     "" if index else deployment.label,
                     f"First token, {load.name()}" if measure == WALL else work,
                     *(milliseconds(each, ",.1f") for each in (stock, ours)),
-                    ratio(ours.milliseconds, stock.milliseconds),
+                    f"{ours.milliseconds / stock.milliseconds:.2f}{TIMES}",
                 ]
             )
     return markdown(rows, ["Model", "ms", "Stock", "Deterministic", "Time over stock's"])
