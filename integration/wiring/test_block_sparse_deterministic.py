@@ -124,6 +124,15 @@ def test_a_dense_layer_has_the_same_bits_in_prefill_verify_and_decode(start, mon
     assert not features()["deterministic inference"]
 
 
+def test_a_dense_layer_writes_into_a_prefill_graphs_own_buffer(start):
+    layer, spans = start(), [(1, 0, 3)]
+    batch = layer.batch(ForwardMode.EXTEND, spans)
+    layer.hybrid.init_forward_metadata(batch)
+    batch._attn_output = torch.full_like(layer.q[0, :3].flatten(1), torch.nan)
+    assert layer.forward_on(layer.hybrid, batch).data_ptr() == batch._attn_output.data_ptr()
+    assert_close(batch._attn_output, layer.expected(spans))
+
+
 def test_the_activation_of_mlps_and_experts_is_the_models(start):
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 
