@@ -41,6 +41,12 @@ def test_the_flag_alone_is_enough(resolve):
     assert os.environ[SET_BY_US] == "0"
 
 
+def test_a_worker_gets_no_prefill_graphs(resolve_on_h200, caplog):
+    server_args = resolve_on_h200(f"{OURS} --cuda-graph-backend-prefill breakable", M3)
+    assert flags.resolved(server_args).cuda_graph_config.prefill.backend == "disabled"
+    assert "turns off prefill graphs" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("more", "config", "cause"),
     [
@@ -122,6 +128,15 @@ def test_a_dense_layer_has_the_same_bits_in_prefill_verify_and_decode(start, mon
     assert modes == [True] * 3 and ("attention", "invariant dense") in counters.BATCHES.counts
     assert not layer.hybrid.dense.forward.called
     assert not features()["deterministic inference"]
+
+
+def test_a_dense_layer_writes_into_a_prefill_graphs_own_buffer(start):
+    layer, spans = start(), [(1, 0, 3)]
+    batch = layer.batch(ForwardMode.EXTEND, spans)
+    layer.hybrid.init_forward_metadata(batch)
+    batch._attn_output = torch.full_like(layer.q[0, :3].flatten(1), torch.nan)
+    assert layer.forward_on(layer.hybrid, batch).data_ptr() == batch._attn_output.data_ptr()
+    assert_close(batch._attn_output, layer.expected(spans))
 
 
 def test_the_activation_of_mlps_and_experts_is_the_models(start):
