@@ -37,8 +37,8 @@ MARGIN, LARGE_SAMPLE_MARGIN = 1.5, 1.2
 """Against an exact judge, stock scores the same tokens as we do. Chance then moves the ratio of two
 medians by about 10% with 300 tokens, and by 4% with the large sample."""
 MARGIN_ON_OTHER_TOKENS = 2
-"""Where stock's prefill is the judge, only stock's decode shows what rounding does. That is on other
-tokens than ours, and its four long replies leave more to chance."""
+"""Where stock's prefill is the judge, only stock's decode shows what rounding does. That is on
+other tokens than ours, and its four long replies leave more to chance."""
 CLOSE = 0.3
 """Unrelated log-probabilities would differ by about 1."""
 

@@ -15,7 +15,7 @@ _SECOND_HAND = "This shape is inferred from other projects' code, not read from 
 
 
 class _Gated(Dsa):
-    columns = ("stock", "fast")
+    columns: ClassVar[tuple[str, ...]] = ("stock", "fast")
     oldest_sglang = "1.0.1"
     built_in: ClassVar[Config]
     """The flat config of the family's built-in model."""
