@@ -53,7 +53,6 @@ CAVEATS = {
     "Hy4-FP8": "This row is for the language model under Hy4-preview's architecture. The published "
     "checkpoint appears to have another, with vision, which SGLang 1.0.1 cannot load.",
     "DFLY": "SGLang 1.0.1 fails to start a DFLY draft, with or without the plugin.",
-    "DFLASH": "This row is without the draft. With it the fast path is off, as it is untested.",
 }
 """A line gets the note under its model's name, or under one of its words."""
 LOADS = {

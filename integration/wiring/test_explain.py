@@ -180,6 +180,15 @@ def test_a_draft_that_is_elsewhere_is_left_out_and_the_models_own_is_kept():
 
 
 @pytest.mark.sglang("1.0.1")
+@pytest.mark.parametrize(("algorithm", "is_fast"), [("NEXTN", True), ("DFLASH", False)])
+def test_the_kind_of_a_draft_that_is_elsewhere_still_counts(algorithm, is_fast):
+    draft = f"--speculative-algorithm {algorithm} --speculative-draft-model-path my/draft"
+    found = explained(f"--tp 4 {draft}", "qwen3.8-flash-next")
+    assert found.features.fast == is_fast
+    assert is_fast or "with DFLASH drafts" in found.why_off
+
+
+@pytest.mark.sglang("1.0.1")
 def test_the_cookbook_page_is_what_explain_says_of_all_its_lines():
     assert len(list(cookbook.sparse_lines())) == 65
     page = cookbook.PAGE.read_text(encoding="utf-8")

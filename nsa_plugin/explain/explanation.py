@@ -24,7 +24,7 @@ from nsa_plugin.bench.models import load_config
 from nsa_plugin.cli.pasted_line import PastedLine
 from nsa_plugin.explain import gains, line, machine
 from nsa_plugin.explain.cards import DEFAULT_CARD
-from nsa_plugin.explain.forecast import Forecast, forecast
+from nsa_plugin.explain.forecast import Forecast, conflict_with_draft, forecast
 from nsa_plugin.serving import fit
 from nsa_plugin.serving.families import family_of
 from nsa_plugin.serving.feature import Report
@@ -94,10 +94,11 @@ def explain(words: Sequence[str], model: str | None = None, gpu: str | None = No
             raise ValueError("the line names no model: give it --model-path, after the --")
         found = Explanation(model, gpu or torch.cuda.get_device_name(), gpu is not None)
         found.notes += pasted.notes
+        algorithm = (given.speculative_algorithm or "").upper()
         line.make_local(given, model, Path(scratch), found.notes)
         _import_layers()
         with machine.assumed(gpu) if gpu else contextlib.nullcontext():
-            _judge(given, found)
+            _judge(given, algorithm, found)
     return found
 
 
@@ -106,14 +107,15 @@ def _import_layers() -> None:
     fit.misfits()
 
 
-def _judge(given: argparse.Namespace, found: Explanation) -> None:
+def _judge(given: argparse.Namespace, algorithm: str, found: Explanation) -> None:
+    """`algorithm` is the line's kind of draft, which `given` lacks if the draft is elsewhere."""
     asks_for_fp8_kv = given.kv_cache_dtype.startswith("fp8")
     try:
         with _warnings() as warnings:
             server_args = ServerArgs.from_cli_args(given)
             if hasattr(server_args, "resolve_once"):  # older releases resolve as they construct
                 server_args.resolve_once()
-        launch = _choose(server_args, warnings, found)
+        launch = _choose(server_args, algorithm, warnings, found)
     except Exception as error:  # SGLang refuses with errors of many kinds, assertions among them
         found.refusal = _refusal(error, given.model_path, found.model)
         return
@@ -133,7 +135,9 @@ def _judge(given: argparse.Namespace, found: Explanation) -> None:
     _find_gain(launch, setup, found)
 
 
-def _choose(server_args: ServerArgs, warnings: list[str], found: Explanation) -> Launch | None:
+def _choose(
+    server_args: ServerArgs, algorithm: str, warnings: list[str], found: Explanation
+) -> Launch | None:
     """Return the launch, unless the plugin would leave the whole server to SGLang."""
     for warning in warnings:
         if warning.startswith(_NOTHING_IS_ACTIVE):
@@ -149,6 +153,8 @@ def _choose(server_args: ServerArgs, warnings: list[str], found: Explanation) ->
     family = family_of(launch.model_config)
     assert family is not None, "the flags have selected it"
     found.family, found.why_off = family.models, first_misfit(family.seams)
+    if algorithm and not (found.why_off or launch.flags.speculative_algorithm):
+        found.why_off = conflict_with_draft(family, launch, algorithm)
     if found.why_off:
         return None
     found.features = forecast(family, launch, server_args)

@@ -7,8 +7,8 @@ conditions are judged just as in the server.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn, cast
 
 import torch
 
@@ -61,6 +61,20 @@ def forecast(family: Family, launch: Launch, server_args: ServerArgs) -> Forecas
             (found.undecided if kind in chooser.undecided else found.expected).append(kind.name)
     found.left_to_sglang |= {report.feature: report.reason for report in family.left_to_stock}
     return found
+
+
+def conflict_with_draft(family: Family, launch: Launch, algorithm: str) -> str | None:
+    """Say why a kind of draft would turn the fast path off. The launch has no draft."""
+
+    class WithDraft:
+        speculative_algorithm = "EAGLE" if algorithm == "NEXTN" else algorithm
+
+        def __getattr__(self, name: str) -> object:
+            return getattr(launch.flags, name)
+
+    drafting = replace(launch, flags=cast(Any, WithDraft()))
+    reasons = (conflict(drafting) for conflict in family.conflicts if not conflict(launch))
+    return next(filter(None, reasons), None)
 
 
 class _Forecaster(Chooser):
