@@ -90,8 +90,9 @@ def test_a_turn_computes_its_new_tokens_alone_on_prefixes_that_were_hardly_compu
     before = seen(client)
     prefixes = client.cached_prompts(load)
     assert len({tuple(prefix[:256]) for prefix in prefixes}) == load.requests
-    # One chunk is real. So is what follows each prefix's last whole chunk, and a page of that.
-    assert 1024 <= seen(client) - before <= 1024 + load.requests * (load.tokens % 1024 + 258)
+    # One chunk is real, and another if the scheduler decodes before it admits the last request.
+    # So is what follows each prefix's last whole chunk, and a page of that.
+    assert 1024 <= seen(client) - before <= 2048 + load.requests * (load.tokens % 1024 + 258)
     assert client.server.output().count("Spread over a pool") == 1
     for _ in range(8):  # enough to make the window's pool evict earlier turns
         before = seen(client)
