@@ -38,8 +38,8 @@ def fill_weights(model: torch.nn.Module) -> None:
             tensor.view(torch.uint8).random_(generator=dice)
         elif tensor.is_floating_point() and tensor.ndim >= 2:
             deviation = tensor.shape[-1] ** -0.5
-            if tensor.itemsize == 1:  # its scales are the nearest power of two
-                deviation /= 2.0 ** round(math.log2(deviation))
+            if tensor.itemsize == 1:
+                deviation /= 2.0 ** _scale_exponent(tensor)
             _fill_normal(tensor, 1 if "embed_tokens" in name else deviation, dice)
         elif tensor.is_floating_point():
             tensor.fill_(not name.endswith(("bias", "bias_vl")))
@@ -53,12 +53,16 @@ def _is_fp4(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.int8, torch.uint8)
 
 
-def _fill_scales(scales: torch.Tensor, matrix: torch.Tensor) -> None:
-    """They are powers of two, as in V4.1's checkpoint. Others would get SGLang's slower kernel."""
+def _scale_exponent(matrix: torch.Tensor) -> int:
+    """Scales are powers of two, as in V4.1's checkpoint. Others get SGLang's slower kernel."""
     scale = matrix.shape[-1] ** -0.5
     if _is_fp4(matrix):
         scale = (2 * matrix.shape[-1]) ** -0.5 / _FP4_DEVIATION
-    exponent = round(math.log2(scale))
+    return round(math.log2(scale))
+
+
+def _fill_scales(scales: torch.Tensor, matrix: torch.Tensor) -> None:
+    exponent = _scale_exponent(matrix)
     if scales.itemsize == 1:  # e8m0 holds an exponent alone
         scales.view(torch.uint8).fill_(_EXPONENT_BIAS + exponent)
     else:
