@@ -166,8 +166,7 @@ def _choose(
 
 def _uneven_heads(launch: Launch) -> str | None:
     """SGLang finds this out only when it builds the layers."""
-    resolved, heads = launch.flags, launch.model_config.num_attention_heads
-    ranks = resolved.tp_size // (flags.attention_dp_size(resolved) * resolved.attn_cp_size)
+    ranks, heads = flags.attention_tp_size(launch.flags), launch.model_config.num_attention_heads
     if ranks and heads % ranks:
         return f"{ranks} ranks cannot share the model's {heads} attention heads evenly"
     return None

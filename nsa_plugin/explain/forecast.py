@@ -132,7 +132,7 @@ def _unloaded(family: Family, launch: Launch, server_args: ServerArgs) -> Model:
     runner: Any = _Known(server_args=server_args, model_config=launch.model_config)
     table = torch.empty(0, device="meta")
     backend = _Known(req_to_token=table, **family.model.foreseen_backend(launch))
-    ranks = resolved.tp_size // (flags.attention_dp_size(resolved) * resolved.attn_cp_size)
+    ranks = flags.attention_tp_size(resolved)
     model = family.model(launch, runner, backend, LocalCopies(ranks) if ranks > 1 else None, None)
     model.device = torch.device(resolved.device)
     return model

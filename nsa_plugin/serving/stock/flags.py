@@ -53,6 +53,11 @@ def resolved(server_args: ServerArgs) -> ResolvedFlags:
     return _RESOLVED(server_args)
 
 
+def attention_tp_size(resolved: ResolvedFlags) -> int:
+    """Return how many ranks share a layer's heads."""
+    return resolved.tp_size // (attention_dp_size(resolved) * resolved.attn_cp_size)
+
+
 def attention_dp_size(flags: ResolvedFlags) -> int:
     """Older releases have a switch, and newer ones a size."""
     switched = flags.dp_size if getattr(flags, "enable_dp_attention", False) else 1
