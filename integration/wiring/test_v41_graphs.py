@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import weakref
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from nsa_plugin.check.arena import expect_equal
 from nsa_plugin.reference import v4_metadata as reference
 from nsa_plugin.serving.v4 import attention, costs
 from nsa_plugin.serving.v4.v41_indexer.decode import KEYS
+from nsa_plugin.settings import FAST_SWITCHES
 from nsa_plugin.verify.dump import load_dump
 from nsa_plugin.verify.v4_metadata import rebuild_row
 from tests.support.standin_v4 import GraphRunner
@@ -91,6 +93,43 @@ def test_a_layer_compresses_selects_and_attends_in_one_break(start_v41, monkeypa
         assert steps == [*on_host, "attend", "attend", "attend"]
         assert torch.equal(torch.stack(attended), torch.stack([each.selected for each in eager]))
     assert not reasons(model)[IN_GRAPHS]
+
+
+@pytest.mark.parametrize("fast, heads_in_graphs", [(FAST_SWITCHES, 2), (("decode",), 64)])
+def test_queries_have_padded_heads_wherever_stock_may_attend(
+    fast, heads_in_graphs, start_v41, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    model = start_v41(verify=False, fast=fast)
+    layer, backend, batch = model.layers[0], model.backend, model.prefill([3], [3])
+    layer.n_local_heads, layer.head_dim = 2, 512
+    backend.init_forward_metadata(batch)
+    x = batch.inputs[0][0]
+    with in_prefill_graph(backend, batch):
+        assert layer._zero_padded_q(x, 64, backend).shape == (3, heads_in_graphs, 512)
+    is_kept = backend.forward_metadata.q_pad_buffer is not None
+    assert is_kept == (heads_in_graphs == 64)
+    assert layer._zero_padded_q(x, 64, backend).shape == (3, 64, 512)
+
+
+@pytest.mark.parametrize("new, total", [([3], [3]), ([130, 2], [8001, 70])])
+def test_a_graphs_last_rows_are_stocks_and_their_count_is_not_fetched(
+    new, total, start_v41, monkeypatch
+):
+    def last_rows(fast):
+        model = start_v41(fast, verify=False, enable_decoder_swa_bounded_replay=True)
+        batch = model.prefill(new, total, padded=160)
+        model.backend.init_forward_metadata(batch)
+        model.backend._bcg_tail_capacity = 256
+        repeat = Mock(wraps=torch.repeat_interleave)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "repeat_interleave", repeat)
+            tail = model.backend._prefill_graph_tail_metadata(batch, max(total))
+        waits = any("output_size" not in call.kwargs for call in repeat.call_args_list)
+        return tail.low_ratio_req_indices.tolist(), tail.low_ratio_pos_i64.tolist(), waits
+
+    *stocks, stock_waits = last_rows(())
+    assert stock_waits and last_rows(FAST_SWITCHES) == (*stocks, False)
 
 
 def test_under_encoder_replay_we_select_in_stocks_break(start_v41):

@@ -46,4 +46,4 @@ class LargeGraphs(DefaultGraphs[DsaModel]):
     def cost(cls, launch: Launch) -> GraphCost:
         """For one rank of V3.2, the graphs from 2,304 to 8,192 tokens took 2 GiB."""
         config = launch.model_config.hf_text_config
-        return GraphCost(38 * config.hidden_size, 2**19 * config.num_hidden_layers, 0)
+        return GraphCost(38 * config.hidden_size, 2**19 * config.num_hidden_layers)

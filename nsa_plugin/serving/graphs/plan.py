@@ -22,12 +22,9 @@ class GraphCost(NamedTuple):
     shared_token_bytes: int
     """For each token of the largest graph."""
     graph_bytes: int
-    own_token_bytes: int
-    """For each token of each graph."""
 
     def of(self, sizes: Sequence[int]) -> int:
-        own = len(sizes) * self.graph_bytes + sum(sizes) * self.own_token_bytes
-        return max(sizes, default=0) * self.shared_token_bytes + own
+        return max(sizes, default=0) * self.shared_token_bytes + len(sizes) * self.graph_bytes
 
 
 @dataclass

@@ -27,6 +27,7 @@ from nsa_plugin.serving.v4.metadata.v41 import V41Metadata
 from nsa_plugin.serving.v4.model import V4Model
 from nsa_plugin.serving.v4.padding import PaddingInGraphs
 from nsa_plugin.serving.v4.route import route_prefill
+from nsa_plugin.serving.v4.tail_rows import TailRowsInGraphs
 from nsa_plugin.serving.v4.v41_indexer.decode import Fp4Decode
 from nsa_plugin.serving.v4.v41_indexer.prefill import Fp4Prefill
 
@@ -71,6 +72,12 @@ class PluginV4Backend(_Stock):
             if selection := self._selection or self._fp4_prefill:
                 return selection.build_tables(build, batch, forward_batch, options)
         return build(forward_batch, *args, **options)
+
+    def init_forward_metadata_prefill(self, *args: Any, **call: Any) -> Any:
+        metadata = super().init_forward_metadata_prefill(*args, **call)
+        if tail_rows := self.served_model.get(TailRowsInGraphs):
+            tail_rows.list_rows(metadata, call)
+        return metadata
 
     def init_forward_metadata_out_graph(
         self, forward_batch: ForwardBatch, in_capture: bool = False

@@ -33,7 +33,9 @@ from nsa_plugin.serving.v4.metadata.rejected import RejectedDrafts
 from nsa_plugin.serving.v4.metadata.replay import ReplayMetadata
 from nsa_plugin.serving.v4.metadata.v41 import V41Metadata
 from nsa_plugin.serving.v4.model import V4Model, V41Model
+from nsa_plugin.serving.v4.own_heads import OwnHeadsInGraphs
 from nsa_plugin.serving.v4.padding import PaddingInGraphs
+from nsa_plugin.serving.v4.tail_rows import TailRowsInGraphs
 from nsa_plugin.serving.v4.v41_deterministic import (
     V41_SWITCHES,
     V41Deterministic,
@@ -126,6 +128,8 @@ class V41Family(_WindowFamily):
         WindowPrefill,
         WindowDecode,
         AttentionInGraphs,
+        OwnHeadsInGraphs,
+        TailRowsInGraphs,
         Fp4Prefill,
         Fp4Decode,
         SelectionInGraphs,

@@ -13,6 +13,7 @@ from nsa_plugin.serving.stock.seam import calls, overrides
 from nsa_plugin.serving.v4.graph_break import AttentionInGraphs
 from nsa_plugin.serving.v4.indexer.prefill import PrefillSelection
 from nsa_plugin.serving.v4.model import V4Model
+from nsa_plugin.serving.v4.own_heads import OwnHeadsInGraphs
 from nsa_plugin.serving.v4.padding import PaddingInGraphs
 from nsa_plugin.serving.v4.stock import BACKEND
 
@@ -73,7 +74,7 @@ class V4Graphs(DefaultGraphs[V4Model]):
     def cost(cls, launch: Launch) -> GraphCost:
         """This is fitted to V4-Flash. docs/usage.md compares it with what graphs took."""
         config = launch.model_config.hf_text_config
-        return GraphCost(100 * config.hidden_size, 2**19 * config.num_hidden_layers, 0)
+        return GraphCost(100 * config.hidden_size, 2**19 * config.num_hidden_layers)
 
     def reports(self) -> list[Report]:
         attention = self.model.get(AttentionInGraphs)
@@ -82,9 +83,9 @@ class V4Graphs(DefaultGraphs[V4Model]):
 
 
 class V41Graphs(V4Graphs):
-    """Each graph keeps much memory of its own, so there are few."""
+    """Its weights leave a small pool. With few sizes, a tenth of that holds a whole chunk's."""
 
-    needs = (AttentionInGraphs, PaddingInGraphs, EagerImages)
+    needs = (AttentionInGraphs, OwnHeadsInGraphs, PaddingInGraphs, EagerImages)
     conflicts = (*V4Graphs.conflicts, sglang_before("1.0.1"))
 
     @classmethod
@@ -93,6 +94,6 @@ class V41Graphs(V4Graphs):
 
     @classmethod
     def cost(cls, launch: Launch) -> GraphCost:
-        """It errs high, by about a fifth: see docs/usage.md."""
+        """docs/usage.md compares this with what graphs took."""
         config = launch.model_config.hf_text_config
-        return GraphCost(116 * config.hidden_size, 2**19 * config.num_hidden_layers, 2**16)
+        return GraphCost(76 * config.hidden_size, 2**19 * config.num_hidden_layers)
