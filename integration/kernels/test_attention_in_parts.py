@@ -10,8 +10,8 @@ from nsa_plugin.serving.gpu import Gpu
 from nsa_plugin.serving.stock.flashmla import UnsplitAttention
 
 pytestmark = pytest.mark.gpu
-ROWS, SLOTS, TOP_K = 600, 4096, 2048
-LENGTHS = [0, 1, 100, 512, 513, 1500, 2047]
+ROWS, SLOTS, TOP_K = 1100, 4096, 2048
+LENGTHS = [0, 1, 100, 1024, 1025, 1500, 2047]
 """The first rows select so many slots. The others select 2,048."""
 
 
@@ -34,5 +34,5 @@ def test_right_and_the_same_bits_in_any_batch(heads, fp8, scale, arena, device):
     rounding = {"key_dtype": torch.bfloat16, "scale_dtype": torch.bfloat16}
     inputs = (q_nope[some], q_rope[some], cache, slots[some], scale)
     expect_close("out", whole[some], attention.sparse_mla_attention(*inputs, **rounding), 6e-3)
-    for rows in (slice(0, 1), slice(2, 7), slice(5, 22), slice(500, 540), slice(ROWS - 1, None)):
+    for rows in (slice(0, 1), slice(2, 7), slice(5, 22), slice(1030, 1070), slice(ROWS - 1, None)):
         assert torch.equal(attend(rows), whole[rows]), rows

@@ -156,15 +156,15 @@ def pack_queries(q_nope: torch.Tensor, q_rope: torch.Tensor, ranks: int) -> torc
 def cut_rows(
     q_nope: torch.Tensor, q_rope: torch.Tensor, slots: torch.Tensor, least_rows: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Return the queries, slots and lengths of four parts a row, padded as FlashMLA needs them."""
+    """Return the queries, slots and lengths of two parts a row, padded as FlashMLA needs them."""
     more_rows, pad = max(least_rows - len(slots), 0), torch.nn.functional.pad
     queries = pad(torch.cat([q_nope, q_rope], 2), (0, 0, 0, -q_nope.shape[1] % 64, 0, more_rows))
-    padded = pad(slots, (0, -slots.shape[1] % 512, 0, more_rows), value=-1)
-    parts = padded.reshape(4 * len(padded), padded.shape[1] // 4)
+    padded = pad(slots, (0, -slots.shape[1] % 256, 0, more_rows), value=-1)
+    parts = padded.reshape(2 * len(padded), padded.shape[1] // 2)
     ends = [
         max((i for i, s in enumerate(part) if s >= 0), default=0) + 1 for part in parts.tolist()
     ]
-    return queries.repeat_interleave(4, 0), parts, slots.new_tensor(ends)
+    return queries.repeat_interleave(2, 0), parts, slots.new_tensor(ends)
 
 
 def merge_parts(
@@ -172,7 +172,7 @@ def merge_parts(
 ) -> torch.Tensor:
     rows, heads, _ = out.shape
     values, log_sums = (
-        each[: 4 * rows, :heads].double().unflatten(0, (rows, 4)) for each in (values, log_sums)
+        each[: 2 * rows, :heads].double().unflatten(0, (rows, 2)) for each in (values, log_sums)
     )
     is_empty = log_sums.isinf()
     weights = (log_sums * math.log(base)).masked_fill(is_empty, -torch.inf).softmax(1)

@@ -29,9 +29,9 @@ def _cut(
 
 
 def _merge(kernel: Callable, arena: Arena, rows: int, base: float, offset: float = 0) -> None:
-    """Row 1 has two empty parts, and row 2 only such. The parts have more rows and heads."""
+    """Rows 1 and 2 have an empty part, and row 3 only such. The parts have more rows and heads."""
     values, log_sums = arena.normal(20, 8, 512).bfloat16(), arena.normal(20, 8) * 2 + offset
-    log_sums[5], log_sums[7], log_sums[8:12] = torch.inf, -torch.inf, torch.inf
+    log_sums[2], log_sums[5], log_sums[6:8] = torch.inf, -torch.inf, torch.inf
     values[log_sums.isinf()] = torch.nan
     inputs = (arena.input("values", values), arena.input("log_sums", log_sums), base)
     out = arena.output("out", rows, 6, 512, dtype=torch.bfloat16)

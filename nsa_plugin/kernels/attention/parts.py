@@ -19,7 +19,8 @@ from nsa_plugin.kernels.common.checks import BF16, INT32, check_int, check_tenso
 from nsa_plugin.kernels.common.launch import launch
 from nsa_plugin.kernels.common.rounding import narrow
 
-PARTS = 4
+PARTS = 2
+"""More would hasten a small batch, but each part copies the queries and writes a result."""
 FLASHMLA_COLUMNS, FLASHMLA_HEADS = 128, 64
 """FlashMLA takes selections and heads that come in these multiples."""
 _HEADS = 4

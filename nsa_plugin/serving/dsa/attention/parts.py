@@ -26,7 +26,7 @@ from nsa_plugin.serving.stock.flashmla import UnsplitAttention
 from nsa_plugin.serving.verifier.checks import Op
 from nsa_plugin.verify.attention import compare_gathered
 
-_ROWS_AT_ONCE = 528
+_ROWS_AT_ONCE = 1056
 """Their parts fill whole waves of an H100 or H200. At 64 heads they take 0.3 GB, or 0.85 in FP8."""
 
 
