@@ -41,12 +41,6 @@ def test_the_flag_alone_is_enough(resolve):
     assert os.environ[SET_BY_US] == "0"
 
 
-def test_a_worker_gets_no_prefill_graphs(resolve_on_h200, caplog):
-    server_args = resolve_on_h200(f"{OURS} --cuda-graph-backend-prefill breakable", M3)
-    assert flags.resolved(server_args).cuda_graph_config.prefill.backend == "disabled"
-    assert "turns off prefill graphs" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("more", "config", "cause"),
     [

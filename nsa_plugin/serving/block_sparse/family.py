@@ -7,10 +7,7 @@ from typing import Any, ClassVar
 from nsa_plugin.kernels.block_sparse.selection_inputs import BLOCK_TOKENS
 from nsa_plugin.serving.block_sparse import stock
 from nsa_plugin.serving.block_sparse.minimax import stock as minimax
-from nsa_plugin.serving.block_sparse.minimax.deterministic import (
-    MiniMaxDeterministic,
-    turn_off_prefill_graphs,
-)
+from nsa_plugin.serving.block_sparse.minimax.deterministic import MiniMaxDeterministic
 from nsa_plugin.serving.block_sparse.minimax.model import MiniMaxModel
 from nsa_plugin.serving.block_sparse.qwen import stock as qwen
 from nsa_plugin.serving.block_sparse.qwen.model import QwenModel
@@ -122,7 +119,7 @@ class MiniMaxFamily(_BlockSparseFamily):
         """Nothing is set for a launch that is refused, since SGLang may then serve it alone."""
         super().check(launch)
         if launch.deterministic:
-            turn_off_prefill_graphs(settle(launch))
+            settle(launch)
 
     def foreign(self, backend: Any) -> str | None:
         is_known = type(backend) is minimax.BACKEND_CLASS.get()

@@ -20,8 +20,7 @@ from nsa_plugin.serving.block_sparse.sparse import BlockDecode, BlockPrefill
 from nsa_plugin.serving.block_sparse.stock import FORM, output_place
 from nsa_plugin.serving.feature import DeterministicInference
 from nsa_plugin.serving.launch import Launch, conflict
-from nsa_plugin.serving.log import warn_once
-from nsa_plugin.serving.stock import changes, flags, graphs
+from nsa_plugin.serving.stock import changes, flags
 from nsa_plugin.serving.stock.protocols import ForwardBatch
 from nsa_plugin.serving.stock.seam import calls, fields, reads, wraps, writes
 
@@ -74,15 +73,8 @@ def _quantised(launch: Launch) -> str | None:
     return method and f"quantisation by {method} {_UNTESTED}: use the bf16 checkpoint"
 
 
-def turn_off_prefill_graphs(launch: Launch) -> None:
-    prefill = launch.flags.cuda_graph_config.prefill
-    if prefill.backend != "disabled":
-        graphs.set_sizes(prefill, [])
-        warn_once(f"deterministic inference turns off prefill graphs: their replay {_UNTESTED}")
-
-
 class MiniMaxDeterministic(DeterministicInference[MiniMaxModel]):
-    seams = (*_DENSE_SEAMS, *_ACTIVATION_SEAMS, *graphs.SEAMS)
+    seams = (*_DENSE_SEAMS, *_ACTIVATION_SEAMS)
     needs = (BlockPrefill, BlockDecode)
     conflicts = (
         conflict(
