@@ -1,6 +1,7 @@
 """The cookbook's lines for Hy4, Hy4-flash and GigaChat4, on tiny models."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from integration.cookbook import hopper_lines
@@ -18,6 +19,11 @@ _FOR_ALL = (
 _NO_PREFILL_GRAPHS = "--cuda-graph-backend-prefill disabled"
 _GIGACHAT = "GigaChat4-708B-A41B"
 _LINEAR_LAYERS = "--max-mamba-cache-size 64 --linear-attn-backend triton"
+DFLASH_DRAFT = (
+    f"--speculative-draft-model-path {Path(__file__).with_name('dflash_draft')} "
+    "--speculative-draft-load-format dummy --speculative-draft-attention-backend triton"
+)
+"""The draft runs on a backend of SGLang's, so its plainest one stands for GigaChat4's own."""
 
 
 def gated_lines():
@@ -54,5 +60,9 @@ class Case(NamedTuple):
 CASES = {
     # SGLang 1.0.1 has no DFLY draft for this architecture, so it gets Hy4-preview's.
     "hy4": Case("hy4:16", "Hy4-FP8", "auto --served-model-name", eagle(3)),
+    "hy4-flash": Case("hy4-flash:16", "Hy4-flash-FP8", "--tp 4"),
     "gigachat4": Case("gigachat4:16::2", _GIGACHAT, "EAGLE", _LINEAR_LAYERS),
+    "gigachat4-dflash": Case(
+        "gigachat4:8", _GIGACHAT, "DFLASH", f"{_LINEAR_LAYERS} {DFLASH_DRAFT}", 1
+    ),
 }

@@ -27,7 +27,7 @@ from integration.live.traffic import (
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang("1.0.1")]
-TOP_K, FEW, MANY, TURN = 2048, 20, 48, 55
+TOP_K, FEW, MANY, TURN = 2048, 20, 96, 55
 SHORT = [prompt(length, f"{length} {turn}") for turn in range(4) for length in (2, 3, 5, 8)]
 """With their replies these have at most 28 tokens, so that one wrong slot moves most results."""
 LONG = [prompt(length, length) for length in (CHUNK + 2331, 4100, 2700, 2030)]

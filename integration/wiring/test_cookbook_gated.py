@@ -9,7 +9,7 @@ import pytest
 from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.configs.model_config import ModelConfig
 
-from integration.live.gated_servers import gated_lines
+from integration.live.gated_servers import DFLASH_DRAFT, gated_lines
 from nsa_plugin.bench import models, rank
 from nsa_plugin.bench.families import family_of
 from nsa_plugin.bench.model_files import write_model
@@ -51,7 +51,7 @@ def test_a_line_turns_the_plugin_on_and_is_otherwise_as_for_stock(line, resolve_
     assert SELECTED.of(server_args)
     ours, fields = resolved_view(server_args), type(server_args).__struct_fields__
     differing = {name for name in fields if getattr(ours, name) != getattr(stock, name)}
-    if built_in(line) != "hy4-flash" and ours.speculative_algorithm in (None, "EAGLE"):
+    if built_in(line) != "hy4-flash" and ours.speculative_algorithm != "DFLY":
         graphs = ours.cuda_graph_config.prefill
         assert (graphs.backend, graphs.bs[-1]) == ("breakable", 8192)
         differing -= {"cuda_graph_config"}
@@ -62,8 +62,8 @@ def test_a_line_turns_the_plugin_on_and_is_otherwise_as_for_stock(line, resolve_
     ("name", "flags", "untested"),
     [
         ("gigachat4", "--kv-cache-dtype fp8_e4m3", "an FP8 cache"),
-        ("hy4", "--speculative-algorithm DFLY", "a DFLY draft"),
-        ("hy4-flash", "", "HYV4Flash"),
+        ("hy4", "--speculative-algorithm DFLY", "a draft by DFLY"),
+        ("hy4", f"--speculative-algorithm DFLASH {DFLASH_DRAFT}", "a draft by DFLASH"),
     ],
 )
 def test_what_has_no_live_test_is_left_to_stock_by_name(name, flags, untested, resolve_gated):

@@ -219,9 +219,8 @@ def test_split_attention_has_all_ranks_sinks_as_they_are_now(start_hy4, flashmla
 
 
 @pytest.fixture
-def start_hy4_flash(start_hy4, arena, monkeypatch):
+def start_hy4_flash(start_hy4, arena):
     """The first layer is of `kind`. The second selects, and has other sinks."""
-    monkeypatch.setattr("nsa_plugin.serving.dsa.family._TESTED", ("HYV4Flash",))
 
     def as_hy4_flash(kind, runner):
         as_hy4(runner, "HYV4FlashForConditionalGeneration")

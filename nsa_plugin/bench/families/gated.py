@@ -40,7 +40,6 @@ class Hy4Flash(_Gated):
     name, built_in = "Hy4-flash", models.HY4_FLASH
     published: ClassVar[Mapping[str, Config]] = {"hy4-flash": models.as_published(built_in)}
     least_layers = 3
-    columns = ("stock",)
 
     def check(self, config: Config) -> None:
         super().check(config)

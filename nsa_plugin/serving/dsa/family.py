@@ -49,7 +49,7 @@ from nsa_plugin.serving.stock.seam import fields, first_misfit, overrides
 if TYPE_CHECKING:
     from nsa_plugin.verify.replays import ReplayVerifier
 
-_TESTED = ("DeepseekV3", "GlmMoeDsa", "Glm5Next", "HYV4ForCausalLM", "GigaChat4")
+_TESTED = ("DeepseekV3", "GlmMoeDsa", "Glm5Next", "HYV4ForCausalLM", "HYV4Flash", "GigaChat4")
 """The architectures that have a test begin so, as do their drafts'. SGLang serves more on this
 backend, with layers that share KV or gate their indexers."""
 _NOT_SERVED = ("Dots3Note",)

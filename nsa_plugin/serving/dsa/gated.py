@@ -14,18 +14,20 @@ from nsa_plugin.serving.dsa.metadata.replay import ReplayMetadata
 from nsa_plugin.serving.dsa.metadata.slots import SlotGathering
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.feature import Report, refuse_determinism
-from nsa_plugin.serving.launch import Launch, sglang_before
+from nsa_plugin.serving.launch import Conflict, Launch, sglang_before
 from nsa_plugin.serving.stock.protocols import ModelConfig
 
-_TESTED_DRAFTS = (None, "EAGLE")
 
+def _drafts_other_than(*tested: str) -> Conflict:
+    """No model has a test with DFLY, which SGLang 1.0.1 cannot start."""
 
-def _untested_draft(launch: Launch) -> str | None:
-    """SGLang 1.0.1 cannot start DFLY, whose layers write into the target's cache."""
-    draft = launch.flags.speculative_algorithm
-    if draft in _TESTED_DRAFTS:
-        return None
-    return f"the fast path has not been tested with this model and a {draft} draft"
+    def untested(launch: Launch) -> str | None:
+        draft = launch.flags.speculative_algorithm
+        if draft is None or draft in tested:
+            return None
+        return f"the fast path has not been tested with this model and a draft by {draft}"
+
+    return untested
 
 
 def _untested_cache(launch: Launch) -> str | None:
@@ -38,7 +40,11 @@ def _untested_cache(launch: Launch) -> str | None:
 class _GatedFamily(DsaFamily):
     architecture: ClassVar[str]
     """The names of the target's and the draft's architectures begin so."""
-    conflicts = (*DsaFamily.conflicts, sglang_before(SINCE), _untested_draft, _untested_cache)
+    conflicts: ClassVar[tuple[Conflict, ...]] = (
+        *DsaFamily.conflicts,
+        sglang_before(SINCE),
+        _untested_cache,
+    )
 
     def recognises(self, model_config: ModelConfig) -> bool:
         name = model_config.hf_config.architectures[0]
@@ -52,6 +58,7 @@ class _GatedFamily(DsaFamily):
 
 class Hy4Family(_GatedFamily):
     models, architecture = "Hy4", "HYV4ForCausalLM"
+    conflicts = (*_GatedFamily.conflicts, _drafts_other_than("EAGLE"))
     features = (PrefillSinks, DecodeSinks, OutputGate, *DsaFamily.features)
 
 
@@ -59,6 +66,7 @@ class GigaChatFamily(_GatedFamily):
     """Its gate is a hook on the output projection, which we call as stock does."""
 
     models, architecture = "GigaChat4", "GigaChat4ForCausalLM"
+    conflicts = (*_GatedFamily.conflicts, _drafts_other_than("EAGLE", "DFLASH"))
 
 
 class Hy4FlashModel(DsaModel):
@@ -78,6 +86,7 @@ class Hy4FlashModel(DsaModel):
 class Hy4FlashFamily(_GatedFamily):
     models, architecture = "Hy4-flash", "HYV4FlashForConditionalGeneration"
     model = Hy4FlashModel
+    conflicts = (*_GatedFamily.conflicts, _drafts_other_than())
     features = (
         ReplayMetadata,
         SlotGathering,
