@@ -23,9 +23,6 @@ def blocks():
         "gains": served_tables.headline(over_best_stock()),
         "first_token": tables.times(models, "fast", tables.FIRST_TOKENS),
         "v4_first_token": served_tables.v4_first_tokens(pairs),
-        "v41_chunk_graph": tables.times(
-            [deployment("v4.1-chunk-graph")], "fast", tables.FIRST_TOKENS
-        ),
         "block_sparse_first_token": tables.times(block_sparse, "fast", tables.FIRST_TOKENS),
         "rounds": tables.times([*served, *further], "fast", tables.ROUNDS),
         "turns": tables.times(turns, "fast", tables.TURNS),

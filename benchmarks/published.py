@@ -23,6 +23,7 @@ DETERMINISTIC = {
     "deterministic-16": "V3.2, 16 heads",
     "deterministic-glm-5.3": "GLM-5.3, 8 heads",
     "deterministic-64": "GLM-5.3, 64 heads",
+    "deterministic-v4-flash": "V4-Flash, 8 heads",
 }
 
 
