@@ -129,7 +129,7 @@ def _judge(given: argparse.Namespace, algorithm: str, found: Explanation) -> Non
         load_config(given.model_path).get("model_type", ""),
         launch.model_config.hf_text_config.hidden_size,
         launch.flags.tp_size,
-        launch.flags.cuda_graph_config.prefill.backend != "disabled",
+        launch.has_prefill_graphs,
         asks_for_fp8_kv,
     )
     _find_gain(launch, setup, found)

@@ -43,6 +43,10 @@ class Launch:
         return self.flags.enable_deterministic_inference
 
     @property
+    def has_prefill_graphs(self) -> bool:
+        return self.flags.cuda_graph_config.prefill.backend != "disabled"
+
+    @property
     def heads(self) -> int:
         """One rank's attention heads."""
         groups = flags.attention_dp_size(self.flags) * self.flags.attn_cp_size

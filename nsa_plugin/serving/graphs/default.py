@@ -69,7 +69,7 @@ class DefaultGraphs(Feature[M]):
         """Graphs that the operator or SGLang chose are not this feature's."""
         if self.plan is not None or not self.turns_graphs_on:
             return self.plan is not None
-        return self.model.launch.flags.cuda_graph_config.prefill.backend == "disabled"
+        return not self.model.launch.has_prefill_graphs
 
     def obstacle(self) -> str | None:
         if self.plan is None:

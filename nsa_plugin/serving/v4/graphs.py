@@ -42,9 +42,8 @@ class EagerImages(Feature[V4Model]):
     @classmethod
     def applies_to(cls, launch: Launch) -> bool:
         """Data-parallel ranks vote on graphs before their backends are asked."""
-        has_graphs = launch.flags.cuda_graph_config.prefill.backend != "disabled"
         is_alone = flags.attention_dp_size(launch.flags) == 1
-        return launch.model_config.is_multimodal and has_graphs and is_alone
+        return launch.model_config.is_multimodal and launch.has_prefill_graphs and is_alone
 
 
 class V4Graphs(DefaultGraphs[V4Model]):

@@ -35,7 +35,7 @@ class PaddingInGraphs(Feature[V4Model]):
 
     @classmethod
     def applies_to(cls, launch: Launch) -> bool:
-        return not launch.is_draft and launch.flags.cuda_graph_config.prefill.backend != "disabled"
+        return not launch.is_draft and launch.has_prefill_graphs
 
     @contextlib.contextmanager
     def live_slots(self, tables: Any, rows: int) -> Iterator[None]:

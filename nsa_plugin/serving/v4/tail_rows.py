@@ -36,9 +36,8 @@ class TailRowsInGraphs(Feature[V41Model]):
 
     @classmethod
     def applies_to(cls, launch: Launch) -> bool:
-        has_graphs = launch.flags.cuda_graph_config.prefill.backend != "disabled"
         is_bounded = getattr(launch.flags, "enable_decoder_swa_bounded_replay", False)
-        return bool(is_bounded) and has_graphs and not launch.is_draft
+        return bool(is_bounded) and launch.has_prefill_graphs and not launch.is_draft
 
     def list_rows(self, metadata: Any, call: Mapping[str, Any]) -> None:
         """Stock made `metadata` from `call`. Rows of padding count towards the last request."""
