@@ -20,6 +20,7 @@ NAMES = (
     "fp4_scores",
     "block_selection",
     "topk",
+    "router",
     "metadata",
     "v4_metadata",
     "compress",

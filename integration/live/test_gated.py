@@ -248,3 +248,4 @@ def assert_our_kernels_ran(case, before, status, batches):
         "prefill graphs that break only for attention's kernel",
         "the indexer beside attention's queries",
     }
+    assert ("the float32 router on the tensor cores" in running) == (case.kind == "hy4")

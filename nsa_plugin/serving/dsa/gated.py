@@ -13,6 +13,7 @@ from nsa_plugin.serving.dsa.family import DsaFamily
 from nsa_plugin.serving.dsa.metadata.replay import ReplayMetadata
 from nsa_plugin.serving.dsa.metadata.slots import SlotGathering
 from nsa_plugin.serving.dsa.model import DsaModel
+from nsa_plugin.serving.dsa.router import Float32Router
 from nsa_plugin.serving.feature import Report, refuse_determinism
 from nsa_plugin.serving.launch import Conflict, Launch, sglang_before
 from nsa_plugin.serving.stock.protocols import ModelConfig
@@ -59,7 +60,7 @@ class _GatedFamily(DsaFamily):
 class Hy4Family(_GatedFamily):
     models, architecture = "Hy4", "HYV4ForCausalLM"
     conflicts = (*_GatedFamily.conflicts, _drafts_other_than("EAGLE"))
-    features = (PrefillSinks, DecodeSinks, OutputGate, *DsaFamily.features)
+    features = (PrefillSinks, DecodeSinks, OutputGate, Float32Router, *DsaFamily.features)
 
 
 class GigaChatFamily(_GatedFamily):
