@@ -200,6 +200,23 @@ def flashmla_sinks(route, monkeypatch):
     return given
 
 
+@pytest.mark.parametrize(
+    ("edit", "wait"), [(as_hy4, costs.SplitWait.GRAPH), (as_gigachat4, costs.SplitWait.NO_GRAPH)]
+)
+def test_in_gigachat4s_graphs_a_split_is_priced_as_without_a_graph(
+    edit, wait, start_hy4, flashmla_sinks, monkeypatch
+):
+    served, priced = start_hy4(edit=edit, verify=False), []
+
+    def fastest(batch, *_):
+        priced.append(batch.split_wait)
+        return costs.Attention.GATHERED
+
+    monkeypatch.setattr(costs, "fastest_attention", fastest)
+    with enable_breakable_cuda_graph(), prefilling(served, NEW, TOTAL):
+        assert priced == [wait]
+
+
 def prefill(served, layers, arena):
     q = arena.normal(sum(NEW), HEADS, 576).bfloat16().to(arena.device)
     with prefilling(served, NEW, TOTAL) as (backend, batch):

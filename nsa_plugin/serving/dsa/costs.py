@@ -32,6 +32,8 @@ WORKSPACE_BYTES = 2**29
 """The most that a batch's expanded keys, values and mask may take, or its dequantised keys."""
 MAX_UNMASKED_GRAPH_TOKENS = 2048
 """Up to here a prefill graph cannot take the masked form, whose break has more launches."""
+MAX_HOST_BOUND_ROWS = 2048
+"""Up to here a batch without a graph waits for the host, so split attention would only slow it."""
 MAX_TOPK_DECODE_ROWS = 16
 """Up to here our top-k costs a layer little or nothing, and gives a rerun the same bits."""
 MAX_TOPK_ROW = 8192
@@ -148,9 +150,10 @@ def _masked_ns(batch: Prefill, shape: Heads, gpu: Gpu) -> float:
 
 def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
     dequantised = sum(batch.total) * _QUERY_BYTES if shape.kv == "FP8" else 0
-    if dequantised > WORKSPACE_BYTES:
-        return math.inf
     rows = sum(batch.new)
+    is_host_bound = batch.split_wait is SplitWait.NO_GRAPH and rows <= MAX_HOST_BOUND_ROWS
+    if is_host_bound or dequantised > WORKSPACE_BYTES:
+        return math.inf
     # The slowest rank's rows are as long as any, and its blocks run in whole waves.
     blocks = cdiv(rows, ranks.size) * cdiv(shape.heads * ranks.size, FLASHMLA_HEADS)
     fullness = min(max(batch.total), batch.top_k) / _FULL_ROW

@@ -63,10 +63,17 @@ class Hy4Family(_GatedFamily):
     features = (PrefillSinks, DecodeSinks, OutputGate, Float32Router, *DsaFamily.features)
 
 
+class GigaChatModel(DsaModel):
+    """Three layers in four have linear attention, at which SGLang breaks its prefill graphs."""
+
+    has_eager_layers = True
+
+
 class GigaChatFamily(_GatedFamily):
     """Its gate is a hook on the output projection, which we call as stock does."""
 
     models, architecture = "GigaChat4", "GigaChat4ForCausalLM"
+    model = GigaChatModel
     conflicts = (*_GatedFamily.conflicts, _drafts_other_than("EAGLE", "DFLASH"))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -18,6 +18,9 @@ _DENSE_LIMIT = "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"
 
 
 class DsaModel(Model):
+    has_eager_layers: ClassVar[bool] = False
+    """Whether the host launches most layers itself, even in a prefill graph."""
+
     @classmethod
     def foreseen_backend(cls, launch: Launch) -> dict[str, object]:
         widths = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")

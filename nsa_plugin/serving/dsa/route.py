@@ -56,6 +56,8 @@ def route_prefill(
 def _split_wait(model: DsaModel, batch: DsaBatch) -> SplitWait:
     if not context.in_prefill_graph():
         return SplitWait.NO_GRAPH
+    if model.has_eager_layers and batch.rows <= costs.MAX_HOST_BOUND_ROWS:
+        return SplitWait.NO_GRAPH
     in_graphs = model.get(AttentionInGraphs)
     is_short = (
         in_graphs and in_graphs.was_captured and batch.rows <= costs.MAX_UNMASKED_GRAPH_TOKENS
