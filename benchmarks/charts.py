@@ -1,5 +1,6 @@
 """Draw the README's chart: the gain to first token, by the length of the prompt."""
 
+from matplotlib import cycler, rcParams
 from matplotlib.figure import Figure
 
 from benchmarks.tables import WALL
@@ -8,11 +9,14 @@ from benchmarks.tables import WALL
 def draw_gains(deployments, path):
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes, loads = figure.subplots(), set()
+    axes.set_prop_cycle(
+        cycler(marker=["o", "s"]) * rcParams["axes.prop_cycle"]
+    )  # it has ten colours
     for deployment in deployments:
         own = deployment.loads(WALL)
         pairs = [deployment.pair(WALL, "fast", load) for load in own]
         gains = [stock.milliseconds / ours.milliseconds for stock, ours in pairs]
-        axes.plot([load.tokens for load in own], gains, marker="o", label=deployment.label)
+        axes.plot([load.tokens for load in own], gains, label=deployment.label)
         loads.update(own)
     axes.axhline(1, color="grey", linewidth=1)
     axes.set(xscale="log", xlabel="Tokens in the prompt", ylabel="Speed-up to first token")

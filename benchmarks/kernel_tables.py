@@ -186,6 +186,15 @@ def block_selection_decode(results):
     return _block_selection(results, "decode", label, ",.1f")
 
 
+def router(results):
+    table = [
+        [f"{row['rows']:,}", _pair(row), _pair(row, stock="tf32")]
+        for row in results["router"]
+        if row["rows"] >= 512
+    ]
+    return markdown(table, ["Rows", "Beside SGLang's default, µs", "Beside TF32, µs"])
+
+
 def others(results):
     topk, indexer, gather = (results[name] for name in ("topk", "indexer", "gather"))
     compress, softmax = results["compress"]["shapes"], results["softmax"]

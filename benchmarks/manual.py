@@ -15,14 +15,16 @@ def blocks():
     """Return each table, by the name that marks its place."""
     kernels, pairs = published.kernels(), published.with_second_rivals()
     models = list(map(deployment, published.MODELS))
+    gated = list(map(deployment, published.GATED))
     block_sparse = list(map(deployment, published.BLOCK_SPARSE))
-    served = [*models, *(own for own, _ in pairs), *block_sparse]
+    served = [*models, *(own for own, _ in pairs), *gated, *block_sparse]
     turns = [*served, *map(deployment, published.WITHOUT_GRAPHS)]
     further = [deployment("minimax-m3-48-layers"), deployment("v4.1-no-draft", "V4.1, no draft")]
     return {
         "gains": served_tables.headline(over_best_stock()),
         "first_token": tables.times(models, "fast", tables.FIRST_TOKENS),
         "v4_first_token": served_tables.v4_first_tokens(pairs),
+        "gated_first_token": tables.times(gated, "fast", tables.FIRST_TOKENS),
         "block_sparse_first_token": tables.times(block_sparse, "fast", tables.FIRST_TOKENS),
         "rounds": tables.times([*served, *further], "fast", tables.ROUNDS),
         "turns": tables.times(turns, "fast", tables.TURNS),
@@ -39,6 +41,7 @@ def blocks():
         "block_sparse_decode": kernel_tables.block_sparse_decode(kernels),
         "block_selection_prefill": kernel_tables.block_selection_prefill(kernels),
         "block_selection_decode": kernel_tables.block_selection_decode(kernels),
+        "router": kernel_tables.router(kernels),
         "others": kernel_tables.others(kernels),
     }
 

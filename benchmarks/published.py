@@ -12,8 +12,11 @@ RESULTS = Path(__file__).parents[1] / "docs/results"
 MODELS = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash", "v4-flash")
 WITH_SECOND_RIVAL = ("v4-flash-tp4", "v4-pro", "v4.1")
 """For each of these, stock ran as it is by default, and again with prefill graphs."""
+GATED = ("hy4", "hy4-flash", "gigachat4")
 BLOCK_SPARSE = ("minimax-m3", "qwen3.8-flash-next")
 FURTHER_LOADS = {
+    "v32": ("v32-long-contexts",),
+    "v32-fp8": ("v32-fp8-long-contexts",),
     "glm-5.3": ("glm-5.3-long-prompts", "glm-5.3-long-rounds"),
     "v4-flash": ("v4-flash-turns",),
 }
@@ -41,7 +44,7 @@ def with_second_rivals():
 
 def over_best_stock():
     others = [served_tables.over_faster_stock(*pair) for pair in with_second_rivals()]
-    return [*map(deployment, MODELS), *others, *map(deployment, BLOCK_SPARSE)]
+    return [*map(deployment, MODELS), *others, *map(deployment, GATED + BLOCK_SPARSE)]
 
 
 def deterministic():

@@ -32,6 +32,9 @@ MODEL_NAMES = {
     "v4-flash": "V4-Flash",
     "v4-pro": "V4-Pro",
     "v4.1": "V4.1",
+    "hy4": "Hy4",
+    "hy4-flash": "Hy4-flash",
+    "gigachat4": "GigaChat4",
     "minimax-m3": "MiniMax-M3",
     "qwen3.8-flash-next": "Qwen3.8-Flash-Next",
 }
