@@ -9,6 +9,7 @@ import torch
 from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
 
 from benchmarks import stock_attention
+from benchmarks.accuracy import relative_error
 from benchmarks.timing import cold_us
 from nsa_plugin import masked_attention, sparse_mla_attention, store_fp8_kv
 from nsa_plugin.kernels.attention import layout
@@ -44,7 +45,7 @@ def caches(slots):
 
 
 def error(actual, expected):
-    return round(float((actual.reshape(expected.shape) - expected).norm() / expected.norm()), 5)
+    return round(relative_error(actual.reshape(expected.shape), expected), 5)
 
 
 def invariant_forms(q_nope, q_rope, cache):

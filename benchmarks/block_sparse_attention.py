@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.accuracy import relative_error
 from benchmarks.timing import cold_us
 from nsa_plugin import block_sparse_attention
 
@@ -221,7 +222,7 @@ def measure(pool, phase, requests, request_rows, length, kind):
     if pool.model.name == "minimax":
         row["invariant_us"] = cold_us(batch.ours(invariant=True))
     result, rival = ours[0]().float(), stock[0]().float()
-    return row | {"difference": round(float((result - rival).norm() / rival.norm()), 5)}
+    return row | {"difference": round(relative_error(result, rival), 5)}
 
 
 def run():

@@ -7,6 +7,7 @@ import torch
 from sglang.kernels.ops.attention.dsv4.fp4_indexer import fp4_index_logits_paged
 from sglang.kernels.ops.quantization.fp4_fake_quant import fake_quant_fp4
 
+from benchmarks.accuracy import relative_error
 from benchmarks.timing import cold_us
 from nsa_plugin import fp4_index_scores
 from nsa_plugin.reference.fp4_scores import read_fp4_keys
@@ -79,7 +80,7 @@ class Batch:
 
 
 def difference(ours, rival):
-    return round(float((ours - rival).norm() / ours.norm()), 6)
+    return round(relative_error(rival, ours), 6)
 
 
 def decode(cache, requests, request_rows, keys, among_candidates):

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from benchmarks.accuracy import relative_error
 from benchmarks.timing import cold_us
 from nsa_plugin.serving.dsa.router import router_logits
 
@@ -34,7 +35,7 @@ def measure(rows):
     row = {"rows": rows}
     for name, product in products.items():
         row[f"{name}_us"] = cold_us([partial(product, hidden, weights) for weights in layers])
-        error = (product(hidden, layers[0]) - expected).norm() / expected.norm()
+        error = relative_error(product(hidden, layers[0]), expected)
         row[f"{name}_error"] = float(f"{error:.2g}")
     return row
 

@@ -12,6 +12,7 @@ from functools import partial
 import torch
 from sglang.kernels.ops.attention import flash_mla_interface as flash_mla
 
+from benchmarks.accuracy import relative_error
 from benchmarks.timing import cold_us
 from nsa_plugin import CacheRows, window_prefill_attention, window_sparse_attention
 from nsa_plugin.kernels.attention.gathered import SPLITS, Plan
@@ -94,7 +95,7 @@ def errors(results, q, sources, sinks, rows):
     own = [s and s._replace(slots=s.slots[rows], lengths=s.lengths[rows]) for s in sources]
     expected = reference.window_sparse_attention(q[rows], *own, sinks, SCALE)
     return {
-        name: round(float((result[rows, : len(sinks)] - expected).norm() / expected.norm()), 5)
+        name: round(relative_error(result[rows, : len(sinks)], expected), 5)
         for name, result in results.items()
     }
 
