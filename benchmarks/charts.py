@@ -9,9 +9,8 @@ from benchmarks.tables import WALL
 def draw_gains(deployments, path):
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes, loads = figure.subplots(), set()
-    axes.set_prop_cycle(
-        cycler(marker=["o", "s"]) * rcParams["axes.prop_cycle"]
-    )  # it has ten colours
+    # There are more deployments than colours, so the second round of colours gets another marker.
+    axes.set_prop_cycle(cycler(marker=["o", "s"]) * rcParams["axes.prop_cycle"])
     for deployment in deployments:
         own = deployment.loads(WALL)
         pairs = [deployment.pair(WALL, "fast", load) for load in own]

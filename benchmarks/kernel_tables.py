@@ -2,6 +2,7 @@
 
 from benchmarks.tables import TIMES, markdown, ratio
 from nsa_plugin.bench.loads import Load
+from nsa_plugin.serving.dsa.costs import MIN_ROUTER_ROWS
 from nsa_plugin.serving.v4.costs import union_wins
 
 _KV = {"bf16": "bf16 KV", "fp8": "FP8 KV"}
@@ -190,7 +191,7 @@ def router(results):
     table = [
         [f"{row['rows']:,}", _pair(row), _pair(row, stock="tf32")]
         for row in results["router"]
-        if row["rows"] >= 512
+        if row["rows"] >= MIN_ROUTER_ROWS
     ]
     return markdown(table, ["Rows", "Beside SGLang's default, µs", "Beside TF32, µs"])
 

@@ -9,7 +9,8 @@ from sglang.srt.models.deepseek_v2 import MoEGate
 
 from integration.wiring.served_fast import HIDDEN, features
 from integration.wiring.test_sinks import HEADS, as_hy4
-from nsa_plugin.serving.dsa.router import LEAST_ROWS, Float32Router
+from nsa_plugin.serving.dsa.costs import MIN_ROUTER_ROWS
+from nsa_plugin.serving.dsa.router import Float32Router
 
 pytestmark = pytest.mark.sglang("1.0.1")
 EXPERTS = 24
@@ -48,7 +49,7 @@ def router(start_fast, arena):
     return served.runner.model.router
 
 
-@pytest.mark.parametrize("rows", [1, LEAST_ROWS - 1, LEAST_ROWS])
+@pytest.mark.parametrize("rows", [1, MIN_ROUTER_ROWS - 1, MIN_ROUTER_ROWS])
 def test_the_logits_are_near_float64s_and_follow_new_weights(rows, router, products, arena):
     hidden = arena.normal(rows, HIDDEN).bfloat16().to(arena.device)
     for _ in range(2):
@@ -56,12 +57,12 @@ def test_the_logits_are_near_float64s_and_follow_new_weights(rows, router, produ
         logits, expected = router(hidden, None), hidden.double() @ router.weight.double().T
         assert logits.dtype == torch.float32
         assert (logits - expected).norm() < 1e-6 * expected.norm()
-    assert products == [rows] * 2 * (rows >= LEAST_ROWS)
+    assert products == [rows] * 2 * (rows >= MIN_ROUTER_ROWS)
 
 
 def test_no_bit_of_a_weight_is_lost(router, products, arena):
     router.weight.data.copy_(arena.normal(EXPERTS, HIDDEN) * arena.normal(HIDDEN).mul(8).exp())
-    channels = torch.arange(LEAST_ROWS, device=arena.device) % HIDDEN
+    channels = torch.arange(MIN_ROUTER_ROWS, device=arena.device) % HIDDEN
     one_hot = torch.nn.functional.one_hot(channels).bfloat16()
     assert torch.equal(router(one_hot), router.weight.T[channels])
-    assert products == [LEAST_ROWS]
+    assert products == [MIN_ROUTER_ROWS]

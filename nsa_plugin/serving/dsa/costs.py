@@ -38,6 +38,8 @@ MAX_TOPK_DECODE_ROWS = 16
 """Up to here our top-k costs a layer little or nothing, and gives a rerun the same bits."""
 MAX_TOPK_ROW = 8192
 """Past this many keys, the prefill top-k of SGLang 1.0.1 is faster than ours, its copy included."""
+MIN_ROUTER_ROWS = 512
+"""With fewer, splitting a float32 router's weights into bf16 terms costs as much as it saves."""
 
 _GATHERED_ROW_NS = {("bf16", 8): 320, ("bf16", 16): 355, ("FP8", 8): 265, ("FP8", 16): 360}
 _OTHER_ROW_NS = {"bf16": 480, "FP8": 750}

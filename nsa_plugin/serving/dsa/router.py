@@ -14,14 +14,13 @@ from typing import Any
 import torch
 
 from nsa_plugin.serving.dsa.attention.sinks import SINCE
+from nsa_plugin.serving.dsa.costs import MIN_ROUTER_ROWS
 from nsa_plugin.serving.dsa.model import DsaModel
 from nsa_plugin.serving.feature import Feature
 from nsa_plugin.serving.launch import Launch
 from nsa_plugin.serving.stock import changes
 from nsa_plugin.serving.stock.seam import wraps
 
-LEAST_ROWS = 512
-"""With fewer, making the terms costs as much as they save."""
 _TERMS = 3
 _FORWARD = wraps(
     "sglang.srt.models.deepseek_v2.MoEGate.forward",
@@ -63,6 +62,6 @@ def _forward(
     **kwargs: Any,
 ) -> torch.Tensor:
     fits = (hidden_states.dtype, router.weight.dtype) == (torch.bfloat16, torch.float32)
-    if not fits or len(hidden_states) < LEAST_ROWS:
+    if not fits or len(hidden_states) < MIN_ROUTER_ROWS:
         return stock(hidden_states, *args, **kwargs)
     return router_logits(hidden_states, router.weight.detach())
