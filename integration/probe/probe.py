@@ -109,6 +109,7 @@ def create(factory, runner):
         if os.environ.get("PROBE_SWITCHES"):
             around(f"{DSA}.costs.splitting_scores_wins", scores_are_split)
             around(f"{DSA}.costs.fastest_attention", switched_attention)
+            around(f"{DSA}.route._waits_for_host", lambda *_: False)  # so short batches can split
             around("nsa_plugin.serving.v4.costs.splitting_scores_wins", scores_are_split)
             for op in ("window_sparse_attention", "window_prefill_attention"):
                 around(f"nsa_plugin.serving.v4.attention.{op}", with_a_wrong_slot_or_sink)

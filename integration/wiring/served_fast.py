@@ -112,6 +112,7 @@ def route(monkeypatch):
             return next((each for each in others if each.value == form), Attention.GATHERED)
 
         monkeypatch.setattr(costs, "fastest_attention", fastest)
+        monkeypatch.setattr(costs, "MAX_HOST_BOUND_ROWS", 0)
         monkeypatch.setattr(costs, "splitting_scores_wins", lambda *_: split_scores)
         monkeypatch.setattr(paged, "MAX_GROUPS", 128 if few_rows else 0)
 

@@ -1,5 +1,6 @@
 """Hy4's sinks and gate, and GigaChat4's gate, on SGLang's real layer in each form of attention."""
 
+from contextlib import nullcontext
 from functools import partial, wraps
 from types import SimpleNamespace
 
@@ -201,20 +202,22 @@ def flashmla_sinks(route, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("edit", "wait"), [(as_hy4, costs.SplitWait.GRAPH), (as_gigachat4, costs.SplitWait.NO_GRAPH)]
+    ("edit", "graph", "is_short", "form"),
+    [
+        (as_hy4, enable_breakable_cuda_graph, True, "split"),
+        (as_hy4, nullcontext, True, "gathered"),
+        (as_hy4, nullcontext, False, "split"),
+        (as_gigachat4, enable_breakable_cuda_graph, True, "gathered"),
+        (as_gigachat4, enable_breakable_cuda_graph, False, "split"),
+    ],
 )
-def test_in_gigachat4s_graphs_a_split_is_priced_as_without_a_graph(
-    edit, wait, start_hy4, flashmla_sinks, monkeypatch
+def test_a_short_batch_is_split_only_where_the_graph_has_all_layers(
+    edit, graph, is_short, form, start_hy4, flashmla_sinks, monkeypatch
 ):
-    served, priced = start_hy4(edit=edit, verify=False), []
-
-    def fastest(batch, *_):
-        priced.append(batch.split_wait)
-        return costs.Attention.GATHERED
-
-    monkeypatch.setattr(costs, "fastest_attention", fastest)
-    with enable_breakable_cuda_graph(), prefilling(served, NEW, TOTAL):
-        assert priced == [wait]
+    served = start_hy4(edit=edit, verify=False)
+    monkeypatch.setattr(costs, "MAX_HOST_BOUND_ROWS", sum(NEW) if is_short else sum(NEW) - 1)
+    with graph(), prefilling(served, NEW, TOTAL) as (backend, _):
+        assert backend.batch.route.attention.value == form
 
 
 def prefill(served, layers, arena):

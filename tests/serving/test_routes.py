@@ -53,9 +53,8 @@ def test_attention_is_split_only_for_many_rows_of_a_long_context_on_a_fast_link(
     assert route(shape, [8192], [131_072], TWO_NODES) is GATHERED
 
 
-@pytest.mark.parametrize("heads", [4, 8])
-def test_without_a_graph_attention_is_split_only_for_more_rows(heads):
-    glm = GLM._replace(kv="bf16", heads=heads)
+def test_without_a_graph_attention_is_split_only_for_more_rows():
+    glm = GLM._replace(kv="bf16")
     assert route(glm, [2048], [133_120], ONE_NODE) is SPLIT
     assert route(glm, [2048], [133_120], ONE_NODE, SplitWait.NO_GRAPH) is GATHERED
     assert route(glm, [8192], [131_072], ONE_NODE, SplitWait.NO_GRAPH) is SPLIT

@@ -152,10 +152,9 @@ def _masked_ns(batch: Prefill, shape: Heads, gpu: Gpu) -> float:
 
 def _split_ns(batch: Prefill, shape: Heads, ranks: Ranks) -> float:
     dequantised = sum(batch.total) * _QUERY_BYTES if shape.kv == "FP8" else 0
-    rows = sum(batch.new)
-    is_host_bound = batch.split_wait is SplitWait.NO_GRAPH and rows <= MAX_HOST_BOUND_ROWS
-    if is_host_bound or dequantised > WORKSPACE_BYTES:
+    if dequantised > WORKSPACE_BYTES:
         return math.inf
+    rows = sum(batch.new)
     # The slowest rank's rows are as long as any, and its blocks run in whole waves.
     blocks = cdiv(rows, ranks.size) * cdiv(shape.heads * ranks.size, FLASHMLA_HEADS)
     fullness = min(max(batch.total), batch.top_k) / _FULL_ROW

@@ -36,7 +36,7 @@ def route_prefill(
     others, lengths = [], model.lengths(batch)
     if is_plain and masked and masked.can_serve(batch, backend):
         others.append(Attention.MASKED)
-    if is_plain and model.get(SplitAttention):
+    if is_plain and model.get(SplitAttention) and not _waits_for_host(model, batch):
         others.append(Attention.SPLIT)
         lengths = replace(lengths, split_wait=_split_wait(model, batch))
 
@@ -53,10 +53,13 @@ def route_prefill(
         split.route(batch, forward_batch)
 
 
+def _waits_for_host(model: DsaModel, batch: DsaBatch) -> bool:
+    is_eager = model.has_eager_layers or not context.in_prefill_graph()
+    return is_eager and batch.rows <= costs.MAX_HOST_BOUND_ROWS
+
+
 def _split_wait(model: DsaModel, batch: DsaBatch) -> SplitWait:
     if not context.in_prefill_graph():
-        return SplitWait.NO_GRAPH
-    if model.has_eager_layers and batch.rows <= costs.MAX_HOST_BOUND_ROWS:
         return SplitWait.NO_GRAPH
     in_graphs = model.get(AttentionInGraphs)
     is_short = (
