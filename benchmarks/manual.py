@@ -13,17 +13,17 @@ _BLOCK = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 def blocks():
     """Return each table, by the name that marks its place."""
-    kernels, pairs = published.kernels(), published.with_second_rivals()
+    kernels, (v41, graphed_v41) = published.kernels(), published.v41_and_second_rival()
     models = list(map(deployment, published.MODELS))
     gated = list(map(deployment, published.GATED))
     block_sparse = list(map(deployment, published.BLOCK_SPARSE))
-    served = [*models, *(own for own, _ in pairs), *gated, *block_sparse]
+    served = [*models, v41, *gated, *block_sparse]
     turns = [*served, *map(deployment, published.WITHOUT_GRAPHS)]
-    further = [deployment("minimax-m3-48-layers"), deployment("v4.1-no-draft", "V4.1, no draft")]
+    further = [deployment(name, label) for name, label in published.ROUNDS_ONLY.items()]
     return {
         "gains": served_tables.headline(over_best_stock()),
         "first_token": tables.times(models, "fast", tables.FIRST_TOKENS),
-        "v4_first_token": served_tables.v4_first_tokens(pairs),
+        "v41_first_token": served_tables.beside_two_rivals(v41, graphed_v41),
         "gated_first_token": tables.times(gated, "fast", tables.FIRST_TOKENS),
         "block_sparse_first_token": tables.times(block_sparse, "fast", tables.FIRST_TOKENS),
         "rounds": tables.times([*served, *further], "fast", tables.ROUNDS),

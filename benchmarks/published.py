@@ -9,18 +9,21 @@ from pathlib import Path
 from benchmarks import served_tables, tables
 
 RESULTS = Path(__file__).parents[1] / "docs/results"
-MODELS = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash", "v4-flash")
-WITH_SECOND_RIVAL = ("v4-flash-tp4", "v4-pro", "v4.1")
-"""For each of these, stock ran as it is by default, and again with prefill graphs."""
+MODELS = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash", "v4-flash", "v4-flash-tp4", "v4-pro")
 GATED = ("hy4", "hy4-flash", "gigachat4")
 BLOCK_SPARSE = ("minimax-m3", "qwen3.8-flash-next")
 FURTHER_LOADS = {
-    "v32": ("v32-long-contexts",),
-    "v32-fp8": ("v32-fp8-long-contexts",),
     "glm-5.3": ("glm-5.3-long-prompts", "glm-5.3-long-rounds"),
-    "v4-flash": ("v4-flash-turns",),
+    "v4-flash": ("v4-flash-turns", "v4-flash-long-rounds"),
+    "v4.1": ("v4.1-long-rounds",),
 }
 """These reports give a model the loads that its own report lacks."""
+ROUNDS_ONLY = {
+    "minimax-m3-48-layers": "",
+    "v4.1-no-draft": "V4.1, no draft",
+    "hy4-drafts": "Hy4, with drafts",
+}
+"""Each has its label, unless the report's own tells it apart."""
 WITHOUT_GRAPHS = ("glm-5.3-turns-eager", "v4-flash-turns-eager")
 DETERMINISTIC = {
     "deterministic-16": "V3.2, 16 heads",
@@ -38,13 +41,14 @@ def deployment(name, label="", column="fast"):
     return found
 
 
-def with_second_rivals():
-    return [(deployment(name), deployment(f"{name}-stock-graphs")) for name in WITH_SECOND_RIVAL]
+def v41_and_second_rival():
+    """For V4.1, stock ran as it is by default, and again with prefill graphs."""
+    return deployment("v4.1"), deployment("v4.1-stock-graphs")
 
 
 def over_best_stock():
-    others = [served_tables.over_faster_stock(*pair) for pair in with_second_rivals()]
-    return [*map(deployment, MODELS), *others, *map(deployment, GATED + BLOCK_SPARSE)]
+    v41 = served_tables.over_faster_stock(*v41_and_second_rival())
+    return [*map(deployment, MODELS), v41, *map(deployment, GATED + BLOCK_SPARSE)]
 
 
 def deterministic():

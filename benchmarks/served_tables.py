@@ -52,25 +52,23 @@ def over_faster_stock(deployment, other):
     return dataclasses.replace(deployment, figures=figures)
 
 
-def v4_first_tokens(pairs):
-    """Each pair is a deployment, and stock's run of it with prefill graphs."""
+def beside_two_rivals(deployment, graphed):
+    """Tabulate first tokens. `graphed` is stock's run of the deployment with prefill graphs."""
     rows = []
-    for deployment, graphed in pairs:
-        for index, load in enumerate(deployment.loads(WALL)):
-            stock, ours = deployment.pair(WALL, "fast", load)
-            rival = graphed.figures.get((WALL, "stock", load))
-            rows.append(
-                [
-                    "" if index else deployment.label,
-                    load.name(),
-                    *map(milliseconds, (stock, rival, ours)),
-                    gain(stock, ours),
-                    gain(rival and min(stock, rival), ours),
-                    gain(*deployment.pair(GPU, "fast", load)),
-                ]
-            )
+    for load in deployment.loads(WALL):
+        stock, ours = deployment.pair(WALL, "fast", load)
+        rival = graphed.figures[WALL, "stock", load]
+        rows.append(
+            [
+                load.name(),
+                *map(milliseconds, (stock, rival, ours)),
+                gain(stock, ours),
+                gain(min(stock, rival), ours),
+                gain(*deployment.pair(GPU, "fast", load)),
+            ]
+        )
     times = ["Stock", "Stock with graphs", "Fast"]
-    return markdown(rows, ["Model", "Prompt", *times, "Gain", "Over the faster", "In GPU time"])
+    return markdown(rows, ["Prompt", *times, "Gain", "Over the faster", "In GPU time"])
 
 
 def deterministic(deployments):
