@@ -99,13 +99,14 @@ def test_each_load_meets_the_faster_of_two_runs_of_stock(save):
         "fast": result({"2K": 40, "8K": 120, "32K": 450}, gpu_first_token_ms={"2K": 25}),
     }
     (own,) = read([save("v4.1", both)], "fast")
-    (graphed,) = read([save("v4.1", {"stock": result({"512": 9, "2K": 50, "8K": 200})})], "fast")
+    with_graphs = {"stock": result({"512": 9, "2K": 50, "8K": 200, "32K": 900})}
+    (graphed,) = read([save("v4.1", with_graphs)], "fast")
     best = served_tables.over_faster_stock(own, graphed)
     assert rows(gains([best], "fast"))[1:] == ["V4.1|1.25x|1.50x|2.00x"]
-    assert rows(served_tables.v4_first_tokens([(own, graphed)]))[1:] == [
-        "V4.1|2K|160|50|40|4.00x|1.25x|1.20x",
-        "|8K|180|200|120|1.50x|1.50x|",
-        "|32K|900||450|2.00x||",
+    assert rows(served_tables.beside_two_rivals(own, graphed))[1:] == [
+        "2K|160|50|40|4.00x|1.25x|1.20x",
+        "8K|180|200|120|1.50x|1.50x|",
+        "32K|900|900|450|2.00x|2.00x|",
     ]
 
 
@@ -130,6 +131,7 @@ def test_the_manual_takes_from_further_reports_only_what_a_models_own_lacks(
 ):
     results = shutil.copytree(published.RESULTS, tmp_path / "results")
     monkeypatch.setattr(published, "RESULTS", results)
+    monkeypatch.setitem(published.FURTHER_LOADS, "v4-flash", ("v4-flash-turns",))
     page = "".join(f"<!-- {m} -->\n<!-- end -->\n" for m in ("turns", "turn_pace", "rounds"))
     stock = turn(300, 40, 240, 250, False)
     own = {"stock": result({"8K": 300}, {"1x8K": 12}), "fast": result({"8K": 200}, {"1x8K": 10})}

@@ -19,10 +19,10 @@ def test_a_gain_is_over_the_faster_stock_of_the_same_deployment():
         report = json.loads((published.RESULTS / f"{name}.json").read_bytes())
         return {k: v["median"] for k, v in report["results"][column]["first_token_ms"].items()}
 
-    ours, usual = (first_tokens("v4-flash-tp4", column) for column in ("fast", "stock"))
-    graphed = first_tokens("v4-flash-tp4-stock-graphs", "stock")
+    ours, usual = (first_tokens("v4.1", column) for column in ("fast", "stock"))
+    graphed = first_tokens("v4.1-stock-graphs", "stock")
     assert graphed["512"] < usual["512"] and usual["8K"] < graphed["8K"]
-    (found,) = (each for each in gains.published() if each.label == "V4-Flash, TP 4")
+    (found,) = (each for each in gains.published() if each.label == "V4.1")
     quoted = {gain.load: gain.wall for gain in found.gains}
     assert quoted["512"] == round(graphed["512"] / ours["512"], 2)
     assert quoted["8K"] == round(usual["8K"] / ours["8K"], 2)
