@@ -54,7 +54,7 @@ def over_faster_stock(deployment, other):
 
 def beside_two_rivals(deployment, graphed):
     """Tabulate first tokens. `graphed` is stock's run of the deployment with prefill graphs."""
-    rows = []
+    rows, best = [], over_faster_stock(deployment, graphed)
     for load in deployment.loads(WALL):
         stock, ours = deployment.pair(WALL, "fast", load)
         rival = graphed.figures[WALL, "stock", load]
@@ -63,7 +63,7 @@ def beside_two_rivals(deployment, graphed):
                 load.name(),
                 *map(milliseconds, (stock, rival, ours)),
                 gain(stock, ours),
-                gain(min(stock, rival), ours),
+                gain(*best.pair(WALL, "fast", load)),
                 gain(*deployment.pair(GPU, "fast", load)),
             ]
         )
