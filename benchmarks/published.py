@@ -13,8 +13,8 @@ MODELS = ("v32", "v32-fp8", "glm-5.3", "glm-5.3-flash", "v4-flash", "v4-flash-tp
 GATED = ("hy4", "hy4-flash", "gigachat4")
 BLOCK_SPARSE = ("minimax-m3", "qwen3.8-flash-next")
 FURTHER_LOADS = {
-    "glm-5.3": ("glm-5.3-long-prompts", "glm-5.3-long-rounds"),
-    "v4-flash": ("v4-flash-turns", "v4-flash-long-rounds"),
+    "glm-5.3": ("glm-5.3-long-loads",),
+    "v4-flash": ("v4-flash-turns",),
     "v4.1": ("v4.1-long-rounds",),
 }
 """These reports give a model the loads that its own report lacks."""
